@@ -1,0 +1,1 @@
+"""FSDP shards to Hugging Face models."""

@@ -1,0 +1,1 @@
+"""Staged output to its final folder or Hub repo."""
