@@ -1,0 +1,283 @@
+"""Pushing, with the real client against the loopback stand-in."""
+
+import json
+import shlex
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers import AutoModelForCausalLM
+
+from fsdp_convert.errors import HubError, VerificationError
+from fsdp_convert.publish.hub import check_access, push_folder
+from fsdp_convert.publish.record import check_files, read_record
+from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, running_hub
+from tests.publish.test_card import IDS, tiny_model, write_record
+
+REPO = "alice/tuned"
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with running_hub(tmp_path / "home") as server:
+        yield server
+
+
+@pytest.fixture
+def model(tmp_path):
+    folder = tmp_path / "my model"
+    tiny_model().save_pretrained(folder, max_shard_size="10KB")
+    write_record(folder)
+    return folder
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    folder = tmp_path / "adapter"
+    folder.mkdir()
+    (folder / "adapter_model.bin").write_bytes(b"weights")
+    edit(folder / "adapter_config.json", lora_alpha=16, base_model_name_or_path=str(tmp_path / "my base"))
+    write_record(folder, "adapter")
+    return folder
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
+
+
+def push(folder, repo=REPO, private=None, branch=None):
+    return push_folder(folder, repo, private=private, branch=branch)
+
+
+def download():
+    folder = Path(snapshot_download(REPO))
+    check_files(folder, read_record(folder))
+    return folder
+
+
+def test_a_pushed_model_comes_back_the_same(server, model):
+    (model / "notes.txt").write_text("not recorded")
+    url = push(model)
+    repo = server.repos[REPO]
+    assert url.endswith(f"/{REPO}/commit/{repo.refs['main']}")
+    assert len(repo.commits) == 2
+    assert repo.files().keys() == {*read_record(model).files, "conversion.json", "README.md", ".gitattributes"}
+    download()
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(REPO)(IDS).logits, tiny_model()(IDS).logits)
+
+
+def test_pushing_again_adds_no_commit(server, model):
+    assert push(model) == push(model)
+    assert len(server.repos[REPO].commits) == 2
+
+
+def test_a_bare_name_belongs_to_the_user(server, model):
+    check_access("tuned")
+    push(model, "tuned")
+    assert b'"alice/tuned"' in server.repos[REPO].files()["README.md"]
+
+
+def test_stale_weights_go_in_the_same_commit(server, model):
+    stale = ["model.safetensors", "model-00001-of-00009.safetensors", "pytorch_model-00001-of-00002.bin"]
+    stale += ["pytorch_model.bin.index.json", "adapter_config.json", "adapter_model.safetensors"]
+    kept = ["training_args.bin", "results.json", "older/model.safetensors", "README.md"]
+    repo = server.add(REPO, dict.fromkeys(stale + kept, b"old"))
+    push(model)
+    assert {name for name, data in repo.files().items() if data == b"old"} == set(kept)
+    assert len(repo.commits) == 2
+
+
+def test_an_adapter_removes_the_full_model_that_would_shadow_it(server, model, adapter):
+    push(model)
+    push(adapter)
+    assert not [name for name in server.repos[REPO].files() if name.startswith(("model", "config"))]
+
+
+def test_the_repos_card_outranks_a_recorded_one(server, model):
+    (model / "README.md").write_text("local")
+    write_record(model)
+    server.add(REPO, {"README.md": b"theirs"})
+    push(model)
+    assert (download() / "README.md").read_text() == "theirs"
+
+
+def test_the_repos_gitignore_drops_nothing(server, model):
+    server.add(REPO, {".gitignore": b"*.safetensors\n"})
+    push(model)
+    download()
+
+
+def test_a_branch_is_created_and_main_is_left_alone(server, model):
+    repo = server.add(REPO, {"model.safetensors": b"old"})
+    assert push(model, branch="steps/5") == push(model, branch="steps/5")
+    assert repo.files() == {"model.safetensors": b"old"}
+    loaded = AutoModelForCausalLM.from_pretrained(REPO, revision="steps/5")
+    assert torch.equal(loaded(IDS).logits, tiny_model()(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("before", "asked", "after"),
+    [(None, None, True), (None, True, True), (None, False, False), (False, None, False), (True, None, True)],
+)
+def test_new_repos_are_private_and_old_ones_unchanged(server, adapter, before, asked, after):
+    if before is not None:
+        server.add(REPO, {}, private=before)
+    push(adapter, private=asked)
+    assert server.repos[REPO].private is after
+
+
+def test_public_does_not_open_a_private_repo(server, adapter, caplog):
+    repo = server.add(REPO, {}, private=True)
+    push(adapter, private=False)
+    assert repo.private
+    assert "stays private" in caplog.text
+
+
+def test_private_is_refused_on_a_public_repo(server, adapter):
+    server.add(REPO, {})
+    with pytest.raises(HubError, match="is public"):
+        check_access(REPO, private=True)
+    with pytest.raises(HubError, match="is public"):
+        push(adapter, private=True)
+    assert {request.method for request in server.log} == {"GET"}
+
+
+def test_local_paths_stay_local(server, adapter, tmp_path):
+    paths = {"name_or_path": str(tmp_path), "vocab_file": str(tmp_path / "v"), "text": {"_name_or_path": str(tmp_path)}}
+    edit(adapter / "tokenizer_config.json", **paths, eos_token="/s", merges_file="merges.txt")
+    write_record(adapter, "adapter")
+    before = {path: path.read_bytes() for path in adapter.iterdir()}
+    push(adapter)
+    copy = download()
+    assert not [path for path in copy.iterdir() if str(tmp_path) in path.read_text()]
+    assert json.loads((copy / "adapter_config.json").read_text())["base_model_name_or_path"] == "org/base"
+    expected = {"text": {}, "eos_token": "/s", "merges_file": "merges.txt"}
+    assert json.loads((copy / "tokenizer_config.json").read_text()) == expected
+    assert before == {path: path.read_bytes() for path in adapter.iterdir()}
+
+
+def test_a_guessed_alpha_is_refused_until_it_is_corrected(server, adapter):
+    write_record(adapter, "adapter", guessed_lora_alpha=16)
+    with pytest.raises(VerificationError, match="--lora-alpha"):
+        push(adapter)
+    assert not server.log
+    edit(adapter / "adapter_config.json", lora_alpha=32)
+    push(adapter)
+    assert read_record(download()).guessed_lora_alpha is None
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: (folder / "conversion.json").unlink(), "no conversion.json"),
+        (lambda folder: (folder / "adapter_model.bin").write_bytes(b"WEIGHTS"), "fails its checksum"),
+        (lambda folder: write_record(folder, "resume"), "resuming"),
+    ],
+)
+def test_only_verified_models_are_pushed(server, adapter, tmp_path, spoil, message):
+    spoil(adapter)
+    with pytest.raises((HubError, VerificationError), match=message) as caught:
+        push(adapter)
+    assert str(tmp_path) not in str(caught.value)
+    assert not server.log
+
+
+@pytest.mark.parametrize("route", ["create_repo", "lfs_put", "commit"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(401, "rejected the token"), (403, "write access"), (429, "rate limit"), (503, "server error"), ("drop", "reach")],
+)
+def test_a_failed_push_names_the_command_that_finishes_it(server, adapter, tmp_path, caplog, route, fault, message):
+    folder = adapter.rename(tmp_path / "my adapter")
+    server.fail(route, fault, message=f"{WRITE_TOKEN} cannot upload {folder}/x")
+    with pytest.raises(HubError, match=f"{message}.*local folder is kept") as caught:
+        push(folder, private=False, branch="step-5")
+    command = shlex.split(str(caught.value).splitlines()[-1])
+    assert command == ["fsdp-convert", "push", "my adapter", REPO, "--branch", "step-5", "--public"]
+    shown = "".join(traceback.format_exception(caught.value)) + caplog.text
+    assert WRITE_TOKEN not in shown
+    assert str(tmp_path) not in shown
+    assert all(len(repo.commits) == 1 for repo in server.repos.values())
+    server.faults.clear()
+    push(Path(command[2]), private=False, branch="step-5")
+
+
+@pytest.mark.parametrize("route", ["model_info", "preupload", "lfs_put", "commit"])
+@pytest.mark.parametrize("fault", [429, 502, "drop", "drop answer"])
+def test_a_passing_fault_still_gives_one_commit(server, adapter, route, fault):
+    repo = server.add(REPO, {"model.safetensors": b"old"})
+    server.fail(route, fault, times=1)
+    assert push(adapter).endswith(repo.refs["main"])
+    assert len(repo.commits) == 2
+    download()
+
+
+@pytest.mark.parametrize("repo", ["alice/new", "Alice/new", "team/new", "team/old"])
+def test_checking_access_creates_nothing(server, repo):
+    server.add("team/old", {})
+    check_access(repo)
+    assert {request.method for request in server.log} == {"GET"}
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "message"),
+    [
+        ("", REPO, "no Hugging Face token.*hf auth login"),
+        ("hf_expired", REPO, "rejected the token"),
+        (READ_TOKEN, REPO, "read-only"),
+        (WRITE_TOKEN, "readers/new", "may not create repos under readers"),
+        (WRITE_TOKEN, "bob/new", "may not create repos under bob"),
+        (WRITE_TOKEN, "bob/old", "write access"),
+        (WRITE_TOKEN, "a/b/c", "not a Hub repo id"),
+    ],
+)
+def test_missing_access_is_explained(server, monkeypatch, token, repo, message):
+    server.add("bob/old", {})
+    with monkeypatch.context() as patch, pytest.raises(HubError, match=message):
+        patch.setenv("HF_TOKEN", token)
+        check_access(repo)
+
+
+def test_a_fine_grained_token_is_held_to_its_scopes(server):
+    scoped = [{"entity": {"type": "org", "name": "team"}, "permissions": ["repo.write"]}]
+    server.tokens[WRITE_TOKEN] = {"role": "fineGrained", "fineGrained": {"scoped": scoped}}
+    check_access("team/new")
+    with pytest.raises(HubError, match="fine-grained"):
+        check_access("alice/new")
+
+
+def test_offline_mode_is_named(server, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(HubError, match="HF_HUB_OFFLINE"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        check_access(REPO)
+    assert not server.log
+
+
+def test_the_stand_in_serves_listings_and_ranges(server):
+    data = bytes(range(256))
+    server.add("org/base", {"run/step-1/__0_0.distcp": data, "config.json": b"{}"}, card={"license": "mit"})
+    info = HfApi().model_info("org/base", files_metadata=True)
+    assert info.card_data.license == "mit"
+    assert [(file.size, bool(file.lfs)) for file in info.siblings] == [(2, False), (256, True)]
+    files = HfFileSystem()
+    assert files.ls("org/base/run", detail=False) == ["org/base/run/step-1"]
+    (path,) = files.find("org/base/run")
+    assert files.info(path, refresh=True)["size"] == 256
+    with files.open(path, cache_type="none") as file:
+        file.seek(10)
+        assert file.read(5) == data[10:15]
+    assert server.bytes_served("*.distcp") == 5
+
+
+def test_the_stand_in_refuses_as_the_client_expects(server):
+    server.add("org/gated", {"config.json": b"{}"}, gated=True)
+    with pytest.raises(GatedRepoError):
+        hf_hub_download("org/gated", "config.json")
+    with pytest.raises(RevisionNotFoundError):
+        HfApi().model_info("org/gated", revision="absent")
+    with pytest.raises(RepositoryNotFoundError):
+        hf_hub_download("org/absent", "config.json")
