@@ -1,0 +1,61 @@
+"""Time one command in a fresh process, through a final sync, with the page cache in a known state."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    key: str
+    label: str
+    command: list[str | Path]
+    reads: list[Path] = field(default_factory=list)  # the folders to warm or evict
+    slow: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class ContenderFailed(Exception):
+    """The command exited with an error. The message is the end of its output."""
+
+
+def measure(contender: Contender, cache: str, output: Path) -> tuple[float, int]:
+    """Seconds, and the peak resident bytes of the largest process in the command's tree.
+
+    A child starts with its parent's peak, so this process must never import torch or hold tensors.
+    """
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()  # dirty pages can be neither evicted nor fairly charged to this command
+    for folder in contender.reads:
+        _set_cache(folder, cache)
+    with tempfile.TemporaryFile() as log:
+        start = time.perf_counter()
+        environment = ENVIRONMENT | contender.environment
+        with subprocess.Popen(contender.command, stdout=log, stderr=log, cwd=ROOT, env=environment) as child:
+            _, status, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(status)
+        os.sync()
+        seconds = time.perf_counter() - start
+        shutil.rmtree(output, ignore_errors=True)
+        if child.returncode:
+            log.seek(0)
+            raise ContenderFailed(f"exit status {child.returncode}\n{log.read().decode(errors='replace')[-1500:]}")
+    return seconds, usage.ru_maxrss * 1024
+
+
+def _set_cache(folder: Path, cache: str) -> None:
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            if cache == "cold":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            else:
+                while file.readinto(buffer):
+                    pass
