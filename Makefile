@@ -1,0 +1,67 @@
+# Every target sets up the virtual environment that it needs. ARGS goes to the command: make test ARGS="-k lora -x"
+
+PYTHON ?= python3
+VENV ?= .venv
+FLOOR_VENV ?= .venv-floor
+# pip's default torch for Linux is a CUDA build of several gigabytes. For the CPU build:
+#   make test TORCH_INDEX=https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
+
+.PHONY: test lint format demo fuzz sweep bench test-gpu test-interop test-floor install
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck $(SHELL_SCRIPTS)
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+demo: $(READY)
+	$(BIN)/python -m examples.demo $(ARGS)
+
+fuzz: $(READY)
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -m fuzz $(ARGS)
+
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# These tests download a real model, which the others are kept from doing.
+test-interop: $(READY)
+	HF_HUB_OFFLINE=0 $(BIN)/python -m pytest tests/interop $(ARGS)
+
+# To change the interpreter, remove the environment or name another: make test-floor PYTHON=python3.10
+test-floor: $(FLOOR_VENV)/.installed
+	$(FLOOR_VENV)/bin/python -m pytest $(ARGS)
+
+install: $(READY)
+
+$(READY): constraints.txt pyproject.toml
+	$(install_environment)
+
+$(FLOOR_VENV)/.installed: constraints-floor.txt pyproject.toml
+	$(install_environment)
+
+# torch goes first and alone, so that TORCH_INDEX serves nothing else and no other package chooses its version.
+define install_environment
+test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' $<)
+$(@D)/bin/python -m pip install --quiet --constraint $< --editable '.[dev]'
+touch $@
+endef
