@@ -1,0 +1,39 @@
+"""Fixtures and settings for every test."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.training.command import CommandLine
+
+_UNTIMED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
+hypothesis.settings.register_profile("quick", max_examples=30, derandomize=True, database=None, **_UNTIMED)
+hypothesis.settings.register_profile("long", max_examples=2000, derandomize=False, print_blob=True, **_UNTIMED)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory: pytest.TempPathFactory) -> Callable:
+    """`case(name)` gives a `Case` from the catalog, and `case(recipe)` a test's own. Each is made once."""
+    from tests.training.factory import Factory  # Seconds of imports, which a test of pure functions can do without.
+
+    root = tmp_path_factory.getbasetemp()
+    # The workers of pytest-xdist have their folders side by side, and so can share their cases.
+    return Factory((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cases")
+
+
+@pytest.fixture
+def cli(tmp_path: Path) -> CommandLine:
+    """`cli(*words)` runs `python -m fsdp_convert` in `tmp_path`."""
+    return CommandLine(tmp_path)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,27 @@
+"""What the fork server imports once, so that no rank and no command pays for it again."""
+
+import gc
+import importlib
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+MODULES = [
+    "pytest",
+    "peft",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "transformers.trainer",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.gpt_neox.modeling_gpt_neox",
+    "tests.training.catalog",
+]
+
+for module in MODULES:
+    importlib.import_module(module)
+
+# The first call compiles a thousand patterns, which every `from_pretrained` would otherwise wait for.
+get_checkpoint_conversion_mapping("llama")
+
+# A collection in a child would otherwise touch, and so copy, every page of the imports.
+gc.freeze()
