@@ -1,0 +1,66 @@
+"""PEFT's names for tensors, in memory and on disk, and the sorting of a state dict by them."""
+
+import re
+from dataclasses import dataclass, field
+
+from fsdp_convert.tensors.lazy import Lazy
+
+PEFT_PREFIX = "base_model.model."
+UNNAMED = ""  # Trainer strips the adapter's name from the keys
+
+_PARTS = "lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|token_adapter.trainable_tokens_delta"
+_LORA = re.compile(rf"(.+?)\.({_PARTS})(?:\.(?!weight$|bias$)([^.]+))?(?:\.(weight|bias))?")
+_SAVED = re.compile(r"(.+?)\.modules_to_save\.(.+)")
+_WRAPPING = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.|$)")
+
+Parts = dict[str, Lazy]  # such as `lora_A.weight`, as adapter files spell them
+
+
+@dataclass
+class Sorted:
+    plain: dict[str, Lazy] = field(default_factory=dict)  # under the names that the model has without PEFT
+    lora: dict[str, dict[str, Parts]] = field(default_factory=dict)  # adapter -> module -> parts
+    copies: dict[str, dict[str, Lazy]] = field(default_factory=dict)  # adapter -> plain name -> `modules_to_save`
+    wrapped: dict[str, set[str]] = field(default_factory=dict)  # adapter -> the modules that have such copies
+
+
+def plain_name(key: str) -> str:
+    return _WRAPPING.sub("", key)
+
+
+def lora_part(key: str) -> tuple[str, str, str] | None:
+    """The adapter's name, the module and the part, if a key is LoRA's."""
+    if not (match := _LORA.fullmatch(key)):
+        return None
+    module, part, name, suffix = match.groups()
+    return name or UNNAMED, module, f"{part}.{suffix}" if suffix and part in ("lora_A", "lora_B") else part
+
+
+def adapter_names(keys: list[str]) -> list[str]:
+    return sorted({found[0] for key in keys if (found := lora_part(key))})
+
+
+def sort_tensors(tensors: dict[str, Lazy]) -> Sorted:
+    result, names = Sorted(), adapter_names(list(tensors))
+    originals = {}
+    for key, tensor in tensors.items():
+        if found := lora_part(key):
+            name, module, part = found
+            result.lora.setdefault(name, {}).setdefault(module, {})[part] = tensor
+        elif match := _SAVED.fullmatch(key):
+            module, rest = match.groups()
+            name, _, inner = rest.partition(".")
+            if not inner or (name not in names and names == [UNNAMED]):
+                name, inner = UNNAMED, rest
+            result.copies.setdefault(name, {})[f"{plain_name(module)}.{inner}"] = tensor
+            result.wrapped.setdefault(name, set()).add(plain_name(module))
+        elif ".original_module." in key:
+            originals[plain_name(key)] = tensor
+            result.wrapped.setdefault(UNNAMED, set()).add(plain_name(key.partition(".original_module.")[0]))
+        elif ".token_adapter.trainable_tokens_original." not in key:  # a copy of rows that the base has too
+            result.plain[plain_name(key)] = tensor
+    for name, tensor in originals.items():
+        if name in result.plain:  # beside an original, the bare name is the trained copy
+            result.copies.setdefault(UNNAMED, {}).setdefault(name, result.plain[name])
+        result.plain[name] = tensor
+    return result

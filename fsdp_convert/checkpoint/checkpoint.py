@@ -1,0 +1,186 @@
+"""The `Checkpoint`, and the choice of step and model that leads to one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from fsdp_convert.checkpoint.contents import Contents, digest_of
+from fsdp_convert.checkpoint.damage import COPY_AGAIN
+from fsdp_convert.checkpoint.foreign import refuse_foreign_keys
+from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer
+from fsdp_convert.checkpoint.records import Records, find_records, writer_of
+from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
+from fsdp_convert.checkpoint.unpickle import refusal
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.findings import Notes
+from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.store import Place
+from fsdp_convert.wording import some
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
+_TRAINING_STATE = re.compile(
+    r"(lr_)?schedulers?(_\d+)?|(grad_?)?scaler|rng(_states?)?|random_states?|data_?loader|dataset_state|train_state"
+    r"|loops|callbacks|(train|eval)_metrics|timestamp|(global_)?step|epoch|iteration|loss"
+)
+_OPTIMIZER = re.compile(r"optim(izers?)?(_\w+)?|opt")
+
+
+@dataclass
+class Checkpoint:
+    place: Place
+    name: str
+    step: int | None
+    writer: str
+    layout: Layout
+    contents: Contents
+    records: Records
+    tensors: dict[str, Lazy]  # all that can be weights, under their prefixes but without wrappers' names
+    sections: dict[str, str]  # for each of those, the part of its name that comes from the nesting of dicts
+    set_aside: dict[str, str]  # the other tensors, each with what it is
+    select: str | None  # a model that is still to be found among the tensors
+    other_models: list[str]
+    optimizer: Reader | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def fingerprint(self) -> str:
+        """Tells this save from others. Indexes can be equal across steps, so some values go in too."""
+        tensors = [tensor for _, tensor in sorted(self.tensors.items()) if tensor.numel]
+        trained = [tensor for name, tensor in sorted(self.tensors.items()) if "lora_" in name and tensor.numel]
+        sample = tensors[:: -(-len(tensors) // 8) or 1] + trained[:2]
+        values = (raw_bytes(tensor.read(first_elements(tensor))).tobytes() for tensor in sample)
+        return digest_of([self.contents.digest, *values])[:32]
+
+
+def first_elements(tensor: Lazy, limit: int = 4096) -> Box:
+    sizes = []
+    for size in reversed(tensor.shape):
+        sizes.append(min(size, max(1, limit)))
+        limit //= max(1, size)
+    return Box.whole(sizes[::-1])
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def optimizer_roots(contents: Contents) -> set[str]:
+    """The prefixes under which an optimizer's `state` and `param_groups` lie."""
+    keys = [*contents.values, *contents.tensors]
+    return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
+
+
+def _role(key: str, contents: Contents, roots: tuple[str, ...]) -> str | None:
+    """What a key holds, unless it can be a weight. Only nesting is trusted: a module may be called `scaler` too."""
+    path = contents.path(key)
+    outer = [str(step) for step in path[:-1] or ([] if "." in key else path)][:2]
+    if key.startswith(roots) or any(_OPTIMIZER.fullmatch(step) for step in outer):
+        return "optimizer state"
+    if path[1:] and path[0] != "model" and _TRAINING_STATE.fullmatch(str(path[1])) and "." not in str(path[1]):
+        return "training state"
+    return "training state" if outer and _TRAINING_STATE.fullmatch(outer[0]) else None
+
+
+def _choose_layout(step: Step, select: str | None, notes: Notes) -> tuple[Layout, str | None, list[str]]:
+    layouts = step.layouts()
+    by_label = {layout.label: layout for layout in layouts}
+    label = select if select in by_label else step.select
+    if label is not None and label not in by_label:
+        raise CheckpointError(f"{step.place} has no model {label}. Its models: {some(by_label)}.")
+    layout = by_label[label] if label else layouts[0]
+    others = [other for other in by_label if other != layout.label]
+    if others and label is None:
+        notes.add("note", f"took model {layout.label}; --select {' or '.join(others)} takes another")
+    return layout, None if select in by_label else select, others
+
+
+def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
+    layout, select, others = _choose_layout(step, select, notes)
+    contents = layout.read()
+    refuse_foreign_keys(step.place, contents.tensors)
+    roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
+    set_aside = {key: role for key in contents.tensors if (role := _role(key, contents, roots))}
+    keys = [key for key in contents.tensors if key not in set_aside]
+    tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
+    nests = {contents.path(key)[:-1] for key in keys}
+    for key, kind in contents.foreign.items():
+        if not keys or ("." in str(contents.path(key)[-1]) and contents.path(key)[:-1] in nests):
+            raise refusal(contents.place, f"{kind} as {key}")
+        if not _role(key, contents, roots):
+            notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
+    if len(tensors) < len(keys):
+        raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
+    if not tensors:
+        held = f"only {some(sorted(set(set_aside.values())))}" if set_aside else "no tensors"
+        raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
+    if (divergent := sorted(contents.divergent.intersection(keys))) and not any("flat_param" in key for key in keys):
+        notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
+    records = find_records(step.place, layout.folder)
+    saved_step = records.json("trainer_state.json").get("global_step")
+    return Checkpoint(
+        place=step.place,
+        name=step.name,
+        step=saved_step if isinstance(saved_step, int) else step.number,
+        writer=writer_of(contents, records),
+        layout=layout,
+        contents=contents,
+        records=records,
+        tensors=tensors,
+        sections={without_wrappers(key): "".join(f"{part}." for part in contents.path(key)[:-1]) for key in keys},
+        set_aside=set_aside,
+        select=select,
+        other_models=others,
+        optimizer=find_optimizer(layout) or (partial(_same, contents) if roots else None),
+    )
+
+
+def _same(contents: Contents) -> Contents:
+    return contents
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A step that was asked for: opened, or with the reason why it cannot be."""
+
+    name: str
+    outcome: Checkpoint | CheckpointError
+    notes: Notes
+
+
+def choose_checkpoints(place: Place, wanted: str | tuple[int, ...] | None, select: str | None) -> Iterator[Choice]:
+    """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None."""
+    shared = Notes()
+    steps, is_run = find_steps(place, wanted is not None, shared)
+
+    def attempt(step: Step) -> Choice:
+        notes = Notes(shared)
+        try:
+            return Choice(step.name, open_checkpoint(step, select, notes), notes)
+        except CheckpointError as error:
+            return Choice(step.name, error, notes)
+
+    numbers = (best_step(steps),) if wanted == "best" else wanted
+    if isinstance(numbers, tuple):
+        for number in numbers:
+            matching = [step for step in steps if step.number == number]
+            there = some((step.number for step in steps if step.number is not None), 12) or "not numbered"
+            absent = CheckpointError(f"{place} has no step {number}. Its steps are {there}.")
+            yield attempt(matching[-1]) if matching else Choice(f"step {number}", absent, Notes())
+        return
+    # Only a run's newest saves can be unfinished. An older one that cannot be read is a failure.
+    unfinished: list[Choice] = []
+    while steps and isinstance((newest := attempt(steps.pop())).outcome, CheckpointError):
+        unfinished.append(newest)
+    if isinstance(newest.outcome, CheckpointError) or not is_run:
+        yield unfinished[0] if unfinished else newest
+        return
+    for choice in unfinished:
+        newest.notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
+    if wanted == "all":
+        yield from map(attempt, steps)
+    yield newest

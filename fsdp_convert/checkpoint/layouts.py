@@ -1,0 +1,158 @@
+"""The ways in which trainers arrange a checkpoint folder, each as a way to find its models and their optimizers."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fsdp_convert.checkpoint.archive import LEGACY_MAGIC, ZIP_MAGIC
+from fsdp_convert.checkpoint.contents import Contents
+from fsdp_convert.checkpoint.damage import inside, missing_files, parsing, read_json
+from fsdp_convert.checkpoint.dcp import is_dcp, read_dcp
+from fsdp_convert.checkpoint.safetensors_files import RANK_FILE, read_safetensors
+from fsdp_convert.checkpoint.torch_files import check_ranks, read_torch_files
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.tensors.store import Place
+
+Reader = Callable[[], Contents]
+MODEL_FOLDER = re.compile(r"pytorch_model(?:_fsdp)?_(\d+)")
+OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+NOT_WEIGHTS = re.compile(
+    r"(optim|scheduler|scaler|sampler|rng_state|random_states|training_args|extra_state|custom_checkpoint|dl_state"
+    r"|meta\.pt|data\.pt).*"
+)
+_ROLES = ("actor", "model", "policy", "critic", "ref")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One model of a checkpoint."""
+
+    label: str  # what --select calls it
+    folder: Place  # where its side files are
+    read: Reader
+    is_pretrained: bool = False  # written by save_pretrained, so under names on disk
+    world_size: int | None = None
+
+
+def _matches(pattern: str, names: list[str]) -> list[re.Match[str]]:
+    return [match for name in names if (match := re.fullmatch(pattern, name))]
+
+
+def _read_per_rank(folder: Place, names: str, ranks: list[int], world_size: int = 0) -> Contents:
+    check_ranks(folder, names, max(world_size, max(ranks) + 1))
+    return read_torch_files([folder / names.format(rank) for rank in sorted(ranks)], names)
+
+
+def _per_rank(folder: Place, stem: str) -> Iterator[tuple[str, Reader]]:
+    """accelerate's `STEM[_i]_rankR.bin` and verl's `STEM_world_size_W_rank_R.pt`."""
+    found: dict[tuple[str, str, int], list[int]] = {}
+    for match in _matches(rf"(?:{stem})(?:_(\d+))?(?:_world_size_(\d+))?_rank_?(\d+)\.(?:bin|pt)", folder.files()):
+        names = f"{match[0][: match.start(3)]}{{}}{match[0][match.end(3) :]}"
+        found.setdefault((match[1] or "0", names, int(match[2] or 0)), []).append(int(match[3]))
+    if len({label for label, _, _ in found}) < len(found):
+        raise CheckpointError(
+            f"{folder} holds rank files of several saves ({', '.join(names.format('*') for _, names, _ in found)}). "
+            "Put the one that you want in a folder of its own."
+        )
+    for (label, names, world_size), ranks in found.items():
+        yield label, partial(_read_per_rank, folder, names, ranks, world_size)
+
+
+def read_files(files: list[Place]) -> Contents:
+    with parsing(files[0]):
+        pickled = files[0].read(0, min(files[0].size, 16)).startswith((ZIP_MAGIC, LEGACY_MAGIC))
+    return read_safetensors(files) if files[0].name.endswith(".safetensors") and not pickled else read_torch_files(files)
+
+
+def _read_indexed(index: Place) -> Contents:
+    with parsing(index):
+        listed = read_json(index)["weight_map"]
+        files = [inside(index.parent, name, index) for name in sorted(set(listed.values()))]
+        if absent := [file.name for file in files if not file.is_file()]:
+            raise missing_files(index.parent, absent, len(files), [])
+        return read_files(files)
+
+
+def _sharded(folder: Place) -> Iterator[Layout]:
+    for match in _matches(MODEL_FOLDER.pattern, folder.folders()):
+        yield Layout(match[1], folder, partial(read_dcp, folder / match[0]))
+
+
+def _rank_files(folder: Place) -> Iterator[Layout]:
+    for label, read in _per_rank(folder, "pytorch_model_fsdp|pytorch_model|model"):
+        yield Layout(label, folder, read)
+
+
+def _full_state_dict(folder: Place) -> Iterator[Layout]:
+    for match in _matches(r"pytorch_model_fsdp(?:_(\d+))?\.bin", folder.files()):
+        yield Layout(match[1] or "0", folder, partial(read_files, [folder / match[0]]))
+
+
+def _plain_dcp(folder: Place) -> Iterator[Layout]:
+    if shards := _matches(RANK_FILE.pattern, folder.files()):
+        yield Layout("0", folder, partial(read_safetensors, [folder / match[0] for match in shards]))
+    elif is_dcp(folder):
+        yield Layout("0", folder, partial(read_dcp, folder))
+
+
+def _whole_files(folder: Place, stems: tuple[str, ...]) -> Iterator[Layout]:
+    is_pretrained = (folder / "config.json").is_file()
+    for name in (f"{stem}.{suffix}" for suffix in ("safetensors", "bin") for stem in stems):
+        stem, suffix = name.split(".")
+        if (folder / name).is_file():
+            for match in _matches(rf"{stem}(?:_(\d+))?\.{suffix}", folder.files()):
+                yield Layout(match[1] or "0", folder, partial(read_files, [folder / match[0]]), is_pretrained)
+            return
+        if (index := folder / f"{name}.index.json").is_file():
+            yield Layout("0", folder, partial(_read_indexed, index), is_pretrained)
+            return
+        if parts := _matches(rf"{stem}-\d+-of-\d+\.{suffix}", folder.files()):
+            yield Layout("0", folder, partial(read_files, [folder / match[0] for match in parts]), is_pretrained)
+            return
+
+
+def pretrained_weights(folder: Place) -> Iterator[Layout]:
+    return _whole_files(folder, ("model", "pytorch_model", "diffusion_pytorch_model"))
+
+
+def _adapter(folder: Place) -> Iterator[Layout]:
+    return (replace(layout, is_pretrained=False) for layout in _whole_files(folder, ("adapter_model",)))
+
+
+def _roles(folder: Place) -> Iterator[Layout]:
+    for role in (name for name in _ROLES if name in folder.folders()):
+        yield from (replace(layout, label=role) for layout in find_layouts(folder / role)[:1])
+
+
+# Master weights come first: a FULL_STATE_DICT save also holds a save_pretrained copy, which may be rounded.
+_LAYOUTS = (_sharded, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights, _roles)
+
+
+def find_layouts(folder: Place) -> list[Layout]:
+    """The models in a checkpoint folder, the main one first."""
+    for find in _LAYOUTS:
+        if layouts := list(find(folder)):
+            return sorted(layouts, key=lambda layout: int(layout.label) if layout.label.isdigit() else 0)
+    return []
+
+
+def single_file(file: Place) -> Layout:
+    return Layout("0", file.parent, partial(read_files, [file]))
+
+
+def find_optimizer(layout: Layout) -> Reader | None:
+    """The optimizer's own files. It may instead share the model's."""
+    folder, index = layout.folder, layout.label if layout.label.isdigit() else "0"
+    suffix = "" if index == "0" else f"_{index}"
+    for place in (folder / f"optimizer_{index}", folder / f"optimizer{suffix}", folder / f"optim{suffix}"):
+        if is_dcp(place):
+            return partial(read_dcp, place)
+    for label, read in _per_rank(folder, "optimizer|optim"):
+        if label == index:
+            return read
+    for place in (folder / f"optimizer{suffix}.bin", folder / f"optimizer{suffix}.pt"):
+        if place.is_file():
+            return partial(read_torch_files, [place])
+    return None

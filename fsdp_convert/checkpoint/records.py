@@ -1,0 +1,75 @@
+"""What trainers write beside the weights: the step, the loss, configs, and the name of the base."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from fsdp_convert.checkpoint.contents import Contents
+from fsdp_convert.checkpoint.damage import parsing, read_json
+from fsdp_convert.checkpoint.steps import step_number
+from fsdp_convert.tensors.store import Place
+
+
+@dataclass(frozen=True)
+class Records:
+    folders: tuple[Place, ...]  # the checkpoint's own folders, nearest first
+    run_folder: Place | None
+
+    def find(self, name: str, *, in_run_folder: bool = False) -> Place | None:
+        folders = [*self.folders, *([self.run_folder] if in_run_folder and self.run_folder else [])]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    def json(self, name: str, *, in_run_folder: bool = False) -> dict[str, Any]:
+        place = self.find(name, in_run_folder=in_run_folder)
+        return read_json(place) if place else {}
+
+    def config_folder(self) -> Place | None:
+        """The folder of the checkpoint's own transformers config."""
+        place = self.find("config.json")
+        return place.parent if place and "model_type" in read_json(place) else None
+
+    def last_loss(self) -> float | None:
+        history = self.json("trainer_state.json").get("log_history")
+        entries = history if isinstance(history, list) else []
+        losses = [entry.get("loss") for entry in entries if isinstance(entry, dict)]
+        return next((float(loss) for loss in reversed(losses) if isinstance(loss, int | float)), None)
+
+    def adapter_config(self, name: str | None) -> Place | None:
+        """PEFT saves an adapter that is not called `default` in a folder of its name."""
+        own = self.find(f"{name}/adapter_config.json", in_run_folder=True) if name else None
+        return own or self.find("adapter_config.json", in_run_folder=True)
+
+    def base_name(self) -> str | None:
+        if place := self.find("train_params.yaml"):
+            with parsing(place):
+                return str(yaml.safe_load(place.read()).get("model_name") or "") or None
+        adapter = self.adapter_config(None)
+        name = read_json(adapter).get("base_model_name_or_path") if adapter else None
+        name = name or self.json("config.json").get("_name_or_path")
+        return name if isinstance(name, str) and name else None
+
+
+def find_records(checkpoint: Place, model_folder: Place) -> Records:
+    folder = checkpoint.parent if checkpoint.is_file() else checkpoint
+    folders = dict.fromkeys([model_folder, model_folder / "huggingface", folder])
+    in_run = folder == checkpoint and step_number(folder.name) is not None
+    return Records(tuple(folders), folder.parent if in_run else None)
+
+
+def writer_of(contents: Contents, records: Records) -> str:
+    keys, folder = list(contents.tensors), records.folders[0]
+    accelerate = r"pytorch_model(_fsdp|_\d+$)|random_states_|optimizer\.bin"
+    signs = {
+        "Trainer": records.find("trainer_state.json"),
+        "verl": any("_world_size_" in name for name in folder.entries),
+        "llama-cookbook": records.find("train_params.yaml"),
+        "Lightning": records.find("meta.pt") or "pytorch-lightning_version" in contents.values,
+        "Composer": any(key.startswith("state.model.") for key in keys),
+        "torchtitan": any(key.endswith("tok_embeddings.weight") for key in keys),
+        "accelerate": any(re.match(accelerate, name) for name in folder.entries),
+        "PEFT": contents.place.name.startswith("adapter_model"),
+        "transformers": records.find("config.json"),
+    }
+    return next((writer for writer, sign in signs.items() if sign), "PyTorch")

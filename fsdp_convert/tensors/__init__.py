@@ -1,0 +1,1 @@
+"""The vocabulary of every stage: boxes, lazy tensors, stores and the group."""

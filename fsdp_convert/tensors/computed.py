@@ -1,0 +1,111 @@
+"""Lazy tensors that calculate: the low-rank merge, DoRA's rescaling, and any other operation on whole tensors."""
+
+import threading
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fsdp_convert.tensors.boxes import Box, Shape
+from fsdp_convert.tensors.lazy import Lazy
+
+
+class _Prepared(Lazy):
+    """A node whose bands share something that is worked out once and kept until release."""
+
+    def __init__(self) -> None:
+        self._kept: torch.Tensor | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_kept": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    @abstractmethod
+    def prepare(self) -> torch.Tensor: ...
+
+    def prepared(self) -> torch.Tensor:
+        with self._lock:
+            if self._kept is None:
+                self._kept = self.prepare()
+            return self._kept
+
+    def release(self) -> Counter[str]:
+        self._kept = None
+        return Counter()
+
+
+class LowRank(_Prepared):
+    """`weight + scale * left @ right` in float32. Leading dimensions, if any, are experts."""
+
+    def __init__(self, weight: Lazy, left: Lazy, right: Lazy, scale: float) -> None:
+        super().__init__()
+        if (*left.shape[:-1], right.shape[-1]) != weight.shape or left.shape[-1] != right.shape[-2]:
+            raise ValueError(f"factors {list(left.shape)} and {list(right.shape)} do not give {list(weight.shape)}")
+        self.sources, self.scale = (weight, left, right), scale
+        self.shape, self.dtype = weight.shape, weight.dtype
+
+    @property
+    def band_numel(self) -> int:
+        return self.sources[0].band_numel
+
+    @property
+    def cuts(self) -> Sequence[int]:
+        return self.sources[0].cuts
+
+    def prepare(self) -> torch.Tensor:
+        """Both factors, side by side along the rank's other dimension."""
+        _, left, right = self.sources
+        return torch.cat([left.read(dtype=torch.float32), right.read(dtype=torch.float32).mT], dim=-2)
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        *experts, rows, columns = box.slices
+        left, right = self.prepared()[tuple(experts)].split(list(self.shape[-2:]), dim=-2)
+        band = self.sources[0].read(box, torch.float32)
+        add_product = band.baddbmm_ if experts else band.addmm_
+        out.copy_(add_product(left[..., rows, :], right[..., columns, :].mT, alpha=self.scale))
+
+
+class Rescaled(_Prepared):
+    """A matrix whose rows (`dim` 0) or columns (`dim` 1) are scaled to the given lengths."""
+
+    def __init__(self, matrix: Lazy, lengths: Lazy, dim: int) -> None:
+        super().__init__()
+        if lengths.numel != matrix.shape[dim]:
+            raise ValueError(f"{lengths.numel} magnitudes do not fit {list(matrix.shape)}")
+        self.sources, self.dim, self.shape, self.dtype = (matrix, lengths), dim, matrix.shape, matrix.dtype
+
+    def prepare(self) -> torch.Tensor:
+        matrix, lengths = self.sources
+        squares = torch.zeros(self.shape[self.dim], dtype=torch.float64)
+        for box in matrix.bands():
+            squares[box.slices[self.dim]] += matrix.read(box, torch.float32).square_().sum(1 - self.dim)
+        return (lengths.read(dtype=torch.float64).flatten() / squares.sqrt()).float()
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        factors = self.prepared()[box.slices[self.dim]].unsqueeze(1 - self.dim)
+        out.copy_(self.sources[0].read(box, torch.float32).mul_(factors))
+
+
+class Opaque(_Prepared):
+    """One result of an ATen operator that has no streaming form. Its inputs are read whole."""
+
+    def __init__(self, operator: str, arguments: Any, index: int, shape: Shape, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.operator, self.arguments, self.index, self.shape, self.dtype = operator, arguments, index, shape, dtype
+        self.sources = tuple(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Lazy))
+
+    def prepare(self) -> torch.Tensor:
+        space, name, overload = self.operator.split(".")
+        args, kwargs = tree_map_only(Lazy, lambda tensor: tensor.read(), self.arguments)
+        results = getattr(getattr(getattr(torch.ops, space), name), overload)(*args, **kwargs)
+        result: torch.Tensor = tree_leaves(results)[self.index]
+        return result
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.copy_(self.prepared()[box.slices])

@@ -1,0 +1,52 @@
+"""The group: one process or many. The first rank runs the pipeline, and hands tasks to all."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fsdp_convert.errors import ConversionError
+from fsdp_convert.tensors.store import LocalStore, Store
+
+Result = TypeVar("Result")
+
+
+class Stopped(ConversionError):
+    """Work was abandoned because of a failure elsewhere, which has its own message."""
+
+
+class Group:
+    """A group of one. `Ranks` is the same thing over a process group."""
+
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
+    control: Any = None  # the gloo process group, if there is one
+
+    def __init__(self) -> None:
+        self.store: Store = LocalStore()
+        self.stopping = threading.Event()
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the node's processors."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, cores // self.local_size)
+
+    def run(self, task: Callable[..., Result], *arguments: Any) -> list[Result]:
+        """Run `task(group, *arguments)` on every rank, and return each one's result."""
+        return [task(self, *arguments)]
+
+    def abort(self, error: BaseException) -> None:
+        """Tell the other ranks to give up the current task."""
+
+    def check(self) -> None:
+        if self.stopping.is_set():
+            raise Stopped("Another rank failed.")
+
+    def add_progress(self, count: int) -> None:
+        """Report bytes written by a rank that shows no progress itself."""
+
+    def others_progress(self) -> int:
+        return 0

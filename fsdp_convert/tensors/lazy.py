@@ -1,0 +1,107 @@
+"""The lazy tensor: a shape, a dtype, and a way to produce any box of it."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+
+import torch
+
+from fsdp_convert.tensors.boxes import Box, Shape, bands
+from fsdp_convert.tensors.store import BAND_BYTES
+
+
+class Lazy(ABC):
+    shape: Shape
+    dtype: torch.dtype
+    sources: tuple["Lazy", ...] = ()
+
+    @abstractmethod
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        """Write a non-empty box into `out`, which may be strided and of another dtype.
+
+        Views hand `out` on to their sources, so a value is rounded once, to the dtype that is finally wanted.
+        """
+
+    def release(self) -> Counter[str]:
+        """Drop caches and finish checks, once no reader needs this node. Counts the chunks by how they were checked."""
+        return Counter()
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def band_numel(self) -> int:
+        """How many elements are best read at once."""
+        return max((source.band_numel for source in self.sources), default=BAND_BYTES // 4)
+
+    @property
+    def cuts(self) -> Sequence[int]:
+        """The rows at which stored chunks begin, where that is known."""
+        return ()
+
+    def bands(self) -> Iterator[Box]:
+        return bands(self.shape, self.band_numel, self.cuts)
+
+    def read(self, box: Box | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        box = Box.whole(self.shape) if box is None else box
+        out = torch.empty(box.sizes, dtype=dtype or self.dtype, device="cpu")
+        if box.numel:
+            self.fill(box, out)
+        return out
+
+    def nodes(self) -> list["Lazy"]:
+        """This node and all beneath it, once each."""
+        found, waiting = {self: None}, list(self.sources)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found[node] = None
+                waiting += node.sources
+        return list(found)
+
+    def release_all(self) -> None:
+        for node in self.nodes():
+            node.release()
+
+
+class Held(Lazy):
+    """A tensor that is already in memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor.detach(), tuple(tensor.shape), tensor.dtype
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.copy_(self.tensor[box.slices])
+
+
+class Cast(Lazy):
+    def __init__(self, source: Lazy, dtype: torch.dtype) -> None:
+        self.sources, self.shape, self.dtype = (source,), source.shape, dtype
+
+    @property
+    def cuts(self) -> Sequence[int]:
+        return self.sources[0].cuts
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        if out.dtype == self.dtype:
+            self.sources[0].fill(box, out)
+        else:
+            out.copy_(self.read(box))
+
+
+def cast(tensor: Lazy, dtype: torch.dtype) -> Lazy:
+    return tensor if tensor.dtype == dtype else Cast(tensor, dtype)
+
+
+def main_dtype(tensors: Iterable[Lazy]) -> torch.dtype | None:
+    """The floating-point dtype that holds the most elements."""
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point:
+            counts[tensor.dtype] += tensor.numel
+    return counts.most_common(1)[0][0] if counts else None

@@ -1,0 +1,192 @@
+"""Stores serve byte ranges of files, and a place is one path in a store."""
+
+import os
+import posixpath
+import resource
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fsdp_convert.errors import CheckpointError
+
+BAND_BYTES = 2 << 20  # small enough that checksum, cast and write all find a band in the CPU's cache
+Listing = dict[str, int | None]  # a file's size, or None for a folder
+_MOVED = "If training still runs, it is rewriting or rotating this checkpoint: copy it away first, or wait."
+
+
+class Store(ABC):
+    band_bytes = BAND_BYTES
+
+    def __init__(self) -> None:
+        self._listings: dict[str, Listing] = {}
+
+    def listing(self, folder: str) -> Listing:
+        """A folder's entries as first seen; none if it is no folder."""
+        if folder not in self._listings:
+            self._listings[folder] = self.scan(folder)
+        return self._listings[folder]
+
+    @abstractmethod
+    def scan(self, folder: str) -> Listing: ...
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers with consecutive bytes, in one request."""
+
+    def label(self, path: str) -> str:
+        return path
+
+    def local_path(self, path: str) -> Path | None:
+        """Where other libraries can open this path, if anywhere."""
+        return None
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if a file was rewritten since it was first read."""
+
+
+def scatter(data: bytes | memoryview, buffers: Sequence[memoryview], label: str) -> None:
+    if len(data) != sum(map(len, buffers)):
+        raise CheckpointError(f"{label} is shorter than it was a moment ago. {_MOVED}")
+    view, at = memoryview(data), 0
+    for buffer in buffers:
+        buffer[:] = view[at : at + len(buffer)]
+        at += len(buffer)
+
+
+class _Descriptor:
+    """Closes with its last reference, so the cache can drop one that another thread is still reading."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.number)
+
+
+class LocalStore(Store):
+    """The file system, with a bounded number of files open."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._capacity = 4096 if allowed == resource.RLIM_INFINITY else max(4, min(4096, allowed * 5 // 8 - 64))
+        self._open: dict[str, _Descriptor] = {}
+        self._stamps: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def scan(self, folder: str) -> Listing:
+        try:
+            with os.scandir(folder) as found:
+                entries = list(found)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return {}
+        listing: Listing = {}
+        for entry in entries:
+            try:
+                if entry.is_dir() or entry.is_file():
+                    listing[entry.name] = None if entry.is_dir() else entry.stat().st_size
+            except OSError:
+                continue  # a broken link, or a file that just vanished: both are absent
+        return listing
+
+    def local_path(self, path: str) -> Path | None:
+        return Path(path)
+
+    def label(self, path: str) -> str:
+        return path.removeprefix(f"{Path.cwd()}/")
+
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            file = self._open.get(path) or self._open_file(path)
+            count = os.preadv(file.number, buffers, offset)
+            if count < sum(map(len, buffers)):
+                self._finish_short_read(file, path, offset, buffers)
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{self.label(path)} vanished while it was being read. {_MOVED}") from error
+        except OSError as error:
+            raise CheckpointError(
+                f"{self.label(path)} cannot be read: {error.strerror}. Check its permissions and its disk."
+            ) from error
+
+    def _finish_short_read(self, file: _Descriptor, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            while len(buffer):
+                if not (count := os.preadv(file.number, [buffer], offset)):
+                    raise CheckpointError(f"{self.label(path)} is shorter than it was a moment ago. {_MOVED}")
+                buffer, offset = buffer[count:], offset + count
+
+    def _open_file(self, path: str) -> _Descriptor:
+        file = _Descriptor(os.open(path, os.O_RDONLY))
+        self._compare(path, os.fstat(file.number))
+        with self._lock:
+            if len(self._open) >= self._capacity:
+                self._open.popitem()  # files are read in a cycle, where dropping the newest keeps the most hits
+            self._open[path] = file
+        return file
+
+    def _compare(self, path: str, status: os.stat_result) -> None:
+        stamp = (status.st_size, status.st_mtime_ns)
+        if self._stamps.setdefault(path, stamp) != stamp:
+            raise CheckpointError(f"{self.label(path)} changed while it was being read. {_MOVED}")
+
+    def check_unchanged(self) -> None:
+        for path in list(self._stamps):
+            try:
+                self._compare(path, Path(path).stat())
+            except FileNotFoundError:
+                continue  # what was read from it is still right
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    store: Store
+    path: str
+
+    def __str__(self) -> str:
+        return self.store.label(self.path)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.store, posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Place":
+        return Place(self.store, posixpath.dirname(self.path))
+
+    @property
+    def local(self) -> Path | None:
+        return self.store.local_path(self.path)
+
+    @property
+    def entries(self) -> Listing:
+        return self.store.listing(self.path)
+
+    def files(self) -> list[str]:
+        return sorted(name for name, size in self.entries.items() if size is not None)
+
+    def folders(self) -> list[str]:
+        return sorted(name for name, size in self.entries.items() if size is None)
+
+    def is_file(self) -> bool:
+        return self.parent.entries.get(self.name) is not None
+
+    @property
+    def size(self) -> int:
+        return self.parent.entries.get(self.name) or 0
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        buffer = bytearray(self.size - offset if length is None else length)
+        if buffer:
+            self.store.read_into(self.path, offset, [memoryview(buffer)])
+        return bytes(buffer)

@@ -1,0 +1,227 @@
+"""The leaf of every lazy tensor: chunks in files, read in place and checksummed as they pass."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.tensors.boxes import Box, Indices, Shape, dot, is_row_major, reach, row_major, tiles
+from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.store import BAND_BYTES, Place
+
+MAX_DIMENSIONS = 12
+MAX_ELEMENTS = 1 << 48
+
+
+def corrupt(place: Place, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{place} is corrupt: the bytes of {name} fail the checksum that was saved with them. "
+        "Copy the file again from where it was written, or use another step."
+    )
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """A range of a file that has one checksum, if any. Its parts may be read in any order."""
+
+    place: Place
+    start: int
+    size: int
+    checksum: int | None
+    passed: list[tuple[int, int, int]] = field(default_factory=list)
+    verified: bool = False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.place.store.read_into(self.place.path, self.start + offset, [buffer])
+        if self.checksum is not None and not self.verified:
+            self.passed.append((offset, len(buffer), crc32(buffer)))
+
+    def verify(self, name: str) -> None:
+        """Join the checksums of what was read, and read whatever was not."""
+        if self.checksum is None or self.verified:
+            return
+        passed, self.passed = self.passed, []
+        at = total = 0
+        for offset, length, checksum in [*sorted(passed, key=lambda part: (part[0], -part[1])), (self.size, 0, 0)]:
+            while at < offset:
+                block = self.place.read(self.start + at, min(offset - at, self.place.store.band_bytes))
+                total, at = crc32(block, total), at + len(block)
+            if offset == at:
+                total, at = crc32_combine(total, checksum, length), at + length
+        if total != self.checksum:
+            raise corrupt(self.place, name)
+        self.verified = True
+
+
+class Extent(NamedTuple):
+    """How a chunk's elements lie in their storage."""
+
+    storage: Storage
+    offset: int
+    strides: Shape
+
+
+class Chunks:
+    """Where the chunks of one tensor are, by their position in the file format's own list."""
+
+    band_bytes = BAND_BYTES
+
+    def locate(self, index: int, sizes: Shape) -> Extent:
+        raise NotImplementedError
+
+    def read_whole(self, index: int, sizes: Shape, buffer: memoryview) -> bool:
+        """Read and verify a whole chunk in one request, if the format has such a shortcut."""
+        return False
+
+    def second_reading(self, tensor: "Stored") -> torch.Tensor | None:
+        """The tensor as the format's own library reads it, if one does so safely and correctly."""
+        return None
+
+
+class Stored(Lazy):
+    def __init__(
+        self, name: str, shape: Shape, dtype: torch.dtype, starts: Any, sizes: Any, chunks: Chunks, where: Place
+    ) -> None:
+        """Empty chunks and replicas are dropped. The rest must tile the tensor."""
+        if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0 or prod(n or 1 for n in shape) > MAX_ELEMENTS:
+            raise CheckpointError(f"{where} is damaged: {name} has the impossible shape {list(shape)[:16]}.")
+        self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks
+        boxes = np.hstack([np.array(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)])
+        order = np.lexsort(boxes.T[::-1]) if shape else np.arange(len(boxes))
+        order = order[(boxes[order, len(shape) :] != 0).all(axis=1)]
+        if len(order) > 1:
+            order = order[np.append(True, (boxes[order[1:]] != boxes[order[:-1]]).any(axis=1))]
+        self.indices: Indices = order
+        self.starts: Indices = boxes[order, : len(shape)]
+        self.sizes: Indices = boxes[order, len(shape) :]
+        if not tiles(shape, self.starts, self.sizes):
+            held = sum(prod(size) for size in self.sizes.tolist())
+            raise CheckpointError(
+                f"{where} is incomplete or damaged: the shards of {name} {list(shape)} leave gaps or overlap "
+                f"(they hold {held:,} of its {self.numel:,} elements). Check that every rank's files are here, "
+                "and that they all come from one save."
+            )
+        self._by_rows = bool(shape) and bool((self.sizes[:, 1:] == shape[1:]).all())
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._opened: dict[int, Extent] = {}
+        self._whole: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key not in ("_lock", "_opened", "_whole")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._reset()
+
+    @property
+    def band_numel(self) -> int:
+        return self.chunks.band_bytes // max(4, self.dtype.itemsize)
+
+    @property
+    def cuts(self) -> Sequence[int]:
+        return self.starts[:, 0].tolist() if self.shape else ()
+
+    def boxes(self) -> list[Box]:
+        return [Box(tuple(start), tuple(size)) for start, size in zip(self.starts.tolist(), self.sizes.tolist())]
+
+    def extent(self, chunk: int) -> Extent:
+        if (extent := self._opened.get(chunk)) is None:
+            extent = self.chunks.locate(int(self.indices[chunk]), tuple(self.sizes[chunk].tolist()))
+            with self._lock:
+                extent = self._opened.setdefault(chunk, extent)
+        return extent
+
+    def signature(self) -> list[Any] | None:
+        """Equal for two tensors only if their values are, going by the stored checksums; None without those."""
+        signature: list[Any] = [self.dtype]
+        for index, box in zip(self.indices.tolist(), self.boxes()):
+            storage, offset, strides = self.chunks.locate(index, box.sizes)
+            if storage.checksum is None:
+                return None
+            signature.append((box, storage.size, storage.checksum, offset, strides))
+        return signature
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        direct = out.dtype == self.dtype and out.is_cpu and out.is_contiguous()
+        band = out if direct else torch.empty(box.sizes, dtype=self.dtype, device="cpu")
+        if self._by_rows and box.sizes[1:] == self.shape[1:]:
+            self._fill_rows(box, band)
+        else:
+            low = np.array(box.starts, dtype=np.int64)
+            touched = ((self.starts < low + box.sizes) & (self.starts + self.sizes > low)).all(axis=1)
+            for chunk in np.flatnonzero(touched).tolist():
+                self._fill_from(chunk, box, band)
+        if not direct:
+            out.copy_(band)
+
+    def _fill_rows(self, box: Box, band: torch.Tensor) -> None:
+        """The common case, kept free of tensor operations: with many ranks, a band holds hundreds of chunks."""
+        top, bottom, rest = box.starts[0], box.starts[0] + box.sizes[0], self.shape[1:]
+        first, last = np.searchsorted(self.starts[:, 0], (top + 1, bottom)).tolist()
+        touched = slice(first - 1, last)
+        memory, width, read_whole = raw_bytes(band), prod(rest) * self.dtype.itemsize, self.chunks.read_whole
+        columns = (self.indices[touched], self.starts[touched, 0], self.sizes[touched, 0])
+        for chunk, (index, row, rows) in enumerate(zip(*(column.tolist() for column in columns)), first - 1):
+            at = (row - top) * width
+            if top <= row <= bottom - rows and read_whole(index, (rows, *rest), memory[at : at + rows * width]):
+                self._whole.add(chunk)
+            else:
+                self._fill_from(chunk, box, band)
+
+    def _fill_from(self, chunk: int, box: Box, band: torch.Tensor) -> None:
+        stored = Box(tuple(self.starts[chunk].tolist()), tuple(self.sizes[chunk].tolist()))
+        part = stored.overlap(box)
+        self._read(self.extent(chunk), part.within(stored.starts), band[part.within(box.starts).slices])
+
+    def _read(self, extent: Extent, box: Box, out: torch.Tensor) -> None:
+        storage, offset, strides = extent
+        start, span = (offset + dot(box.starts, strides)) * self.dtype.itemsize, reach(box.sizes, strides)
+        if is_row_major(box.sizes, strides) and out.is_contiguous():
+            storage.read_into(start, raw_bytes(out))
+        elif span <= self.band_numel:
+            flat = torch.empty(span, dtype=self.dtype, device="cpu")
+            storage.read_into(start, raw_bytes(flat))
+            out.copy_(flat.as_strided(box.sizes, strides))
+        else:
+            dim = max((dim for dim, size in enumerate(box.sizes) if size > 1), key=lambda dim: strides[dim])
+            step = min(max(1, self.band_numel // strides[dim]), box.sizes[dim] - 1)
+            for at in range(0, box.sizes[dim], step):
+                size = min(step, box.sizes[dim] - at)
+                self._read(extent, box.along(dim, box.starts[dim] + at, size), out.narrow(dim, at, size))
+
+    def release(self) -> Counter[str]:
+        with self._lock:
+            opened, whole, self._opened, self._whole = self._opened, self._whole, {}, set()
+        counts = Counter(checksummed=len(whole - opened.keys()))
+        for extent in opened.values():
+            extent.storage.verify(self.name)
+            counts["unchecked" if extent.storage.checksum is None else "checksummed"] += 1
+        return counts
+
+
+def plain_extent(place: Place, start: int, sizes: Shape, dtype: torch.dtype) -> Extent:
+    return Extent(Storage(place, start, prod(sizes) * dtype.itemsize, None), 0, row_major(sizes))
+
+
+def same_values(first: Lazy, second: Lazy) -> bool:
+    """Whether two tensors are equal. Data is read only where checksums cannot tell, and up to the first difference."""
+    if first is second or first.shape != second.shape:
+        return first is second
+    if isinstance(first, Stored) and isinstance(second, Stored):
+        signature = first.signature()
+        if signature is not None and signature == second.signature():
+            return True
+    if first.dtype != second.dtype:
+        return all(torch.equal(first.read(box).double(), second.read(box).double()) for box in first.bands())
+    return all(raw_bytes(first.read(box)).tobytes() == raw_bytes(second.read(box)).tobytes() for box in first.bands())
