@@ -1,1 +1,55 @@
-"""FSDP shards to Hugging Face models."""
+"""Turn FSDP shards into a Hugging Face model or LoRA adapter. The names below are the public ones."""
+
+from typing import TYPE_CHECKING, Any
+
+from fsdp_convert.api import convert, convert_steps, inspect, load_model, prepare_resume, push, verify
+from fsdp_convert.errors import (
+    CheckpointError,
+    ConversionError,
+    HubError,
+    ModelError,
+    OutputError,
+    UsageError,
+    VerificationError,
+)
+from fsdp_convert.findings import Check, Note
+from fsdp_convert.reports import InspectReport, PushReport, Report, Source, VerifyReport
+from fsdp_convert.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from fsdp_convert.callback import SaveConfigCallback
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "SaveConfigCallback":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from fsdp_convert.callback import SaveConfigCallback  # imports transformers
+
+        return SaveConfigCallback
+
+
+__all__ = [
+    "Check",
+    "CheckpointError",
+    "ConversionError",
+    "HubError",
+    "InspectReport",
+    "ModelError",
+    "Note",
+    "OutputError",
+    "PushReport",
+    "Report",
+    "SaveConfigCallback",
+    "Source",
+    "UsageError",
+    "VerificationError",
+    "VerifyReport",
+    "__version__",
+    "convert",
+    "convert_steps",
+    "inspect",
+    "load_model",
+    "prepare_resume",
+    "push",
+    "verify",
+]

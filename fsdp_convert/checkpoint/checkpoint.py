@@ -18,6 +18,7 @@ from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.store import Place
+from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.wording import some
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
@@ -47,6 +48,11 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def has_checksums(self) -> bool:
+        tensor = next((tensor for tensor in self.tensors.values() if isinstance(tensor, Stored) and tensor.numel), None)
+        return tensor is not None and tensor.extent(0).storage.checksum is not None
 
     def fingerprint(self) -> str:
         """Tells this save from others. Indexes can be equal across steps, so some values go in too."""

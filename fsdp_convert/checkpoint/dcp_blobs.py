@@ -147,7 +147,9 @@ class Blobs(Chunks):
         if not self.files.compressed and storage.start - offset < _MAX_FRAME:
             head = place.read(offset, storage.start - offset)
             exact = storage.size == nbytes and is_row_major(sizes, saved.strides)
-            self.files.frames[length, sizes, self.dtype] = _Frame(head, storage.size, saved.offset, saved.strides, exact)
+            self.files.frames[length, sizes, self.dtype] = _Frame(
+                head, storage.size, saved.offset, saved.strides, exact
+            )
         return extent
 
     def _compare(self, place: Place, found: Shape, dtype: torch.dtype, sizes: Shape) -> None:

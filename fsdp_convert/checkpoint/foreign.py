@@ -13,8 +13,14 @@ _BY_FILE = {
         "the zero_to_fp32.py script that DeepSpeed saves beside it",
     ),
     r"mp_rank_\d+(_\d+)*|common\.pt|.*\.nemo": _MEGATRON,
-    r"_CHECKPOINT_METADATA|manifest\.ocdbt|flax_model.*\.msgpack": ("a JAX checkpoint", "Orbax or your trainer's exporter"),
-    r".*\.data-\d{5}-of-\d{5}|tf_model\.h5|saved_model\.pb": ("a TensorFlow checkpoint", "transformers 4's from_tf=True"),
+    r"_CHECKPOINT_METADATA|manifest\.ocdbt|flax_model.*\.msgpack": (
+        "a JAX checkpoint",
+        "Orbax or your trainer's exporter",
+    ),
+    r".*\.data-\d{5}-of-\d{5}|tf_model\.h5|saved_model\.pb": (
+        "a TensorFlow checkpoint",
+        "transformers 4's from_tf=True",
+    ),
     r".*\.gguf": ("a GGUF file", "transformers' from_pretrained(gguf_file=...)"),
     r"consolidated\.\d\d\.pth": ("a checkpoint in Meta's own format", "transformers' convert_llama_weights_to_hf.py"),
     r".*rank-\d+-of-\d+\.pth|rank\d+-of-\d+-.*\.bin": (

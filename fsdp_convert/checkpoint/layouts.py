@@ -63,7 +63,9 @@ def _per_rank(folder: Place, stem: str) -> Iterator[tuple[str, Reader]]:
 def read_files(files: list[Place]) -> Contents:
     with parsing(files[0]):
         pickled = files[0].read(0, min(files[0].size, 16)).startswith((ZIP_MAGIC, LEGACY_MAGIC))
-    return read_safetensors(files) if files[0].name.endswith(".safetensors") and not pickled else read_torch_files(files)
+    return (
+        read_safetensors(files) if files[0].name.endswith(".safetensors") and not pickled else read_torch_files(files)
+    )
 
 
 def _read_indexed(index: Place) -> Contents:

@@ -86,7 +86,9 @@ def _dtensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
     if expected != saved.sizes and (prod(expected) or prod(saved.sizes)):
         raise ValueError(f"a shard has shape {list(saved.sizes)}, where its placement gives {list(expected)}")
     parts = []
-    for choice in itertools.product(*(zip(along, itertools.accumulate(map(len, along), initial=0)) for along in ranges)):
+    for choice in itertools.product(
+        *(zip(along, itertools.accumulate(map(len, along), initial=0)) for along in ranges)
+    ):
         local = Box(tuple(at for _, at in choice), tuple(len(owned) for owned, _ in choice))
         part = replace(saved, sizes=local.sizes, offset=saved.offset + dot(local.starts, saved.strides))
         parts.append((tuple(owned.start for owned, _ in choice), part))

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from fsdp_convert.checkpoint.archive import Archive, plain
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, optimizer_roots, without_wrappers
 from fsdp_convert.checkpoint.contents import Contents
 from fsdp_convert.checkpoint.damage import parsing
+from fsdp_convert.checkpoint.torch_files import read_torch_files
 from fsdp_convert.errors import CheckpointError
 
 Parameter = str | int  # its name, or its position where the optimizer kept no names
@@ -98,3 +100,16 @@ def trained_names(checkpoint: Checkpoint) -> list[str] | None:
         return None  # only a hint is wanted, and a model converts without its optimizer
     names = [name for name in state.slots() if isinstance(name, str)] if state else []
     return names or None
+
+
+def read_scheduler(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The learning-rate scheduler's state dict, from its own file or from among the model's keys."""
+    folder, index = checkpoint.layout.folder, checkpoint.layout.label
+    own = [f"scheduler_{index}.bin"] if index.isdigit() and index != "0" else ["scheduler.pt", "scheduler.bin"]
+    if name := next((name for name in own if (folder / name).is_file()), None):
+        with parsing(folder / name):
+            return dict(plain(Archive(folder / name).root))
+    extra = [folder / name for name in folder.files() if re.fullmatch(r"extra_state_.*_rank_0\.pt", name)]
+    values = (read_torch_files(extra[:1]) if extra else checkpoint.contents).values
+    found = (re.fullmatch(r"(?:\w+\.)?(?:lr_)?scheduler\.(\w+)", key) for key in values)
+    return {match[1]: values[match[0]]() for match in found if match} or None

@@ -42,6 +42,9 @@ class Records:
         return own or self.find("adapter_config.json", in_run_folder=True)
 
     def base_name(self) -> str | None:
+        if place := self.find("base_model.txt"):
+            with parsing(place):
+                return place.read().decode("utf-8-sig").strip() or None
         if place := self.find("train_params.yaml"):
             with parsing(place):
                 return str(yaml.safe_load(place.read()).get("model_name") or "") or None

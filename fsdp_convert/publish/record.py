@@ -24,7 +24,7 @@ class Record:
     """The file's fields. It holds no absolute path, since it is pushed with the model."""
 
     kind: str  # model, adapter, raw or resume
-    source: dict[str, Any]  # name, layout, world_size, step, fingerprint
+    source: dict[str, Any]  # name, writer, format, world_size, step, fingerprint
     base: dict[str, Any] | None  # name; id and revision on the Hub, else None; license, license_name, license_link
     model_class: str | None
     dtype: str | None
@@ -79,7 +79,9 @@ def alpha_is_guessed(folder: Path, record: Record) -> bool:
     if record.guessed_lora_alpha is None:
         return False
     try:
-        return bool(json.loads((folder / "adapter_config.json").read_bytes())["lora_alpha"] == record.guessed_lora_alpha)
+        return bool(
+            json.loads((folder / "adapter_config.json").read_bytes())["lora_alpha"] == record.guessed_lora_alpha
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return True
 

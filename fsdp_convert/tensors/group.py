@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,11 +23,13 @@ class Group:
     size = 1
     local_rank = 0
     local_size = 1
+    kept: Any = None  # what the last task left on this rank
     control: Any = None  # the gloo process group, if there is one
 
     def __init__(self) -> None:
         self.store: Store = LocalStore()
         self.stopping = threading.Event()
+        self._progress: deque[int] = deque(maxlen=1 << 16)
 
     @property
     def cores(self) -> int:
@@ -46,7 +49,8 @@ class Group:
             raise Stopped("Another rank failed.")
 
     def add_progress(self, count: int) -> None:
-        """Report bytes written by a rank that shows no progress itself."""
+        self._progress.append(count)
 
-    def others_progress(self) -> int:
-        return 0
+    def take_progress(self) -> int:
+        """The bytes that all ranks wrote since the last call."""
+        return sum(self._progress.popleft() for _ in range(len(self._progress)))

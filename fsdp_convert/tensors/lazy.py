@@ -70,10 +70,10 @@ class Lazy(ABC):
 
 
 class Held(Lazy):
-    """A tensor that is already in memory."""
+    """A tensor that is already in memory, possibly in a wider dtype than the one that it stands for."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.shape, self.dtype = tensor.detach(), tuple(tensor.shape), tensor.dtype
+    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        self.tensor, self.shape, self.dtype = tensor.detach(), tuple(tensor.shape), dtype or tensor.dtype
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         out.copy_(self.tensor[box.slices])

@@ -69,7 +69,9 @@ class Proxy(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, lazy: Lazy, device: torch.device | str = "cpu") -> "Proxy":
-        proxy: Proxy = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=lazy.dtype, device=torch.device(device))
+        proxy: Proxy = torch.Tensor._make_wrapper_subclass(
+            cls, lazy.shape, dtype=lazy.dtype, device=torch.device(device)
+        )
         proxy.lazy = lazy
         return proxy
 

@@ -26,8 +26,7 @@ class Ranks(Group):
 
     def __init__(self, checkpoint: str | None) -> None:
         super().__init__()
-        self.owns_process_group = not dist.is_initialized()
-        if self.owns_process_group:
+        if not dist.is_initialized():
             has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -36,9 +35,8 @@ class Ranks(Group):
         self.control, self._lifeline, traffic = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(3))
         self._board = dist.PrefixStore(self._share(uuid.uuid4().hex), dist.distributed_c10d._get_default_store())
         self._peers = self.store = PeerStore(checkpoint, self.control, traffic)
-        self._turn, self._unreported, self._dead = 0, 0, ""
+        self._turn, self._dead = 0, ""
         self._closed = threading.Event()
-        self.kept: Any = None  # what the last task left on this rank
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._watch, self._hold_lifeline)]
         for thread in self._threads:
             thread.start()
@@ -134,8 +132,7 @@ class Ranks(Group):
         while not self._closed.wait(_POLL_SECONDS):
             stopping, turn = self.stopping, self._turn
             try:
-                if count := self._unreported:
-                    self._unreported -= count
+                if count := super().take_progress():
                     self._board.add("written", count)
                 if self._board.check(["dead"]):
                     self._dead = self._dead or self._board.get("dead").decode()
@@ -145,11 +142,9 @@ class Ranks(Group):
                 self._dead = self._dead or "The rendezvous store is gone."
                 stopping.set()
 
-    def add_progress(self, count: int) -> None:
-        self._unreported += count
-
-    def others_progress(self) -> int:
-        """Bytes that the other ranks wrote since the last call."""
-        count = self._board.add("written", 0)
-        self._board.add("written", -count)
-        return count
+    def take_progress(self) -> int:
+        with suppress(RuntimeError):
+            count = self._board.add("written", 0)
+            self._board.add("written", -count)
+            return count
+        return 0

@@ -1,0 +1,104 @@
+"""The verbs, for Python. Their keyword arguments are the fields of the classes in `options`."""
+
+import functools
+import os
+from collections.abc import Callable
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from fsdp_convert.errors import UsageError
+from fsdp_convert.options import ConvertOptions, LoadOptions, ResumeOptions, SourceOptions, StrPath, VerifyOptions
+from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
+
+Keywords = ParamSpec("Keywords")
+Options = TypeVar("Options")
+Result = TypeVar("Result")
+
+
+def _taking(
+    options: Callable[Keywords, Options],
+) -> Callable[[Callable[[StrPath, Options], Result]], Callable[Concatenate[StrPath, Keywords], Result]]:
+    """Give a verb the keyword arguments of an options class, for type checkers and for `help`."""
+
+    def decorate(verb: Callable[[StrPath, Options], Result]) -> Callable[Concatenate[StrPath, Keywords], Result]:
+        @functools.wraps(verb)
+        def call(path: StrPath, /, *args: Keywords.args, **kwargs: Keywords.kwargs) -> Result:
+            return verb(path, options(*args, **kwargs))
+
+        own = signature(verb)
+        first = next(iter(own.parameters.values())).replace(kind=Parameter.POSITIONAL_ONLY)
+        call.__signature__ = own.replace(parameters=[first, *signature(options).parameters.values()])  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+def under_torchrun() -> bool:
+    """RANK alone is no sign: cluster schedulers set it for processes that know nothing of each other."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
+def _write(checkpoint: StrPath, options: ConvertOptions | ResumeOptions) -> list[Report]:
+    from fsdp_convert.job import lead
+    from fsdp_convert.pipeline import Pipeline, Unwatched
+
+    return lead(checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, Unwatched()).run())[
+        0
+    ]
+
+
+@_taking(ConvertOptions)
+def convert(checkpoint: StrPath, options: ConvertOptions) -> Report:
+    """Write one checkpoint as a Hugging Face model or adapter."""
+    if options.several_steps:
+        raise UsageError("convert() takes one step. convert_steps() takes several.")
+    return _write(checkpoint, options)[0]
+
+
+@_taking(ConvertOptions)
+def convert_steps(run_folder: StrPath, options: ConvertOptions) -> list[Report]:
+    """Convert several steps, given by `step`. One that fails has the status `failed`, and the rest go on."""
+    return _write(run_folder, options)
+
+
+@_taking(ResumeOptions)
+def prepare_resume(checkpoint: StrPath, options: ResumeOptions) -> Report:
+    """Write a checkpoint from which training continues without FSDP, or on any number of ranks."""
+    if options.several_steps:
+        raise UsageError("prepare_resume() takes one step.")
+    return _write(checkpoint, options)[0]
+
+
+@_taking(LoadOptions)
+def load_model(checkpoint: StrPath, options: LoadOptions) -> Any:
+    """Return the live model, a `PeftModel` for an adapter. Under torchrun every rank calls this, and gets its shard."""
+    from fsdp_convert.job import lead
+    from fsdp_convert.loading import load
+
+    distributed = under_torchrun() if options.distributed is None else options.distributed
+    return lead(checkpoint, distributed, lambda group: load(checkpoint, options, group))[1].kept
+
+
+@_taking(SourceOptions)
+def inspect(checkpoint: StrPath, options: SourceOptions) -> InspectReport:
+    """Say what a checkpoint is, and whether it is whole."""
+    from fsdp_convert.inspection import inspect_path
+
+    return inspect_path(checkpoint, options)
+
+
+@_taking(VerifyOptions)
+def verify(output: StrPath, options: VerifyOptions) -> VerifyReport:
+    """Check a converted folder against its checksums and, with `against`, its checkpoint."""
+    from fsdp_convert.auditing import audit
+
+    return audit(output, options)
+
+
+def push(output: StrPath, repo: str, *, private: bool | None = None, branch: str | None = None) -> PushReport:
+    """Upload a converted folder to the Hub, as one commit."""
+    from fsdp_convert.publish.hub import push_folder
+
+    url = push_folder(Path(output).expanduser(), repo, private=private, branch=branch)
+    return PushReport(output=os.fspath(output), repo=repo, url=url)

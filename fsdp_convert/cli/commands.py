@@ -1,0 +1,196 @@
+"""The commands and their options."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fsdp_convert import api
+from fsdp_convert.cli.config_file import read_config
+from fsdp_convert.cli.display import Display
+from fsdp_convert.cli.process import is_first_rank, run
+from fsdp_convert.options import DEVICES, DTYPES, LEVELS, TARGETS, ConvertOptions, ResumeOptions
+from fsdp_convert.version import VERSION
+
+Decorator = Callable[[Any], Any]
+option = click.option
+
+
+def _flag(*names: str, help: str) -> Decorator:
+    return option(*names, is_flag=True, help=help)
+
+
+_SOURCE = [
+    option("--base", metavar="ID|DIR", help="The model that training started from."),
+    option("--base-revision", metavar="R", help="Its branch, tag or commit on the Hub."),
+    option("--step", metavar="N[,N...]|last|best|all", help="Which checkpoints of a run folder.  [default: last]"),
+    option("--select", metavar="NAME", help="Which model, where there are several: ema, or 1."),
+    option("--model-class", metavar="NAME", help="The transformers class.  [default: the one that fits]"),
+    option("--adapter-name", metavar="N", help="Which adapter, where there are several."),
+    option("--lora-alpha", type=float, metavar="A", help="The adapter's alpha, which shards do not store."),
+    option("--adapter-config", metavar="FILE", help="The adapter_config.json of the training run."),
+    _flag("--trust-remote-code", help="Run the base repo's own Python files."),
+]
+_RUN = [
+    option("--device", type=click.Choice(DEVICES), default="auto", help="Where verification runs the model."),
+    _flag("--strict", help="Refuse on any warning, and any check that cannot run."),
+]
+_OUTPUT = [
+    option("-o", "--output", metavar="DIR", help="Where to write. With several steps, one folder each inside it."),
+    _flag("--overwrite", help="Replace an existing output, once the new one is verified."),
+    _flag("--skip-existing", help="Keep an output that is this checkpoint with these options."),
+    option("--tokenizer", metavar="ID|DIR", help="[default: the checkpoint's, its run folder's, or the base's]"),
+    option("--threads", type=click.IntRange(1), help="Reads in flight.  [default: as the storage needs]"),
+    _flag("--dry-run", help="Plan and print, but write nothing."),
+]
+_PUSH = [
+    option("--private/--public", default=None, help="For a new repo.  [default: private]"),
+    option("--branch", metavar="B", help="The branch to push to. Several steps each get their own."),
+]
+_DISPLAY = [
+    option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        callback=read_config,
+        is_eager=True,
+        expose_value=False,
+        help="These options from a YAML file; flags win.",
+    ),
+    _flag("--json", "as_json", help="Print one JSON object for each output, and nothing else."),
+    _flag("-q", "--quiet", help="Print only warnings and errors."),
+    _flag("-v", "--verbose", help="Print each stage, and tracebacks."),
+]
+
+
+def _with(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for add in reversed(options):
+            command = add(command)
+        return command
+
+    return decorate
+
+
+def _display(given: dict[str, Any]) -> Display:
+    return Display(**{name: given.pop(name) for name in ("as_json", "quiet", "verbose", "tensors") if name in given})
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_own = not args or args[0] in self.commands or args[0] in ("-h", "--help", "--version")
+        return super().parse_args(ctx, args if is_own else ["convert", *args])
+
+
+@click.group(
+    "fsdp-convert", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(VERSION, prog_name="fsdp-convert")
+def commands() -> None:
+    """Turn FSDP shards into a Hugging Face model or LoRA adapter.
+
+    \b
+        fsdp-convert ckpt/ --base EleutherAI/pythia-2.8b [--peft | --merge]
+        torchrun --nproc-per-node 8 -m fsdp_convert ckpt/ --base ...
+
+    With no command, `convert` is meant: `fsdp-convert convert --help` lists its options.
+    """
+
+
+def _write(checkpoint: str, kind: type[ConvertOptions] | type[ResumeOptions], given: dict[str, Any]) -> None:
+    display = _display(given)
+
+    def action() -> None:
+        options = kind(**given, distributed=api.under_torchrun())
+        from fsdp_convert.job import lead
+        from fsdp_convert.pipeline import Pipeline
+
+        lead(checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, display).run())
+
+    run(action, display)
+
+
+def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[str, Any]) -> None:
+    display = _display(given)
+    run(lambda: is_first_rank() and display.finished(verb(*arguments, **given)), display)
+
+
+@commands.command()
+@click.argument("checkpoint", metavar="CKPT")
+@_with(
+    *_SOURCE,
+    _flag("--peft", help="Write the adapter. That is the default if there is one; with this, none is an error."),
+    _flag("--merge", help="Write the full model, with the adapter merged in."),
+    _flag("--raw", help="Consolidate the tensors under their own names, with no base."),
+    *_OUTPUT,
+    option(
+        "--dtype", type=click.Choice(DTYPES), default="auto", help="auto narrows float32 to the base's; keep is exact."
+    ),
+    option("--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="Of each weights file."),
+    option("--verify", type=click.Choice(LEVELS), help="[default: forward for a model, tensors for an adapter]"),
+    option("--prompt", metavar="TEXT", help="Also print a short greedy continuation."),
+    *_RUN,
+    option("--push-to-hub", metavar="REPO", help="Upload the verified output."),
+    *_PUSH,
+    *_DISPLAY,
+)
+def convert(checkpoint: str, **given: Any) -> None:
+    """Write a checkpoint as a model or adapter.
+
+    CKPT is a run folder, a checkpoint folder, its shards' folder or any file in it, here or in object storage.
+    The output is hf-<checkpoint folder> unless -o names another.
+    """
+    _write(checkpoint, ConvertOptions, given)
+
+
+@commands.command()
+@click.argument("checkpoint", metavar="CKPT")
+@_with(*_SOURCE, _flag("--tensors", help="List every tensor."), *_DISPLAY)
+def inspect(checkpoint: str, **given: Any) -> None:
+    """Say what a folder is, whether it is whole, and how to convert it."""
+    _answer(api.inspect, (checkpoint,), given)
+
+
+@commands.command()
+@click.argument("output", metavar="OUT")
+@_with(
+    option("--against", metavar="CKPT", help="Compare every tensor, and the logits, with this checkpoint."),
+    *_SOURCE,
+    option("--prompt", metavar="TEXT", help="With --against, also print a short greedy continuation."),
+    *_RUN,
+    *_DISPLAY,
+)
+def verify(output: str, **given: Any) -> None:
+    """Check a converted folder against its checksums, or its checkpoint."""
+    _answer(api.verify, (output,), given)
+
+
+@commands.command("prepare-resume")
+@click.argument("checkpoint", metavar="CKPT")
+@_with(
+    option("--for", "target", type=click.Choice(TARGETS), help="What will load it.  [default: what wrote it]"),
+    _flag("--weights-only", help="Go on without the optimizer's state."),
+    *_SOURCE,
+    *_OUTPUT,
+    _RUN[1],
+    *_DISPLAY,
+)
+def prepare_resume(checkpoint: str, **given: Any) -> None:
+    """Write a checkpoint that other hardware can continue from.
+
+    The output is resume/<checkpoint folder> unless -o names another.
+    """
+    _write(checkpoint, ResumeOptions, given)
+
+
+@commands.command()
+@click.argument("output", metavar="OUT")
+@click.argument("repo")
+@_with(*_PUSH, *_DISPLAY)
+def push(output: str, repo: str, **given: Any) -> None:
+    """Upload a converted folder to the Hub, as one commit."""
+    _answer(api.push, (output, repo), given)
+
+
+def main() -> None:
+    commands(prog_name="fsdp-convert")

@@ -1,0 +1,119 @@
+"""The one `StorageReader`: it serves lazy tensors to `dcp.load`, a band at a time."""
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from fsdp_convert.engine.workers import Job, run_jobs
+from fsdp_convert.tensors.boxes import Box, bands
+from fsdp_convert.tensors.group import Group, Stopped
+from fsdp_convert.tensors.lazy import Lazy
+
+
+class LazyReader(StorageReader):
+    def __init__(self, tensors: dict[str, Lazy], group: Group, threads: int | None) -> None:
+        self.tensors, self.group, self.threads = tensors, group, threads
+        self.chunks: Counter[str] = Counter()
+        self.failure: BaseException | None = None
+        self._users: Counter[Lazy] = Counter()
+        self._lock = threading.Lock()
+
+    def read_metadata(self) -> metadata.Metadata:  # type: ignore[override, unused-ignore]
+        """Any box of a lazy tensor can be read, so each shows as a single chunk."""
+        return metadata.Metadata(
+            {
+                key: metadata.TensorStorageMetadata(
+                    metadata.TensorProperties(tensor.dtype),
+                    torch.Size(tensor.shape),
+                    [metadata.ChunkStorageMetadata(*map(torch.Size, Box.whole(tensor.shape)))],
+                )
+                for key, tensor in self.tensors.items()
+            }
+        )
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        self._users.update(node for item in plan.items for node in self.tensors[item.storage_index.fqn].nodes())
+        try:
+            run_jobs(self._jobs(plan.items, planner), self.group, self.threads)
+            self.group.store.check_unchanged()
+        except BaseException as error:
+            self.failure = error
+            self.group.abort(error)
+            raise
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _jobs(self, items: list[ReadItem], planner: LoadPlanner) -> Iterator[Job]:
+        for item in items:
+            tensor = self.tensors[item.storage_index.fqn]
+            is_whole = tuple(item.lengths) == tensor.shape
+            boxes = list(tensor.bands() if is_whole else bands(tuple(item.lengths), tensor.band_numel))
+            remaining = [len(boxes)]
+            for box in boxes:
+                yield 8 * box.numel, partial(self._read_band, item, box, planner, remaining)
+
+    def _read_band(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> None:
+        tensor = self.tensors[item.storage_index.fqn]
+        source, target = (
+            tuple(map(sum, zip(origin, box.starts))) for origin in (item.storage_offsets, item.dest_offsets)
+        )
+        band = ReadItem(
+            item.type,
+            item.dest_index,
+            torch.Size(target),
+            item.storage_index,
+            torch.Size(source),
+            torch.Size(box.sizes),
+        )
+        buffer = planner.resolve_tensor(band).detach()
+        tensor.fill(Box(source, box.sizes), buffer)
+        planner.commit_tensor(band, buffer)
+        with self._lock:
+            remaining[0] -= 1
+            finished = [] if remaining[0] else tensor.nodes()
+            self._users.subtract(finished)
+            unneeded = [node for node in finished if not self._users[node]]
+        for node in unneeded:
+            counts = node.release()
+            with self._lock:
+                self.chunks += counts
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+
+def load_through_dcp(state: dict[str, Any], reader: LazyReader, planner: LoadPlanner) -> None:
+    """Raise this rank's own error, not the `CheckpointException` that `dcp.load` wraps all ranks' errors in."""
+    control = reader.group.control
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            load(state, storage_reader=reader, planner=planner, process_group=control, no_dist=control is None)
+    except CheckpointException as error:
+        own = error.failures.get(reader.group.rank)
+        raise reader.failure or (own[0] if own else Stopped("Another rank failed.")) from None

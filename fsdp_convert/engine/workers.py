@@ -1,0 +1,77 @@
+"""Threads that work through a stream of jobs, and multiply while storage keeps them waiting."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fsdp_convert.tensors.group import Group
+
+MOST_THREADS = 32
+_IN_FLIGHT_BYTES = 256 << 20
+_SAMPLE_SECONDS = 0.1
+
+Job = tuple[int, Callable[[], None]]  # the memory that it takes, and the work
+
+
+class _Workers:
+    def __init__(self, jobs: Iterator[Job], group: Group) -> None:
+        self.jobs, self.group = jobs, group
+        self.turn = threading.Condition()
+        self.in_flight = 0
+        self.failure: BaseException | None = None
+        self.drained = threading.Event()
+        self.threads: list[threading.Thread] = []
+
+    def add(self, count: int) -> None:
+        for _ in range(count):
+            self.threads.append(threading.Thread(target=self._work, daemon=True))
+            self.threads[-1].start()
+
+    def _work(self) -> None:
+        torch.set_num_threads(1)  # bands are the unit of parallelism, and results must not depend on thread counts
+        size = 0
+        try:
+            while True:
+                with self.turn:
+                    self.in_flight, size = self.in_flight - size, 0
+                    self.turn.notify_all()
+                    self.turn.wait_for(lambda: self.in_flight < _IN_FLIGHT_BYTES or self.failure)
+                    if self.failure or (job := next(self.jobs, None)) is None:
+                        return
+                    size, work = job
+                    self.in_flight += size
+                self.group.check()
+                work()
+        except BaseException as error:
+            self.fail(error)
+        finally:
+            self.drained.set()
+
+    def fail(self, error: BaseException) -> None:
+        with self.turn:
+            self.failure = self.failure or error
+            self.turn.notify_all()
+
+
+def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
+    """Without a given number of threads, start with one for each core, and double them while the cores idle."""
+    workers, torch_threads = _Workers(jobs, group), torch.get_num_threads()
+    cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
+    try:
+        workers.add(threads or max(2, cores))
+        wall, busy = time.monotonic(), time.process_time()
+        while not workers.drained.wait(_SAMPLE_SECONDS):
+            waited, worked = time.monotonic() - wall, time.process_time() - busy
+            wall, busy = wall + waited, busy + worked
+            if threads is None and worked < 0.4 * min(cores, 2) * waited:
+                workers.add(min(len(workers.threads), MOST_THREADS - len(workers.threads)))
+    except BaseException as error:
+        workers.fail(error)
+    finally:
+        for thread in workers.threads:
+            thread.join()
+        torch.set_num_threads(torch_threads)
+    if workers.failure:
+        raise workers.failure

@@ -1,0 +1,59 @@
+"""Laying tensors out in safetensors files, with their shards' names and index."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from fsdp_convert.errors import ModelError
+from fsdp_convert.plan.plan import Entry, Sink
+from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
+from fsdp_convert.tensors.lazy import Lazy
+
+
+@dataclass(frozen=True)
+class SafetensorsSink(Sink):
+    header: bytes
+
+    def frame(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
+        return [(0, self.header)]
+
+
+def safetensors_sink(path: str, tensors: dict[str, Lazy], parameters: Collection[Lazy] = ()) -> Sink:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    places, end = [], 0
+    # The widest dtypes come first, so that every tensor is aligned for readers that map the file.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        if tensor.dtype not in SAFETENSORS_NAMES:
+            raise ModelError(f"{name} is {tensor.dtype}, which safetensors cannot hold. Save it in another dtype.")
+        offsets = [end, end + tensor.nbytes]
+        header[name] = {"dtype": SAFETENSORS_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        places.append((name, tensor, end))
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+    entries = tuple(Entry(name, tensor, start + at, tensor in parameters) for name, tensor, at in places)
+    return SafetensorsSink(path, start + end, entries, len(text).to_bytes(8, "little") + text)
+
+
+def sharded_sinks(
+    tensors: dict[str, Lazy], limit: int, parameters: Collection[Lazy] = ()
+) -> tuple[list[Sink], dict[str, bytes]]:
+    """The files of a model, and their index if there are several."""
+    shards: list[dict[str, Lazy]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return [safetensors_sink("model.safetensors", tensors, parameters)], {}
+    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": dict(sorted((name, path) for path, shard in named.items() for name in shard)),
+    }
+    sinks = [safetensors_sink(path, shard, parameters) for path, shard in named.items()]
+    return sinks, {"model.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}

@@ -1,0 +1,200 @@
+"""Fitting a checkpoint's tensors to a model class, and correcting the sizes that they prove."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, Sorted, lora_part, plain_name, sort_tensors
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.errors import ModelError
+from fsdp_convert.findings import Notes
+from fsdp_convert.skeleton.base import Base
+from fsdp_convert.skeleton.blueprint import Blueprint, Model
+from fsdp_convert.skeleton.config import with_labels, with_text_field
+from fsdp_convert.skeleton.conversions import Placed, Renamer, default_disk_names, load_as_saved, load_state, shapes_of
+from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
+from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes
+from fsdp_convert.skeleton.ties import alias_groups, embedding_names, with_aliases
+from fsdp_convert.skeleton.titan import from_titan, titan_prefixes
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.wording import some
+
+_STALE = re.compile(
+    r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"
+    r"|_extra_state|tokens_per_expert|n_averaged|(attn|attention)\.bias|(en|de)coder\.version)"
+)
+
+
+def stale_names(model: Model, tensors: dict[str, Lazy]) -> set[str]:
+    """Buffers that older versions stored, and that the model now computes for itself."""
+    computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    return {name for name in tensors if name in computed or _STALE.fullmatch(name)}
+
+
+@dataclass
+class Fit:
+    blueprint: Blueprint
+    base: Base
+    prefix: str
+    tensors: dict[str, Lazy]  # those under the prefix, without it
+    outside: dict[str, Lazy]
+    other_models: dict[str, str]  # prefix -> label
+    is_peft: bool
+    as_saved: bool
+    rivals: list[str] = field(default_factory=list)  # classes that fit as well
+
+    @cached_property
+    def model(self) -> Model:
+        return self.blueprint.shared()
+
+    @cached_property
+    def sorted(self) -> Sorted:
+        return sort_tensors(self.tensors) if self.is_peft else Sorted(self.tensors)
+
+    @cached_property
+    def placed(self) -> Placed:
+        copies = {name: tensor for copies in self.sorted.copies.values() for name, tensor in copies.items()}
+        return (load_as_saved if self.as_saved else load_state)(self.model, copies | self.sorted.plain)
+
+    @cached_property
+    def from_base(self) -> Placed:
+        return load_as_saved(self.model, self.base.tensors)
+
+    @cached_property
+    def groups(self) -> list[list[str]]:
+        return alias_groups(self.model, self.blueprint.config)
+
+    @cached_property
+    def strays(self) -> dict[str, Lazy]:
+        """The tensors under the prefix that have no place in the model, and may have been trained."""
+        stale = stale_names(self.model, self.placed.unplaced)
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in stale}
+
+    def missing(self) -> list[str]:
+        """The parameters that nothing supplies. An adapter leaves most of them to the base."""
+        if self.is_peft and not self.base.tensors:
+            return []
+        held = with_aliases((self.from_base.tensors if self.is_peft else {}) | self.placed.tensors, self.groups)
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        return [
+            name
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if name not in held and (parameter.requires_grad or not any(re.search(skip, name) for skip in optional))
+        ]
+
+    def misfit(self) -> tuple[int, int]:
+        """Tensors left over, then tensors lacking. An adapter's base may lack a part, but its own parts must all fit."""
+        modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
+        adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
+        left = len(self.strays.keys() - self.base.tensors.keys()) + len(self.outside) + len(adapted - modules)
+        return (left, len(self.missing())) if self.is_peft else (left + len(self.missing()), len(self.strays))
+
+    def rebuilt(self, blueprint: Blueprint) -> "Fit":
+        arguments = (self.prefix, self.tensors, self.outside, self.other_models, self.is_peft, self.as_saved)
+        return Fit(blueprint, self.base, *arguments, self.rivals)
+
+
+def translate(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[str, Lazy]:
+    """Undo the forms that are a trainer's own, and not any version of transformers'."""
+    if has_flat_parameters(tensors):
+        return unflatten(tensors, model, world_size)
+    prefixes = titan_prefixes(tensors, model.config)
+    return from_titan(tensors, prefixes, model.config) if prefixes else tensors
+
+
+def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
+    model = blueprint.shared()
+    tensors = translate(checkpoint.tensors, model, checkpoint.contents.world_size)
+    sections, known = set(checkpoint.sections.values()), {*shapes_of(model), *base.tensors}
+    voters = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in tensors]
+    prefixes = model_prefixes(voters, sections, known)
+    if not base.tensors and not (
+        prefixes and 2 * sum(key[len(prefixes[0]) :] in known for key in voters) > len(voters)
+    ):
+        prefixes = model_prefixes(voters, sections, known | default_disk_names(model))
+    if not prefixes:
+        raise ModelError(
+            f"The checkpoint's tensors ({some(tensors, 2)}) are not those of {blueprint.class_name} from "
+            f"{base.name} ({some(shapes_of(model), 2)}). Pass the model that training started from as --base, "
+            "or --raw to consolidate the tensors under their own names."
+        )
+    prefix = choose_prefix(prefixes, checkpoint.select)
+    others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
+    own, outside = {}, {}
+    for key, tensor in tensors.items():
+        owner = max((candidate for candidate in prefixes if key.startswith(candidate)), key=len, default=None)
+        if owner == prefix:
+            own[key.removeprefix(prefix)] = tensor
+        elif owner is None:
+            outside[key] = tensor
+    is_peft = prefix.endswith(PEFT_PREFIX) or any(lora_part(key) for key in own)
+    return Fit(blueprint, base, prefix, own, outside, others, is_peft, checkpoint.layout.is_pretrained)
+
+
+def _lost_its_head(fit: Fit, first: Fit | None) -> bool:
+    """A backbone inside a model whose head is absent is a damaged model, not a model without a head."""
+    if first is None or fit.model.base_model is not fit.model or first.model.base_model is first.model:
+        return False
+    return not fit.is_peft and fit.prefix == f"{first.prefix}{first.model.base_model_prefix}."
+
+
+def fit_class(checkpoint: Checkpoint, blueprint: Blueprint, base: Base, classes: list[str]) -> Fit:
+    """The first of `classes` among those that the tensors fit best."""
+    fits: list[Fit] = []
+    failure: ModelError | None = None
+    for name in classes:
+        try:
+            fit = _try(checkpoint, blueprint.with_class(name), base)
+        except ModelError as error:
+            failure = failure or error
+            continue
+        if name == classes[0] and fit.misfit() == (0, 0):
+            return fit
+        if not _lost_its_head(fit, fits[0] if fits else None):
+            fits.append(fit)
+    if not fits:
+        raise failure or ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
+    best = min(fits, key=Fit.misfit)
+    if best.blueprint.class_name != classes[0]:
+        best.rivals = [fit.blueprint.class_name for fit in fits if fit is not best and fit.misfit() == best.misfit()]
+    return best
+
+
+def _proven_shapes(fit: Fit) -> Iterator[tuple[str, tuple[int, ...]]]:
+    yield from ((name, tensor.shape) for name, tensor in fit.placed.tensors.items())
+    rename = Renamer(fit.model) if fit.sorted.lora else None
+    for module, parts in (item for modules in fit.sorted.lora.values() for item in modules.items()):
+        with suppress(KeyError, IndexError):
+            pair = ("lora_embedding_A", "lora_embedding_B") if "lora_embedding_A" in parts else None
+            rows = parts[pair[0]].shape[1] if pair else parts["lora_B.weight"].shape[0]
+            columns = parts[pair[1]].shape[0] if pair else parts["lora_A.weight"].shape[1]
+            assert rename is not None
+            yield rename(f"{plain_name(module)}.weight")[0], (rows, columns)
+
+
+def correct_sizes(fit: Fit, notes: Notes) -> Fit:
+    expected, proven = shapes_of(fit.model), dict(_proven_shapes(fit))
+    resized = {
+        name: shape[0] - expected[name][0]
+        for name, shape in proven.items()
+        if len(shape) == len(expected.get(name, ())) == 2 and shape[1] == expected[name][1] and shape != expected[name]
+    }
+    blueprint, embeddings = fit.blueprint, set(filter(None, embedding_names(fit.model)))
+    embeddings.update(*(group for group in fit.groups if embeddings & set(group)))
+    old = getattr(fit.model.config.get_text_config(), "vocab_size", None)
+    if old and (growth := next((resized[name] for name in sorted(embeddings) if name in resized), 0)):
+        blueprint = with_text_field(blueprint, "vocab_size", old + growth)
+        if blueprint.config.get("decoder_vocab_size") == old:
+            blueprint = with_text_field(blueprint, "decoder_vocab_size", old + growth)
+        change = "larger" if growth > 0 else "smaller"
+        notes.add("correction", f"vocab_size {old} -> {old + growth} (the checkpoint's embeddings are {change})")
+    labels = getattr(fit.model.config, "num_labels", 0)
+    for name in resized.keys() - embeddings:
+        if expected[name][0] == labels:
+            relabelled = with_labels(blueprint, proven[name][0])
+            if shapes_of(relabelled.shared())[name] == proven[name]:
+                notes.add("correction", f"{proven[name][0]} labels (the rows of {name}); their names are not stored")
+                return fit.rebuilt(relabelled)
+    return fit if blueprint is fit.blueprint else fit.rebuilt(blueprint)

@@ -1,0 +1,70 @@
+"""Finding the model among a checkpoint's tensors, whatever its trainer wrapped it in."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.errors import ModelError
+from fsdp_convert.wording import some
+
+_SECONDARY = re.compile(
+    r"(?<![a-z])(ema|swa|avg|average[sd]?|shadow|ref|reference|teacher|target|critic|reward|old)(?![a-z])"
+)
+_PRIMARY = re.compile(r"(?<![a-z])(policy|actor|student)(?![a-z])")
+
+
+def model_prefixes(keys: Iterable[str], sections: Collection[str], known: Collection[str]) -> list[str]:
+    """The prefixes under which a whole set of the `known` names lies, one for each model."""
+    votes: Counter[str] = Counter()
+    by_length = sorted(sections, key=len, reverse=True)
+    for key in keys:
+        if PEFT_PREFIX in key:
+            votes[key[: key.index(PEFT_PREFIX) + len(PEFT_PREFIX)]] += 1
+            continue
+        at = len(next((section for section in by_length if key.startswith(section)), ""))
+        while True:
+            votes[key[:at]] += key[at:] in known
+            if not (at := key.find(".", at) + 1):
+                break
+    most = max(votes.values(), default=0)
+    found: list[str] = []
+    for prefix in sorted(votes, key=lambda prefix: (-votes[prefix], len(prefix))):
+        # A base without a head names its tensors without the head's prefix, so one model can match at two depths.
+        is_same_model = any(_nested(prefix, other, known) for other in found)
+        if votes[prefix] and 2 * votes[prefix] >= most and not is_same_model:
+            found.append(prefix)
+    return found
+
+
+def _nested(first: str, second: str, known: Collection[str]) -> bool:
+    short, long = sorted((first, second), key=len)
+    return long.startswith(short) and any(name.startswith(long[len(short) :]) for name in known)
+
+
+def choose_prefix(prefixes: list[str], select: str | None) -> str:
+    labels = some(model_label(prefix, prefixes) for prefix in prefixes)
+    if select is not None:
+        chosen = [prefix for prefix in prefixes if model_label(prefix, prefixes) == select]
+        chosen = chosen or [prefix for prefix in prefixes if f".{select.strip('.')}." in f".{prefix}"]
+        if len(chosen) != 1:
+            raise ModelError(f"--select {select} does not name one model of this checkpoint. It holds: {labels}.")
+        return chosen[0]
+    main = [prefix for prefix in prefixes if not _SECONDARY.search(prefix.lower())] or prefixes
+    for preferred in (_PRIMARY.search, lambda prefix: model_label(prefix, prefixes) in ("model", "state_dict")):
+        if len(main) > 1:
+            main = [prefix for prefix in main if preferred(prefix)] or main
+    if len(main) > 1:
+        raise ModelError(
+            f"The checkpoint holds several models, and none is clearly the main one: {labels}. Pass --select."
+        )
+    return main[0]
+
+
+def model_label(prefix: str, prefixes: list[str]) -> str:
+    """The first part of a prefix that tells it from all the others."""
+    parts = prefix.split(".")
+    for depth, part in enumerate(parts):
+        if not any(other != prefix and other.split(".")[: depth + 1] == parts[: depth + 1] for other in prefixes):
+            return part or "model"
+    return "model"

@@ -1,0 +1,1 @@
+"""An output, and what it was made from, to findings."""

@@ -1,0 +1,12 @@
+"""The report on the source's checksums, which the engine compares as it reads."""
+
+from collections import Counter
+
+from fsdp_convert.findings import Check
+from fsdp_convert.wording import counted
+
+
+def report_checksums(chunks: Counter[str], has_checksums: bool) -> Check:
+    if not has_checksums:
+        return Check("checksums", "not run", "this format stores none, so a flipped bit would go unnoticed")
+    return Check("checksums", "passed", counted(chunks["checksummed"], "checksum"))

@@ -1,0 +1,62 @@
+"""The `tensors` level: names and shapes, and adapters that hold no training."""
+
+import torch
+
+from fsdp_convert.errors import VerificationError
+from fsdp_convert.findings import Check, Notes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import Stored
+from fsdp_convert.verification.output import Output
+from fsdp_convert.wording import counted, some
+
+
+def check_names(output: Output, skeleton: Skeleton) -> Check:
+    faults = list(output.faults)
+    # transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out.
+    for name in output.converted if not faults else ():
+        written, source = output.assembly.weights[name], skeleton.weights.get(name)
+        if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
+            faults.append(f"{name} changes on its way to disk and back")
+    if faults:
+        raise VerificationError(
+            f"{output.folder} would not load as the trained model: {some(faults, 6)}. "
+            "--raw consolidates the checkpoint under its own names."
+        )
+    return Check("tensors", "passed", "names, shapes and finite values")
+
+
+def _samples(tensor: Lazy) -> list[Box]:
+    sizes = tuple(min(size, 64) if dim == len(tensor.shape) - 1 else 1 for dim, size in enumerate(tensor.shape))
+    return [Box(tuple((full - size) * step // 3 for full, size in zip(tensor.shape, sizes)), sizes) for step in (1, 3)]
+
+
+def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
+    found, wanted = written.read(box).double(), source.read(box, written.dtype).double()
+    return torch.allclose(found, wanted, rtol=1e-2, atol=1e-6)  # a merge's last bit depends on the band's shape
+
+
+def warn_of_dead_adapter(tensors: dict[str, Lazy], notes: Notes) -> None:
+    """`lora_B` starts at zero, so zeros that remain were never trained, or never gathered."""
+    ups = {name.removeprefix("base_model.model."): t for name, t in tensors.items() if name.endswith("lora_B.weight")}
+    dead, partly = [], []
+    for name, tensor in ups.items():
+        is_zero = ~tensor.read().flatten(1).bool().any(dim=1)
+        tensor.release_all()
+        shards = [box.slices[0] for box in tensor.boxes()] if isinstance(tensor, Stored) else []
+        if is_zero.all():
+            dead.append(name)
+        elif any(is_zero[rows].all() for rows in shards) or is_zero[(len(is_zero) + 1) // 2 :].all() * (
+            len(is_zero) > 1
+        ):
+            partly.append(name)
+    if dead:
+        effect = "the adapter changes nothing" if len(dead) == len(ups) else "those modules were not trained"
+        notes.add("warning", f"lora_B is all zero in {len(dead)} of {len(ups)} modules ({some(dead, 1)}): {effect}")
+    if partly:
+        notes.add(
+            "warning",
+            f"lora_B is zero in whole ranks' rows in {counted(len(partly), 'module')} ({some(partly, 1)}): "
+            "those ranks' training was lost before the save, or never happened",
+        )
