@@ -73,7 +73,8 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
         return [*advice, "there is no optimizer state, so training can only restart from the weights"]
     if checkpoint.contents.world_size > 1:
         advice.append(
-            "as it is, this resumes only under FSDP with the same state_dict_type; FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
+            "as it is, this resumes only under FSDP with the same state_dict_type; "
+            "FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
         )
     return [*advice, f"to resume anywhere: {prepare}"]
 

@@ -83,7 +83,7 @@ def _dtensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
             raise ValueError(f"a tensor has the placement {placement.kind}, so no rank holds its final values")
     ranges = [owned_ranges(length, along) for length, along in zip(shape, cuts)]
     expected = tuple(sum(map(len, along)) for along in ranges)
-    if expected != saved.sizes and (prod(expected) or prod(saved.sizes)):
+    if expected != saved.sizes and not (0 in expected and 0 in saved.sizes):
         raise ValueError(f"a shard has shape {list(saved.sizes)}, where its placement gives {list(expected)}")
     parts = []
     for choice in itertools.product(

@@ -97,7 +97,7 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
     where = files[0] if len(files) == 1 else files[0].parent
     contents = Contents(where, "torch.save", digest=digest_of(own.digest for own, _ in read))
     shares: dict[str, list[Pieces]] = {}
-    for own, tensors in reversed(read):  # the first rank's values prevail
+    for own, _ in reversed(read):  # the first rank's values prevail
         contents.values |= own.values
         contents.paths |= own.paths
         contents.foreign |= own.foreign

@@ -112,7 +112,7 @@ def _write(checkpoint: str, kind: type[ConvertOptions] | type[ResumeOptions], gi
 
 def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[str, Any]) -> None:
     display = _display(given)
-    run(lambda: is_first_rank() and display.finished(verb(*arguments, **given)), display)
+    run(lambda: display.finished(verb(*arguments, **given)) if is_first_rank() else None, display)
 
 
 @commands.command()

@@ -43,7 +43,7 @@ def read_config(context: click.Context, own: click.Parameter, path: Path | None)
         document = yaml.load(path.read_bytes(), Loader=yaml.BaseLoader) or {}
         if not isinstance(document, dict):
             raise ValueError("it must hold lines of the form `option: value`.")
-        keys = [key.value for key, _ in node.value] if document else []
+        keys = [key.value for key, _ in node.value] if node and document else []
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise ValueError(f"{repeated[0]} is given twice.")
         context.default_map = _defaults(document, options)

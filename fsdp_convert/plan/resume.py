@@ -142,7 +142,8 @@ def _report_limits(checkpoint: Checkpoint, notes: Notes) -> None:
         )
         notes.add(
             "note",
-            f"the global batch is unchanged if devices x batch size x accumulation steps = {product} the old accumulation steps",
+            "the global batch is unchanged if devices x batch size x accumulation steps = "
+            f"{product} the old accumulation steps",
         )
     if checkpoint.other_models:
         notes.add("warning", f"only model {checkpoint.layout.label} is carried over; --select prepares another")

@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
         if value.dtype not in STORAGE_NAMES:
             raise ModelError(f"A tensor is {value.dtype}, which cannot be written for resuming.")
         self.storages.append(_Storage(len(self.storages), value))
-        layout = (0, value.shape, row_major(value.shape), False, OrderedDict[str, Any]())
+        layout: tuple[Any, ...] = (0, value.shape, row_major(value.shape), False, OrderedDict())
         return torch._utils._rebuild_tensor_v2, (self.storages[-1], *layout)
 
     def persistent_id(self, value: Any) -> Any:

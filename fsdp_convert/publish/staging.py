@@ -164,7 +164,8 @@ def staged(output: Path) -> Iterator[Stage]:
         yield stage
     except OSError as error:
         raise OutputError(
-            f"{output} cannot be written: {error.strerror or error}. Check its disk's space and permissions, or choose another -o."
+            f"{output} cannot be written: {error.strerror or error}. Check its disk's space and "
+            "permissions, or choose another -o."
         ) from error
     finally:
         stage.close()

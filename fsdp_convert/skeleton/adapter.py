@@ -276,7 +276,8 @@ def _report_base(recovery: _Recovery, lost: list[str]) -> None:
         notes.add(
             "assumption",
             f"{fit.base.name} is the model that the adapter was trained on (after SFT, not the pretrained one); "
-            f"it could not be checked, as {'the base has no' if recovery.holds_base else 'the checkpoint has no frozen'} weights",
+            "it could not be checked, as "
+            f"{'the base has no' if recovery.holds_base else 'the checkpoint has no frozen'} weights",
         )
     if lost and fit.base.tensors:
         notes.add(

@@ -44,12 +44,12 @@ class Blueprint:
     def auto_map(self) -> dict[str, str]:
         """The repo's own classes, if they are the ones to use."""
         mapping = {key: value for key, value in self.config.get("auto_map", {}).items() if isinstance(value, str)}
-        if not self.trust_remote_code and "AutoConfig" in mapping:
-            if self.config.get("model_type") not in transformers.CONFIG_MAPPING:
-                raise ModelError(
-                    f"{self.origin} defines its model in its own Python files, which would be run. "
-                    "Read them, then pass --trust-remote-code."
-                )
+        is_built_in = self.config.get("model_type") in transformers.CONFIG_MAPPING
+        if "AutoConfig" in mapping and not (self.trust_remote_code or is_built_in):
+            raise ModelError(
+                f"{self.origin} defines its model in its own Python files, which would be run. "
+                "Read them, then pass --trust-remote-code."
+            )
         return mapping if self.trust_remote_code else {}
 
     def _remote(self, reference: str) -> Any:

@@ -85,7 +85,8 @@ class Fit:
         ]
 
     def misfit(self) -> tuple[int, int]:
-        """Tensors left over, then tensors lacking. An adapter's base may lack a part, but its own parts must all fit."""
+        """Tensors left over, then tensors lacking. An adapter's base may lack a part, but its "
+        "own parts must all fit."""
         modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         left = len(self.strays.keys() - self.base.tensors.keys()) + len(self.outside) + len(adapted - modules)

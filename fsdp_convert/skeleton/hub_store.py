@@ -28,7 +28,10 @@ def _failure(repo: str, revision: str | None, error: Exception) -> ModelError:
     elif isinstance(error, errors.RevisionNotFoundError):
         reason = f"has no revision {revision!r}. Check --base-revision"
     elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        reason = f"is neither a local folder nor a Hub repo that you can read. Check its spelling; if it is private, {_LOG_IN}"
+        reason = (
+            "is neither a local folder nor a Hub repo that you can read. Check its spelling; if it is private, "
+            f"{_LOG_IN}"
+        )
     elif isinstance(error, errors.HFValidationError):
         reason = "is neither a local folder nor a Hub id such as EleutherAI/pythia-2.8b. Check its spelling"
     else:

@@ -90,12 +90,14 @@ def _owners(key: str) -> list[str]:
 def inferred_configs(
     model: Model, modules: dict[str, Parts], copied: set[str], biases: set[str]
 ) -> Iterator[dict[str, Any]]:
-    """Configs without an alpha, the tersest first. PEFT widens some short names on MoE models, so longer ones follow."""
+    """Configs without an alpha, the tersest first. PEFT widens some short names on MoE models, "
+    "so longer ones follow."""
     known = dict(model.named_modules(remove_duplicate=False))
     nests: dict[str, list[Parts]] = {}
     for module in sorted(modules, key=len, reverse=True):
         nests.setdefault(plain_name(module), []).append(modules[module])
-    layers, parameters = {}, {}
+    layers: dict[str, int] = {}
+    parameters: dict[str, int] = {}
     for name, nested in nests.items():
         if name in known and not isinstance(known[name], _LAYERS):
             parameters |= _parameter_ranks(name, known[name], nested)

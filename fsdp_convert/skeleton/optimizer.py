@@ -204,7 +204,7 @@ def as_trainer_groups(named: NamedState, model: Model, notes: Notes) -> list[Gro
     order = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     members, decays = {name for group in groups for name in group["params"]}, trainer_decays(model)
     by_decay = sorted(groups, key=lambda group: -group.get("weight_decay", 0))
-    result = [
+    result: list[Group] = [
         by_decay[0] | {"params": [name for name in order if name in members and name in decays]},
         by_decay[-1]
         | {"weight_decay": 0.0, "params": [name for name in order if name in members and name not in decays]},

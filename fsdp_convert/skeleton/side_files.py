@@ -13,7 +13,10 @@ from fsdp_convert.skeleton.base import open_repo
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.store import LocalStore, Place
 
-_VOCABULARY = r"tokenizer\.json|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model(\.v\d+)?|.*\.(spm|tiktoken)|tiktoken\.model|(.*_)?vocab(-\w+)?\.(json|txt)|tekken\.json"
+_VOCABULARY = (
+    r"tokenizer\.json|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model(\.v\d+)?|"
+    r".*\.(spm|tiktoken)|tiktoken\.model|(.*_)?vocab(-\w+)?\.(json|txt)|tekken\.json"
+)
 _TOKENIZER = re.compile(
     rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json|merges\.txt|bpe\.codes"
 )

@@ -63,7 +63,8 @@ class Skeleton:
                 "adapter was trained on as --base."
             )
         raise ModelError(
-            f"{purpose.capitalize()} needs {some(self.adapter.lost)}, which neither the checkpoint nor {self.base.name} "
+            f"{purpose.capitalize()} needs {some(self.adapter.lost)}, which neither the "
+            f"checkpoint nor {self.base.name} "
             "holds in the trained shape. Pass as --base the model exactly as it was when the adapter was added."
         )
 

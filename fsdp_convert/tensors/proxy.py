@@ -75,7 +75,7 @@ class Proxy(torch.Tensor):
         proxy.lazy = lazy
         return proxy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     @classmethod

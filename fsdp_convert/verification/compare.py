@@ -31,7 +31,8 @@ class Comparison:
         if self.faults:
             listed = "".join(f"\n- {kind} ({len(names)}): {some(names, 8)}" for kind, names in self.faults.items())
             raise VerificationError(
-                f"{output} does not hold the training in {checkpoint}. Keep the checkpoint, and convert it again.{listed}"
+                f"{output} does not hold the training in {checkpoint}. Keep the checkpoint, and "
+                f"convert it again.{listed}"
             )
         rounding = f", once rounded to {dtype_name(self.rounded_to)}" if self.rounded_to else ""
         return Check("values", "passed", f"{counted(self.count, 'tensor')} equal to the checkpoint's{rounding}")

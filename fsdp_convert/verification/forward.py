@@ -55,7 +55,8 @@ def check_forward(
         if loss > chance and training_loss and training_loss < chance / 2:
             notes.add(
                 "warning",
-                f"the loss on a fixed text is {loss:.1f}, worse than chance ({chance:.1f}): check --base and the tokenizer",
+                f"the loss on a fixed text is {loss:.1f}, worse than chance ({chance:.1f}): "
+                "check --base and the tokenizer",
             )
     return [
         Check("forward", "passed", detail),

@@ -8,7 +8,10 @@ import torch
 
 from fsdp_convert.skeleton.blueprint import Model, quietly
 
-TEXT = "Water boils at one hundred degrees Celsius, and it freezes at zero. The sun rises in the east and sets in the west."
+TEXT = (
+    "Water boils at one hundred degrees Celsius, and it freezes at zero. The sun rises in the east and "
+    "sets in the west."
+)
 _MOST_TOKENS = 32
 
 
