@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -64,7 +64,7 @@ class LazyReader(StorageReader):
             for box in boxes:
                 yield 8 * box.numel, partial(self._read_band, item, box, planner, remaining)
 
-    def _read_band(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> None:
+    def _read_band(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> Callable[[], None]:
         tensor = self.tensors[item.storage_index.fqn]
         source, target = (
             tuple(map(sum, zip(origin, box.starts))) for origin in (item.storage_offsets, item.dest_offsets)
@@ -79,10 +79,13 @@ class LazyReader(StorageReader):
         )
         buffer = planner.resolve_tensor(band).detach()
         tensor.fill(Box(source, box.sizes), buffer)
+        return partial(self._commit, band, buffer, planner, remaining)
+
+    def _commit(self, band: ReadItem, buffer: torch.Tensor, planner: LoadPlanner, remaining: list[int]) -> None:
         planner.commit_tensor(band, buffer)
         with self._lock:
             remaining[0] -= 1
-            finished = [] if remaining[0] else tensor.nodes()
+            finished = [] if remaining[0] else self.tensors[band.storage_index.fqn].nodes()
             self._users.subtract(finished)
             unneeded = [node for node in finished if not self._users[node]]
         for node in unneeded:

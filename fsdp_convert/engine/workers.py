@@ -12,7 +12,8 @@ MOST_THREADS = 32
 _IN_FLIGHT_BYTES = 256 << 20
 _SAMPLE_SECONDS = 0.1
 
-Job = tuple[int, Callable[[], None]]  # the memory that it takes, and the work
+# The memory that a job takes, and its reading, which returns the rest of its work.
+Job = tuple[int, Callable[[], Callable[[], None]]]
 
 
 class _Workers:
@@ -20,6 +21,7 @@ class _Workers:
         self.jobs, self.group = jobs, group
         self.turn = threading.Condition()
         self.in_flight = 0
+        self.reading: set[int] = set()
         self.failure: BaseException | None = None
         self.drained = threading.Event()
         self.threads: list[threading.Thread] = []
@@ -40,10 +42,13 @@ class _Workers:
                     self.turn.wait_for(lambda: self.in_flight < _IN_FLIGHT_BYTES or self.failure)
                     if self.failure or (job := next(self.jobs, None)) is None:
                         return
-                    size, work = job
+                    size, read = job
                     self.in_flight += size
                 self.group.check()
-                work()
+                self.reading.add(threading.get_ident())
+                finish = read()
+                self.reading.remove(threading.get_ident())
+                finish()
         except BaseException as error:
             self.fail(error)
         finally:
@@ -56,7 +61,7 @@ class _Workers:
 
 
 def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
-    """Without a given number of threads, start with one for each core, and double them while the cores idle."""
+    """Without a given number of threads, start with one for each core, and double them while all wait for reads."""
     workers, torch_threads = _Workers(jobs, group), torch.get_num_threads()
     cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
     try:
@@ -65,7 +70,8 @@ def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
         while not workers.drained.wait(_SAMPLE_SECONDS):
             waited, worked = time.monotonic() - wall, time.process_time() - busy
             wall, busy = wall + waited, busy + worked
-            if threads is None and worked < 0.4 * min(cores, 2) * waited:
+            is_starved = worked < 0.4 * min(cores, 2) * waited and len(workers.reading) >= 0.75 * len(workers.threads)
+            if threads is None and is_starved:
                 workers.add(min(len(workers.threads), MOST_THREADS - len(workers.threads)))
     except BaseException as error:
         workers.fail(error)
