@@ -1,0 +1,68 @@
+import threading
+
+import pytest
+import torch
+
+from fsdp_convert.engine.workers import run_jobs
+from fsdp_convert.tensors.group import Group, Stopped
+
+
+def jobs_of(count, read, size=1):
+    return ((size, lambda number=number: read(number) or (lambda: None)) for number in range(count))
+
+
+def test_every_job_runs_once_and_torch_keeps_its_threads():
+    done, before = [], torch.get_num_threads()
+    run_jobs(jobs_of(500, done.append), Group(), None)
+    assert sorted(done) == list(range(500))
+    assert torch.get_num_threads() == before
+
+
+def test_threads_multiply_while_reads_wait():
+    together = threading.Barrier(16)
+
+    def read(_):
+        together.wait(60)
+
+    run_jobs(jobs_of(16, read), Group(), None)
+    assert not together.broken
+
+
+def test_a_given_number_of_threads_is_kept():
+    seen = set()
+    run_jobs(jobs_of(12, lambda _: seen.add(threading.get_ident()) or threading.Event().wait(0.1)), Group(), 3)
+    assert len(seen) == 3
+
+
+def test_large_jobs_are_not_in_flight_together():
+    running, most = [], []
+
+    def read(number):
+        running.append(number)
+        threading.Event().wait(0.01)
+        most.append(len(running))
+        running.remove(number)
+
+    run_jobs(jobs_of(10, read, size=1 << 30), Group(), 8)
+    assert most == [1] * 10
+
+
+def test_the_first_failure_stops_the_rest():
+    done = []
+
+    def read(number):
+        if number == 3:
+            raise ValueError("band 3")
+        done.append(number)
+
+    with pytest.raises(ValueError, match="band 3"):
+        run_jobs(jobs_of(100, read), Group(), 1)
+    assert done == [0, 1, 2]
+
+
+def test_a_stopping_group_runs_nothing_more():
+    group, done = Group(), []
+    group.stopping.set()
+    with pytest.raises(Stopped):
+        run_jobs(jobs_of(5, done.append), group, 2)
+    assert not done
