@@ -1,17 +1,38 @@
 """An optimizer's saved state, from any of the shapes that trainers flatten it into."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.archive import Archive, plain
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, optimizer_roots, without_wrappers
 from fsdp_convert.checkpoint.contents import Contents
 from fsdp_convert.checkpoint.damage import parsing
-from fsdp_convert.checkpoint.torch_files import read_torch_files
 from fsdp_convert.errors import CheckpointError
 
 Parameter = str | int  # its name, or its position where the optimizer kept no names
+Group = dict[str, Any]  # its settings, and its members under `params`
+
+
+def refusal(reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The optimizer's state cannot be reassembled: {reason}. Pass --weights-only to go on without it."
+    )
+
+
+def nested(fields: dict[str, Any]) -> dict[str, Any]:
+    """Undo the flattening of dicts and lists to dotted keys, such as `betas.1`."""
+    result: dict[str, Any] = {}
+    inner: dict[str, dict[str, Any]] = {}
+    for key, value in fields.items():
+        first, dot, rest = key.partition(".")
+        if dot:
+            inner.setdefault(first, {})[rest] = value
+        else:
+            result[key] = value
+    for first, own in inner.items():
+        items = nested(own)
+        positions = [str(position) for position in range(len(items))]
+        result[first] = [items[position] for position in positions] if items.keys() == set(positions) else items
+    return result
 
 
 @dataclass
@@ -28,19 +49,22 @@ class OptimizerState:
         """For each parameter that has state, the key of each of its slots, such as `exp_avg`."""
         slots: dict[Parameter, dict[str, str]] = {}
         for rest, key in self._under("state").items():
-            parameter, _, slot = rest.rpartition(".")
-            slots.setdefault(_parameter(parameter), {})[slot] = key
+            parameter = self._owner(key) or rest.rpartition(".")[0]
+            slots.setdefault(_parameter(parameter), {})[rest.removeprefix(f"{parameter}.")] = key
         return slots
+
+    def _owner(self, key: str) -> str | None:
+        """A slot can be a dict or a list, and then only the nesting tells where the parameter's name ends."""
+        path = [str(step) for step in self.contents.path(key)]
+        depths = range(1, len(path) - 1)
+        return next((path[depth] for depth in depths if ".".join(path[:depth]) == f"{self.root}state"), None)
 
     def value(self, key: str) -> Any:
         if key in self.contents.foreign:
-            raise CheckpointError(
-                f"The optimizer's {key} is a {self.contents.foreign[key]}, which cannot be reassembled. "
-                "Pass --weights-only to go on without the optimizer's state."
-            )
+            raise refusal(f"{key} is a {self.contents.foreign[key]}, not a plain tensor")
         return self.contents.tensors[key].read() if key in self.contents.tensors else self.contents.values[key]()
 
-    def groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[Group]:
         with parsing(self.contents.place):
             if (whole := f"{self.root}param_groups") in self.contents.values:
                 groups = [dict(group) for group in self.value(whole)]
@@ -48,31 +72,20 @@ class OptimizerState:
                 groups = self._unflatten_groups()
             return [group | {"params": [_parameter(name) for name in group.get("params", [])]} for group in groups]
 
-    def _unflatten_groups(self) -> list[dict[str, Any]]:
-        owners: dict[str, dict[str, Any]] = {}
-        for rest, key in self._under("param_groups").items():
-            # Old versions of torch flattened lists too, as in `0.betas.1`.
-            match = re.fullmatch(r"(\d+)\.(\w+)\.(\d+)|(.+)\.(\w+)", rest)
-            assert match is not None
-            if match[1]:
-                owners.setdefault(match[1], {}).setdefault(match[2], _Items())[int(match[3])] = self.value(key)
-            else:
-                owners.setdefault(match[4], {})[match[5]] = self.value(key)
-        for fields in owners.values():
-            fields.update({name: value.listed() for name, value in fields.items() if isinstance(value, _Items)})
-        if all(owner.isdigit() for owner in owners):
-            return [owners[owner] for owner in sorted(owners, key=int)]
-        # Each parameter has its own copy of its group's settings, and equal settings make a group.
-        groups: dict[str, dict[str, Any]] = {}
-        for name, fields in owners.items():
-            fields.pop("param_names", None)
-            groups.setdefault(repr(sorted(fields.items())), {**fields, "params": []})["params"].append(name)
+    def _unflatten_groups(self) -> list[Group]:
+        fields = {rest: self.value(key) for rest, key in self._under("param_groups").items()}
+        if all(rest.partition(".")[0].isdigit() for rest in fields):
+            return [group for _, group in sorted(nested(fields).items(), key=lambda item: int(item[0]))]
+        # torchtitan gives each parameter its own copy of its group's settings, so equal settings make a group.
+        settings: dict[str, dict[str, Any]] = {}
+        for rest, value in fields.items():
+            name, _, field = rest.rpartition(".")
+            if field != "param_names":
+                settings.setdefault(name, {})[field] = value
+        groups: dict[str, Group] = {}
+        for name, own in settings.items():
+            groups.setdefault(repr(sorted(own.items())), {**own, "params": []})["params"].append(name)
         return list(groups.values())
-
-
-class _Items(dict[int, Any]):
-    def listed(self) -> list[Any]:
-        return [self[index] for index in sorted(self)]
 
 
 def _parameter(name: Any) -> Parameter:
@@ -85,10 +98,7 @@ def read_optimizer(checkpoint: Checkpoint) -> OptimizerState | None:
     contents = checkpoint.optimizer()
     roots = sorted(optimizer_roots(contents))
     if len(roots) != 1:
-        raise CheckpointError(
-            f"{contents.place} holds {len(roots)} optimizers' parameter groups, and exactly one is needed. "
-            "Pass --weights-only to go on without the optimizer's state."
-        )
+        raise refusal(f"{contents.place} holds the parameter groups of {len(roots)} optimizers, not of one")
     return OptimizerState(contents, roots[0])
 
 
@@ -100,16 +110,3 @@ def trained_names(checkpoint: Checkpoint) -> list[str] | None:
         return None  # only a hint is wanted, and a model converts without its optimizer
     names = [name for name in state.slots() if isinstance(name, str)] if state else []
     return names or None
-
-
-def read_scheduler(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The learning-rate scheduler's state dict, from its own file or from among the model's keys."""
-    folder, index = checkpoint.layout.folder, checkpoint.layout.label
-    own = [f"scheduler_{index}.bin"] if index.isdigit() and index != "0" else ["scheduler.pt", "scheduler.bin"]
-    if name := next((name for name in own if (folder / name).is_file()), None):
-        with parsing(folder / name):
-            return dict(plain(Archive(folder / name).root))
-    extra = [folder / name for name in folder.files() if re.fullmatch(r"extra_state_.*_rank_0\.pt", name)]
-    values = (read_torch_files(extra[:1]) if extra else checkpoint.contents).values
-    found = (re.fullmatch(r"(?:\w+\.)?(?:lr_)?scheduler\.(\w+)", key) for key in values)
-    return {match[1]: values[match[0]]() for match in found if match} or None
