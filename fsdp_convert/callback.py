@@ -35,6 +35,8 @@ class SaveConfigCallback(TrainerCallback):  # type: ignore[misc, unused-ignore]
         if processing_class is not None:
             processing_class.save_pretrained(folder)
         for adapter, settings in adapters.items():
+            if len(adapters) > 1:
+                settings.save_pretrained(folder / adapter)
             # Trainer saves the active adapter alone, without its name.
-            is_active = adapter == getattr(model, "active_adapter", adapter) or len(adapters) == 1
-            settings.save_pretrained(folder if is_active else folder / adapter)
+            if len(adapters) == 1 or adapter == getattr(model, "active_adapter", None):
+                settings.save_pretrained(folder)

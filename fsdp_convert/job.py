@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints
 from fsdp_convert.checkpoint.steps import find_steps
@@ -15,7 +15,6 @@ from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.lazy import main_dtype
 from fsdp_convert.tensors.remote import open_place
-from fsdp_convert.wording import cause
 
 if TYPE_CHECKING:
     from fsdp_convert.skeleton.base import Bases
@@ -31,23 +30,7 @@ def lead(path: StrPath, distributed: bool, work: Callable[[Group], Outcome]) -> 
     from fsdp_convert.tensors.ranks import Ranks
 
     ranks = Ranks(os.fspath(path))
-    outcome: Any
-    if ranks.rank > 0:
-        outcome = ranks.follow()
-    else:
-        try:
-            outcome = work(ranks)
-        except BaseException as error:
-            ranks.close(
-                error
-                if isinstance(error, ConversionError)
-                else ConversionError(f"The first rank failed with {cause(error)}")
-            )
-            raise
-        ranks.close(outcome)
-    if isinstance(outcome, ConversionError):
-        raise outcome
-    return outcome, ranks
+    return ranks.lead(work), ranks
 
 
 def describe(checkpoint: Checkpoint) -> Source:
@@ -86,8 +69,10 @@ class Job:
         return choice.outcome, choice.notes
 
     def skeleton(self, checkpoint: Checkpoint, notes: Notes) -> "Skeleton":
+        from fsdp_convert.skeleton.adapter_settings import refuse_prompt_learning
         from fsdp_convert.skeleton.skeleton import build_skeleton
 
+        refuse_prompt_learning(checkpoint)
         return build_skeleton(checkpoint, self.bases.find(checkpoint, self.options, notes), self.options, notes)
 
     def merged(self, skeleton: "Skeleton", notes: Notes) -> "Skeleton":
@@ -96,10 +81,8 @@ class Job:
             raise ModelError("--merge needs an adapter, and the checkpoint holds a full model. Drop the flag.")
         from fsdp_convert.engine.live import load_with_peft
         from fsdp_convert.skeleton import merge
-        from fsdp_convert.skeleton.adapter import unknown_alpha
 
-        if adapter.guessed_alpha is not None:
-            raise unknown_alpha("a merge with a guessed one could not be undone")
+        adapter.require_mergeable()
         skeleton.require_frozen_weights("a merge")
         if not (variant := merge.why_not_streamed(adapter)):
             return skeleton.with_merged(merge.merged_weights(adapter), notes)

@@ -1,6 +1,7 @@
 """PEFT's names for tensors, in memory and on disk, and the sorting of a state dict by them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fsdp_convert.tensors.lazy import Lazy
@@ -8,10 +9,12 @@ from fsdp_convert.tensors.lazy import Lazy
 PEFT_PREFIX = "base_model.model."
 UNNAMED = ""  # Trainer strips the adapter's name from the keys
 
-_PARTS = "lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|token_adapter.trainable_tokens_delta"
+_TOKENS = "token_adapter.trainable_tokens_delta"
+_PARTS = f"lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|{_TOKENS}"
 _LORA = re.compile(rf"(.+?)\.({_PARTS})(?:\.(?!weight$|bias$)([^.]+))?(?:\.(weight|bias))?")
 _SAVED = re.compile(r"(.+?)\.modules_to_save\.(.+)")
 _WRAPPING = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.|$)")
+_PROMPT = re.compile(r"(^|\.)(prompt_embeddings$|prompt_encoder\.[^.]+\.embedding\.weight$)")
 
 Parts = dict[str, Lazy]  # such as `lora_A.weight`, as adapter files spell them
 
@@ -21,7 +24,6 @@ class Sorted:
     plain: dict[str, Lazy] = field(default_factory=dict)  # under the names that the model has without PEFT
     lora: dict[str, dict[str, Parts]] = field(default_factory=dict)  # adapter -> module -> parts
     copies: dict[str, dict[str, Lazy]] = field(default_factory=dict)  # adapter -> plain name -> `modules_to_save`
-    wrapped: dict[str, set[str]] = field(default_factory=dict)  # adapter -> the modules that have such copies
 
 
 def plain_name(key: str) -> str:
@@ -34,6 +36,16 @@ def lora_part(key: str) -> tuple[str, str, str] | None:
         return None
     module, part, name, suffix = match.groups()
     return name or UNNAMED, module, f"{part}.{suffix}" if suffix and part in ("lora_A", "lora_B") else part
+
+
+def is_tokens_only(parts: Parts) -> bool:
+    """Whether a module has trainable tokens, and no LoRA."""
+    return parts.keys() == {_TOKENS}
+
+
+def prompt_keys(keys: Iterable[str]) -> list[str]:
+    """Those of prompt tuning, prefix tuning and P-tuning, which learn inputs in place of weights."""
+    return [key for key in keys if _PROMPT.search(key)]
 
 
 def adapter_names(keys: list[str]) -> list[str]:
@@ -53,10 +65,8 @@ def sort_tensors(tensors: dict[str, Lazy]) -> Sorted:
             if not inner or (name not in names and names == [UNNAMED]):
                 name, inner = UNNAMED, rest
             result.copies.setdefault(name, {})[f"{plain_name(module)}.{inner}"] = tensor
-            result.wrapped.setdefault(name, set()).add(plain_name(module))
         elif ".original_module." in key:
             originals[plain_name(key)] = tensor
-            result.wrapped.setdefault(UNNAMED, set()).add(plain_name(key.partition(".original_module.")[0]))
         elif ".token_adapter.trainable_tokens_original." not in key:  # a copy of rows that the base has too
             result.plain[plain_name(key)] = tensor
     for name, tensor in originals.items():

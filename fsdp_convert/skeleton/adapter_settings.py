@@ -1,18 +1,19 @@
 """What an adapter's tensors cannot tell: which adapter is meant, its saved config, and its alpha."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
+from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names, prompt_keys
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.damage import read_json
 from fsdp_convert.errors import ModelError
 from fsdp_convert.findings import Notes
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.skeleton.base import open_config
-from fsdp_convert.tensors.store import LocalStore
+from fsdp_convert.tensors.store import LocalStore, Place
 from fsdp_convert.wording import some
+
+_DEFAULT_RANK = 8  # PEFT's
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Settings:
     origin: str  # where the config or the alpha came from
     alpha: float | None  # None if unknown
     rank: int | None = None  # as a trainer's own file records it
+
+    @property
+    def is_lora(self) -> bool:
+        return bool((self.config or {}).get("peft_type", "LORA") == "LORA")
 
 
 def choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | None, notes: Notes) -> tuple[str, str]:
@@ -41,32 +46,62 @@ def choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | N
     return name, name
 
 
-def find_settings(checkpoint: Checkpoint, name: str | None, options: SourceOptions, notes: Notes) -> Settings:
-    records, given = checkpoint.records, options.lora_alpha
-    given = int(given) if given is not None and given == int(given) else given
-    saved = records.adapter_config(name)
-    place = open_config(options.adapter_config, LocalStore()) if options.adapter_config else saved
-    if place:
-        config = read_json(place)
-        settings = Settings(config, str(place), config.get("lora_alpha", 8))
-        record = place.parent / "conversion.json"
-        if record.is_file() and read_json(record).get("guessed_lora_alpha") == settings.alpha:
-            return Settings(config | ({"lora_alpha": given} if given else {}), str(place), given)
-        if saved and options.adapter_config and (other := read_json(saved).get("lora_alpha")) != settings.alpha:
+def find_settings(
+    checkpoint: Checkpoint, name: str, options: SourceOptions, notes: Notes, *, is_alone: bool
+) -> Settings:
+    """`is_alone` says that the checkpoint holds no other adapter, whose config could be taken for this one's."""
+    saved = checkpoint.records.adapter_config(name)
+    if saved and not is_alone and name not in ("default", saved.parent.name):
+        saved = None
+    if options.adapter_config:
+        settings = _read_config(open_config(options.adapter_config, LocalStore()))
+        if saved and (other := read_json(saved).get("lora_alpha")) != settings.alpha and settings.alpha is not None:
             notes.add(
                 "warning", f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
             )
-    elif place := records.find("lora_train_meta.json"):
+    elif saved:
+        settings = _read_config(saved)
+    elif place := checkpoint.records.find("lora_train_meta.json"):
         meta = read_json(place)
         settings = Settings(None, str(place), meta.get("lora_alpha") or None, meta.get("r"))
     else:
-        return Settings(None, "--lora-alpha", given)
-    if given is not None and settings.alpha is not None and given != settings.alpha:
+        settings = Settings(None, "--lora-alpha", None)
+    return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
+
+
+def _read_config(place: Place) -> Settings:
+    config = read_json(place)
+    if config.get("layer_replication"):
+        raise ModelError(
+            f"{place} has layer_replication, which makes another model of the base and is not supported. "
+            "--raw consolidates the tensors under their own names."
+        )
+    settings, record = Settings(config, str(place), config.get("lora_alpha")), place.parent / "conversion.json"
+    if settings.is_lora and settings.alpha is None:  # PEFT's default would be a guess that nobody is told of
+        return replace(settings, config=config | {"lora_alpha": 2 * config.get("r", _DEFAULT_RANK)})
+    is_our_guess = record.is_file() and read_json(record).get("guessed_lora_alpha") == settings.alpha
+    return replace(settings, alpha=None) if is_our_guess else settings
+
+
+def _with_alpha(settings: Settings, given: float) -> Settings:
+    given = int(given) if given == int(given) else given
+    if settings.alpha is None and not settings.is_lora:
+        raise ModelError(f"--lora-alpha does not apply to the PEFT method of {settings.origin}. Drop the flag.")
+    if settings.alpha not in (None, given):
         raise ModelError(
             f"--lora-alpha is {given}, but {settings.origin} says lora_alpha is {settings.alpha}. Drop the flag, "
             "or, if that file is wrong, pass a corrected one as --adapter-config."
         )
-    return Settings(settings.config, settings.origin, settings.alpha or given, settings.rank)
+    return replace(settings, alpha=given, config=settings.config and settings.config | {"lora_alpha": given})
+
+
+def refuse_prompt_learning(checkpoint: Checkpoint) -> None:
+    """Its keys look enough like a model's that the frozen base could be taken for the result."""
+    if keys := prompt_keys(checkpoint.tensors):
+        raise ModelError(
+            f"{checkpoint.place} holds a PEFT prompt ({some(keys, 1)}), as prompt, prefix and P-tuning make, and "
+            "those are not supported. --raw consolidates the tensors under their own names."
+        )
 
 
 def task_class(checkpoint: Checkpoint, options: SourceOptions) -> str | None:
@@ -76,4 +111,4 @@ def task_class(checkpoint: Checkpoint, options: SourceOptions) -> str | None:
     config = read_json(place) if place else {}
     endings = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
     named = (config.get("auto_mapping") or {}).get("base_model_class")
-    return endings.get(str(config.get("task_type"))) or (re.sub("^FSDP", "", named) if named else None)
+    return endings.get(str(config.get("task_type"))) or (named.removeprefix("FSDP") if named else None)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.blueprint import Model
 
 _LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.modules.conv._ConvNd, torch.nn.MultiheadAttention, Conv1D)
+_FUSED_HALVES = (("gate_proj", "up_proj"), ("w1", "w3"))
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
@@ -44,7 +46,7 @@ def shortest_suffixes(wanted: Collection[str], everything: Collection[str], leas
 
 
 def rank_of(parts: Parts) -> int:
-    return next(tensor.shape[0] for part, tensor in parts.items() if part in ("lora_A.weight", "lora_embedding_A"))
+    return next(tensor.shape[0] for part, tensor in parts.items() if part.removesuffix(".weight").endswith("_A"))
 
 
 def _parameter_ranks(name: str, module: Any, nested: list[Parts]) -> dict[str, int]:
@@ -87,11 +89,8 @@ def _owners(key: str) -> list[str]:
     return [key[: match.start()] for match in re.finditer(r"\.", key)]
 
 
-def inferred_configs(
-    model: Model, modules: dict[str, Parts], copied: set[str], biases: set[str]
-) -> Iterator[dict[str, Any]]:
-    """Configs without an alpha, the tersest first. PEFT widens some short names on MoE models, "
-    "so longer ones follow."""
+def _ranks(model: Model, modules: dict[str, Parts]) -> tuple[dict[str, int], dict[str, int]]:
+    """The rank on each adapted layer, and on each parameter that is adapted without its module."""
     known = dict(model.named_modules(remove_duplicate=False))
     nests: dict[str, list[Parts]] = {}
     for module in sorted(modules, key=len, reverse=True):
@@ -99,38 +98,64 @@ def inferred_configs(
     layers: dict[str, int] = {}
     parameters: dict[str, int] = {}
     for name, nested in nests.items():
+        if (parent := name.rpartition(".")[0]) in nests and isinstance(known.get(parent), torch.nn.MultiheadAttention):
+            continue  # PEFT adapts its out_proj along with it
         if name in known and not isinstance(known[name], _LAYERS):
             parameters |= _parameter_ranks(name, known[name], nested)
         else:
             layers[name] = rank_of(nested[0])
-    ranks = layers | parameters
-    r = Counter(ranks.values()).most_common(1)[0][0]
-    all_biases = {name for name, _ in model.named_parameters() if name.endswith("bias")}
+    return layers, parameters
+
+
+def _bias_mode(model: Model, layers: Collection[str], trained: set[str]) -> str:
+    if trained <= {f"{name}.bias" for name in layers}:
+        return "lora_only" if trained else "none"
+    total = sum(name.endswith("bias") for name, _ in model.named_parameters())
+    return "all" if 2 * len(trained) >= total else "none"  # a few were unfrozen by hand
+
+
+def _targets(model: Model, layers: dict[str, int], parameters: dict[str, int], r: int) -> Iterator[dict[str, Any]]:
+    """Ways to name what is adapted, the tersest first. PEFT widens some short names on MoE models."""
+    ranks, known = layers | parameters, dict(model.named_modules(remove_duplicate=False))
+    fields: dict[str, Any] = {
+        "rank_pattern": {
+            re.escape(suffix): rank
+            for rank in sorted(set(ranks.values()) - {r})
+            for suffix in shortest_suffixes([name for name in ranks if ranks[name] == rank], ranks)
+        }
+    }
+    if parameters:
+        fields["target_parameters"] = shortest_suffixes(parameters, [name for name, _ in model.named_parameters()], 2)
+    # An expert of transformers 4 is no module any more. PEFT converts such targets by their last name.
+    legacy = {name.rpartition(".")[2] for name in layers if name not in known}
+    for least in (1, 2, sys.maxsize):
+        targets = shortest_suffixes([name for name in layers if name in known], known, least)
+        yield fields | {"target_modules": sorted({*targets, *legacy})}
+
+
+def inferred_configs(
+    model: Model, modules: dict[str, Parts], copied: set[str], biases: set[str]
+) -> Iterator[dict[str, Any]]:
+    """Configs without an alpha, the likeliest first. Only PEFT's loader can tell which of them fit."""
+    known, (layers, parameters) = dict(model.named_modules(remove_duplicate=False)), _ranks(model, modules)
+    unfused = {name: rank for name, rank in parameters.items() if not name.endswith(".gate_up_proj")}
+    r = Counter(((layers | unfused) or parameters).values()).most_common(1)[0][0]
     parts = {part for module in modules.values() for part in module}
     config = {
         "peft_type": "LORA",
         "task_type": task_type(model),
         "r": r,
         "lora_dropout": 0.0,
-        "bias": "none" if not biases else "lora_only" if biases <= {f"{name}.bias" for name in layers} else "all",
+        "bias": _bias_mode(model, layers, biases),
         "fan_in_fan_out": any(isinstance(known.get(name), Conv1D) for name in layers) and not parameters,
         "modules_to_save": shortest_suffixes(copied, known) or None,
-        "rank_pattern": {
-            re.escape(suffix): rank
-            for rank in sorted(set(ranks.values()) - {r})
-            for suffix in shortest_suffixes([name for name in ranks if ranks[name] == rank], ranks)
-        },
         "use_rslora": False,
         "use_dora": "lora_magnitude_vector" in parts,
-    }
-    if config["bias"] == "all" and len(biases) < len(all_biases) / 2:
-        config["bias"] = "none"  # a few biases were unfrozen by hand
-    if "lora_B.bias" in parts:
-        config["lora_bias"] = True
-    if parameters:
-        config["target_parameters"] = shortest_suffixes(parameters, [name for name, _ in model.named_parameters()], 2)
-    for least in (1, 2, 1000):
-        # An expert of transformers 4 is no module any more. PEFT converts such targets by their last name.
-        legacy = {name.rpartition(".")[2] for name in layers if name not in known}
-        targets = shortest_suffixes([name for name in layers if name in known], known, least)
-        yield config | {"target_modules": sorted({*targets, *legacy})}
+    } | ({"lora_bias": True} if "lora_B.bias" in parts else {})
+    # Asked for both halves of a fused expert weight, as by "all-linear", PEFT doubles its rank and also its alpha.
+    # Naming the halves again has it do the same, with whatever alpha the config comes to hold.
+    if {rank for name, rank in parameters.items() if name not in unfused} == {2 * r}:
+        for halves, fields in itertools.product(_FUSED_HALVES, _targets(model, layers, unfused, r)):
+            yield config | fields | {"target_modules": sorted({*fields["target_modules"], *halves})}
+    for fields in _targets(model, layers, parameters, r):
+        yield config | fields

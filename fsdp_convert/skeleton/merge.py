@@ -65,7 +65,7 @@ def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], wei
     keys = ("lora_embedding_{}.default" if is_embedding else "lora_{}.default.weight").format
     down, up, scale = state[path + keys("A")], state[path + keys("B")], layer.scaling["default"]
     name = module + getattr(layer, "parameter_name", "weight")
-    weight, is_transposed = weights[name], is_embedding or layer.fan_in_fan_out
+    weight, is_transposed = weights[name], is_embedding or getattr(layer, "fan_in_fan_out", False)
     shape = weight.shape
     if isinstance(layer, lora.layer.ParamWrapper) and len(shape) == 3:
         rank = down.shape[0] // shape[0]

@@ -17,6 +17,18 @@ from fsdp_convert.tensors.proxy import trace
 from fsdp_convert.wording import cause, some
 
 Json = dict[str, Any]
+_NEVER_SAVED = {"trainable_tokens_original", "ranknum"}  # PEFT makes these when it adds the adapter
+
+
+class PeftError(ModelError):
+    """PEFT's refusal of a config or of its tensors."""
+
+    @property
+    def fault(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"{self.fault}. Check --base and --adapter-config."
 
 
 def parse_config(document: Json) -> Any:
@@ -27,7 +39,7 @@ def parse_config(document: Json) -> Any:
             known = {field.name for field in dataclasses.fields(config_class) if field.init}
             config = config_class(**{key: value for key, value in document.items() if key in known})
     except Exception as error:
-        raise ModelError(f"PEFT rejects the adapter's config ({cause(error)}). Check --adapter-config.") from error
+        raise PeftError(f"PEFT rejects the adapter's config ({cause(error)})") from error
     return config
 
 
@@ -41,10 +53,7 @@ def wrap(model: Model, document: Json, name: str = "default", *, real: bool = Fa
             warnings.simplefilter("ignore")
             return peft.get_peft_model(model, config, name, low_cpu_mem_usage=not real).eval()
     except Exception as error:
-        raise ModelError(
-            f"PEFT cannot add this adapter to {type(model).__name__} ({cause(error)}). "
-            "Check --base and --adapter-config."
-        ) from error
+        raise PeftError(f"PEFT cannot add this adapter to {type(model).__name__} ({cause(error)})") from error
 
 
 def attach(model: Model, document: Json, saved: dict[str, Lazy], initialise: bool) -> Model:
@@ -93,9 +102,9 @@ def load_adapter(model: Model, saved: dict[str, Lazy]) -> Loading:
     except KeyError as error:
         return Loading({}, [str(error.args[0])], [], [])
     except Exception as error:
-        raise ModelError(f"PEFT cannot load this adapter ({cause(error)}). Check --adapter-config.") from error
+        raise PeftError(f"PEFT cannot load this adapter ({cause(error)})") from error
     by_identity = {id(state[key]): tensor for key, tensor in loaded.items() if key in state}
-    own = [key for key in state if name in key.split(".") and ".trainable_tokens_original." not in key]
+    own = [key for key in state if name in key.split(".") and not _NEVER_SAVED & set(key.split("."))]
     loaded |= {key: by_identity[id(state[key])] for key in own if key not in loaded and id(state[key]) in by_identity}
     return Loading(
         loaded,
@@ -121,6 +130,20 @@ def copied_names(model: Model) -> list[str]:
     return [
         plain_name(key.removeprefix(PEFT_PREFIX).replace(marker, ".")) for key in model.state_dict() if marker in key
     ]
+
+
+def tied_token_modules(model: Model) -> set[str]:
+    """The heads that share an embedding's trainable tokens. An adapter's file does not repeat those."""
+    return {
+        name.removeprefix(PEFT_PREFIX).removesuffix(".token_adapter")
+        for name, module in model.named_modules(remove_duplicate=False)
+        if getattr(module, "tied_adapter", None) is not None
+    }
+
+
+def method_prefix(model: Model) -> str:
+    """How the names of the method's own attributes begin, such as `ia3_`."""
+    return str(model.base_model.prefix)
 
 
 def whole_state(model: Model, weights: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:

@@ -2,6 +2,7 @@
 
 import torch
 
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.findings import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -37,19 +38,28 @@ def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
     return torch.allclose(found, wanted, rtol=1e-2, atol=1e-6)  # a merge's last bit depends on the band's shape
 
 
+def _zero_rows(tensor: Lazy) -> torch.Tensor:
+    rows = ~tensor.read().flatten(1).bool().any(dim=1)
+    tensor.release_all()
+    return rows
+
+
+def _rank_rows(tensor: Lazy) -> list[slice]:
+    """The rows that each rank saved. A gathered tensor does not show them, but rank 0 has at most the first half."""
+    shards = [box.slices[0] for box in tensor.boxes()] if isinstance(tensor, Stored) else []
+    shards.append(slice((tensor.shape[0] + 1) // 2, tensor.shape[0]))
+    return [rows for rows in shards if rows.stop > rows.start]
+
+
 def warn_of_dead_adapter(tensors: dict[str, Lazy], notes: Notes) -> None:
     """`lora_B` starts at zero, so zeros that remain were never trained, or never gathered."""
-    ups = {name.removeprefix("base_model.model."): t for name, t in tensors.items() if name.endswith("lora_B.weight")}
+    starts_at_zero = ("lora_B.weight", "lora_embedding_A")  # on an embedding the two factors swap roles
+    ups = {name.removeprefix(PEFT_PREFIX): t for name, t in tensors.items() if name.endswith(starts_at_zero)}
     dead, partly = [], []
     for name, tensor in ups.items():
-        is_zero = ~tensor.read().flatten(1).bool().any(dim=1)
-        tensor.release_all()
-        shards = [box.slices[0] for box in tensor.boxes()] if isinstance(tensor, Stored) else []
-        if is_zero.all():
+        if (is_zero := _zero_rows(tensor)).all():
             dead.append(name)
-        elif any(is_zero[rows].all() for rows in shards) or is_zero[(len(is_zero) + 1) // 2 :].all() * (
-            len(is_zero) > 1
-        ):
+        elif any(is_zero[rows].all() for rows in _rank_rows(tensor)):
             partly.append(name)
     if dead:
         effect = "the adapter changes nothing" if len(dead) == len(ups) else "those modules were not trained"
