@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -54,6 +56,14 @@ class _Workers:
         finally:
             self.drained.set()
 
+    def demand(self) -> float:
+        """Seconds for which the threads ran or were ready to run. On a busy machine they wait for cores, not reads."""
+        queued = 0
+        for thread in self.threads:
+            with suppress(OSError):
+                queued += int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[1])
+        return time.process_time() + queued / 1e9
+
     def fail(self, error: BaseException) -> None:
         with self.turn:
             self.failure = self.failure or error
@@ -66,9 +76,9 @@ def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
     cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
     try:
         workers.add(threads or max(2, cores))
-        wall, busy = time.monotonic(), time.process_time()
+        wall, busy = time.monotonic(), workers.demand()
         while not workers.drained.wait(_SAMPLE_SECONDS):
-            waited, worked = time.monotonic() - wall, time.process_time() - busy
+            waited, worked = time.monotonic() - wall, workers.demand() - busy
             wall, busy = wall + waited, busy + worked
             is_starved = worked < 0.4 * min(cores, 2) * waited and len(workers.reading) >= 0.75 * len(workers.threads)
             if threads is None and is_starved:
