@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -16,8 +15,11 @@ import click
 from fsdp_convert.api import under_torchrun
 from fsdp_convert.cli.display import Display
 from fsdp_convert.errors import ConversionError, UsageError
+from fsdp_convert.tensors.group import FirstRankLost
+from fsdp_convert.tensors.interrupt import INTERRUPT
 from fsdp_convert.wording import cause
 
+LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first must have its say
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -34,33 +36,46 @@ def is_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
-def run(action: Callable[[], object], display: Display) -> NoReturn:
-    """Every rank exits with the same status, and only the first says why."""
-    _tune()
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = 1
+def start(commands: click.Command) -> None:
+    """Parse the arguments and run the command. Every rank meets a mistake in them, and only the first says so."""
     try:
-        action()
-        status = int(display.failed)
-    except UsageError as error:
-        if is_first_rank():
+        commands(prog_name="fsdp-convert", standalone_mode=is_first_rank())
+    except click.ClickException as error:
+        _exit(error.exit_code)
+
+
+def run(action: Callable[[], object], display: Display) -> NoReturn:
+    """Of all ranks, one says why the job failed: the first, or the one that saw it die."""
+    _tune()
+    if display.quiet:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    status = 1
+    with INTERRUPT.on((signal.SIGTERM, signal.SIGINT) if under_torchrun() else (signal.SIGTERM,)):
+        try:
+            action()
+            INTERRUPT.disarm()
+            status = int(display.failed)
+        except UsageError as error:
             raise click.UsageError(str(error)) from error
-        status = 2
-    except (Exception, KeyboardInterrupt) as error:
-        display.clear()
-        if display.verbose:
-            traceback.print_exc()
-        if is_first_rank():
-            display.error(_message(error))
-    finally:
-        display.clear()
+        except (Exception, KeyboardInterrupt) as error:
+            INTERRUPT.disarm()
+            display.clear()
+            if display.verbose:
+                traceback.print_exc()
+            if is_first_rank() or isinstance(error, FirstRankLost):
+                display.error(_message(error))
+        finally:
+            display.clear()
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
     gc.freeze()  # spares the interpreter a last, slow collection
     if under_torchrun():
-        if status and not is_first_rank():
-            time.sleep(2)  # torchrun ends all ranks when one exits, and the first must have its say
         sys.stdout.flush()
         sys.stderr.flush()
+        if status and not is_first_rank():
+            time.sleep(LINGER_SECONDS)
         os._exit(status)  # gloo's threads may be waiting on a rank that is gone
     sys.exit(status)
 
@@ -69,6 +84,5 @@ def _message(error: BaseException) -> str:
     if isinstance(error, ConversionError):
         return str(error)
     if isinstance(error, KeyboardInterrupt):
-        reason = " (under torchrun, also when another rank dies)" if under_torchrun() else ""
-        return f"Interrupted{reason}. No unfinished output is left."
+        return "Interrupted. No unfinished output is left."
     return f"Unexpected {cause(error)}. No unfinished output is left. Run again with --verbose, and report it as a bug."

@@ -1,38 +1,39 @@
 """Filling a live model, whole on one device or sharded across the ranks."""
 
+import re
+
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.planner import ReadItem
 
+from fsdp_convert.engine.devices import choose_device as choose_device
+from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
-from fsdp_convert.errors import UsageError
-from fsdp_convert.skeleton.assembly import Assembly, install, layers_of
+from fsdp_convert.engine.values import check_values
+from fsdp_convert.errors import ModelError
+from fsdp_convert.plan.plan import Entry
+from fsdp_convert.skeleton.assembly import Assembly, install
 from fsdp_convert.skeleton.blueprint import Model
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.group import Group
-from fsdp_convert.tensors.lazy import Lazy, main_dtype
+from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 
 
-def choose_device(choice: str, group: Group) -> torch.device:
-    if choice == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device cuda needs a GPU and a CUDA build of torch, and this has none. Use --device cpu.")
-    if choice == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    if group.local_size > torch.cuda.device_count():
-        if choice == "cuda":
-            raise UsageError(f"{group.local_size} ranks share {torch.cuda.device_count()} GPUs. Start one rank a GPU.")
-        return torch.device("cpu")
-    return torch.device("cuda", group.local_rank if group.size > 1 else torch.cuda.current_device())
+class _FillingPlanner(DefaultLoadPlanner):
+    """torch's own, but each band is computed and checked on the CPU, so that every device gets the same values."""
 
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.entries = entries
 
-def _shard(model: Model, device: torch.device, group: Group) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        target: torch.Tensor = super().resolve_tensor(read_item)
+        return target if target.is_cpu else torch.empty(target.shape, dtype=target.dtype, device="cpu")
 
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    mesh = init_device_mesh(device.type, (group.size,))
-    for unit in [*layers_of(model), model]:
-        fully_shard(unit, mesh=mesh)
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        check_values(self.entries[read_item.dest_index.fqn], tensor)
+        if not (target := super().resolve_tensor(read_item)).is_cpu:
+            target.detach().copy_(tensor)
 
 
 def load_live(
@@ -45,40 +46,43 @@ def load_live(
     tie: bool = True,
 ) -> Model:
     """Every rank calls this. The weights beneath any adapter take `dtype`, or else the one that most of them have."""
-    model, state = assembly.build()
-    device, weights = choose_device(choice, group), set(assembly.weights.values())
+    weights = set(assembly.weights.values())
     dtype = dtype or main_dtype(weights) or torch.float32
-    wide = () if group.size > 1 else tuple(assembly.blueprint.shared()._get_dtype_plan(dtype))
+    model, state = assembly.build(dtype)
+    wide = [pattern.replace("*", ".*") for pattern in assembly.blueprint.shared()._get_dtype_plan(dtype)]
     made: dict[Lazy, torch.Tensor] = {}
     for name, old in model.state_dict(keep_vars=True).items():
         if (tensor := state.get(name)) is None:
+            if old.is_meta:
+                raise ModelError(f"The checkpoint lacks {name}. Convert it, and load the output with from_pretrained.")
             continue
         if tensor not in made or not tie:
-            # FSDP needs one dtype in a unit, and a copy of a module must match the layers around it.
-            is_own = tensor not in weights and "lora_" in name and group.size == 1 and dtype != torch.float32
-            keeps = is_own or tensor.dtype not in FLOATS or any(part in name for part in wide)
-            empty = torch.empty(tensor.shape, dtype=tensor.dtype if keeps else dtype, device="meta")
-            made[tensor] = (
-                torch.nn.Parameter(empty, old.requires_grad) if isinstance(old, torch.nn.Parameter) else empty
-            )
+            is_parameter = isinstance(old, torch.nn.Parameter)
+            if tensor.dtype not in FLOATS:
+                wanted = tensor.dtype
+            elif is_parameter and group.size > 1:  # FSDP needs one dtype in a unit
+                wanted = dtype
+            elif any(re.search(pattern, name) for pattern in wide):
+                wanted = torch.float32
+            else:  # PEFT casts the inputs of a LoRA matrix, but a copied module must match the layers around it
+                wanted = torch.promote_types(tensor.dtype, old.dtype) if "lora_" in name else old.dtype
+            empty = torch.empty(tensor.shape, dtype=wanted, device="meta")
+            made[tensor] = torch.nn.Parameter(empty, old.requires_grad) if is_parameter else empty
         install(model, name, made[tensor])
-    computed = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    device = common_device(choice, group, size // group.size)
     if group.size > 1:
-        _shard(model, device, group)
+        from fsdp_convert.engine.sharding import shard
+
+        shard(model, device)
     _allocate(model, device)
-    for name, buffer in computed.items():
-        install(model, name, buffer.to(device))
-    distinct = {id(value): name for name, value in model.state_dict(keep_vars=True).items() if name in state}
-    values = model.state_dict()
-    targets = {name: values[name] for name in distinct.values()}
-    reader = LazyReader({name: state[name] for name in targets}, group, threads)
-    load_through_dcp(targets, reader, DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False))
-    model.config.dtype = dtype
+    _fill(model, state, group, threads)
     return model
 
 
 def _allocate(model: Model, device: torch.device) -> None:
-    """`to_empty`, but tied parameters stay tied."""
+    """`to_empty`, but tied parameters stay tied, and computed buffers keep their values."""
+    computed = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
     ties: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         ties.setdefault(id(parameter), []).append(name)
@@ -86,6 +90,16 @@ def _allocate(model: Model, device: torch.device) -> None:
     for first, *aliases in ties.values():
         for alias in aliases:
             install(model, alias, model.get_parameter(first))
+    for name, buffer in computed.items():
+        install(model, name, buffer.to(device))
+
+
+def _fill(model: Model, state: dict[str, Lazy], group: Group, threads: int | None) -> None:
+    held = {name: value for name, value in model.state_dict(keep_vars=True).items() if name in state}
+    targets = {name: held[name].detach() for name in {id(value): name for name, value in held.items()}.values()}
+    tensors = {name: cast(state[name], target.dtype) for name, target in targets.items()}
+    entries = {name: Entry(name, tensors[name], 0, isinstance(held[name], torch.nn.Parameter)) for name in targets}
+    load_through_dcp(targets, LazyReader(tensors, group, threads), _FillingPlanner(entries))
 
 
 def load_with_peft(

@@ -1,46 +1,24 @@
 """Push a verified output folder to the Hugging Face Hub, as one commit."""
 
-import json
 import logging
 import os
-import re
 import shlex
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, constants, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
-from zlib_ng.zlib_ng import crc32
 
-from fsdp_convert.errors import ConversionError, HubError, VerificationError
+from fsdp_convert.errors import HubError, VerificationError
 from fsdp_convert.publish.card import CARD, model_card
-from fsdp_convert.publish.record import (
-    RECORD,
-    Record,
-    alpha_is_guessed,
-    check_files,
-    file_entry,
-    read_record,
-    without_folders,
-)
+from fsdp_convert.publish.hub_faults import NEW_TOKEN, censored, explain, with_retries
+from fsdp_convert.publish.hub_files import is_stale, uploads
+from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
 
-# The client retries file transfers, but neither the commit nor the calls that precede it.
-RETRY_WAITS = (2.0, 10.0)
-_PASSING_STATUSES = {408, 412, 429, 500, 502, 503, 504}  # 412: another commit moved the branch
 _TIMEOUT = 30.0
-_WEIGHTS = re.compile(
-    r"[^/]+\.safetensors(\.index(\.\w+)?\.json)?"
-    r"|(pytorch|adapter|tf|flax)_model([-.][^/]+)?\.(bin|h5|msgpack)(\.index(\.\w+)?\.json)?"
-)
-_PATH_KEY = re.compile(r"(name_or_path|_file|_path|_dir)$")
-_NEW_TOKEN = "Make a token with write access in the Hub's settings, then set HF_TOKEN or run `hf auth login`."
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 
 def check_access(repo: str, *, private: bool | None = None) -> None:
@@ -48,10 +26,10 @@ def check_access(repo: str, *, private: bool | None = None) -> None:
     _check_id(repo)
     try:
         api = _client()
-        _with_retries(lambda: _check_write_access(api, repo, private))
+        with_retries(lambda: _check_write_access(api, repo, private))
     except Exception as error:
         # The client's exceptions can quote request headers, so they stay out of the traceback.
-        raise HubError(f"Cannot push to {repo}: {_explain(error)}") from None
+        raise HubError(f"Cannot push to {repo}: {explain(error)}") from None
 
 
 def push_folder(folder: Path, repo: str, *, private: bool | None, branch: str | None) -> str:
@@ -62,12 +40,12 @@ def push_folder(folder: Path, repo: str, *, private: bool | None, branch: str | 
     record = _pushable_record(folder)
     try:
         api = _client()
-        return _with_retries(lambda: _push(api, folder, record, repo, private, branch))
+        return with_retries(lambda: _push(api, folder, record, repo, private, branch))
     except _WouldPublishError as error:
         raise HubError(f"Cannot push to {repo}: {error} The local folder {folder} is kept.") from None
     except Exception as error:
         raise HubError(
-            f"The push to {repo} failed: {_explain(error)} The local folder is kept. To finish the job, run:\n"
+            f"The push to {repo} failed: {explain(error)} The local folder is kept. To finish the job, run:\n"
             f"  {_push_command(folder, repo, private, branch)}"
         ) from None
 
@@ -81,7 +59,7 @@ def _check_id(repo: str) -> None:
         validate_repo_id(repo)
     except HFValidationError:
         raise HubError(
-            f"{_censored(repo)!r} is not a Hub repo id. Write it as `owner/name`, in letters, digits, `-`, `_` and `.`."
+            f"{censored(repo)!r} is not a Hub repo id. Write it as `owner/name`, in letters, digits, `-`, `_` and `.`."
         ) from None
 
 
@@ -89,7 +67,7 @@ def _client() -> HfApi:
     if constants.is_offline_mode():
         raise HubError("offline mode is on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE.")
     if not (token := get_token()):
-        raise HubError(f"no Hugging Face token was found. {_NEW_TOKEN}")
+        raise HubError(f"no Hugging Face token was found. {NEW_TOKEN}")
     return HfApi(token=token)
 
 
@@ -97,7 +75,7 @@ def _check_write_access(api: HfApi, repo: str, private: bool | None) -> None:
     account = api.whoami()
     token = account.get("auth", {}).get("accessToken", {})
     if token.get("role") == "read":
-        raise HubError(f"the token is read-only. {_NEW_TOKEN}")
+        raise HubError(f"the token is read-only. {NEW_TOKEN}")
     repo = repo if "/" in repo else f"{account['name']}/{repo}"
     if info := _find(api, repo):
         _refuse_to_publish(info, private)
@@ -109,7 +87,7 @@ def _check_write_access(api: HfApi, repo: str, private: bool | None) -> None:
         # Such a token may hide the account's organisations, so its own scopes decide.
         scopes = token.get("fineGrained", {}).get("scoped")
         if scopes is not None and not any(_may_create(scope, owner) for scope in scopes):
-            raise HubError(f"the fine-grained token may not create repos under {owner}. {_NEW_TOKEN}")
+            raise HubError(f"the fine-grained token may not create repos under {owner}. {NEW_TOKEN}")
     elif owner.lower() != account["name"].lower() and roles.get(owner.lower(), "read") in ("read", "no_access"):
         raise HubError(
             f"{account['name']} cannot see that repo, and may not create repos under {owner}. "
@@ -160,11 +138,11 @@ def _push(api: HfApi, folder: Path, record: Record, repo: str, private: bool | N
     repo = _open_repo(api, repo, private)
     head = _open_branch(api, repo, branch)
     present = set(api.list_repo_files(repo, revision=head))
-    contents = _contents(folder, record, keep_card=CARD in present)
+    contents = uploads(folder, record, keep_card=CARD in present)
     if CARD not in present and CARD not in contents:
         contents[CARD] = model_card(folder, record, repo, branch).encode(errors="replace")
     additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
-    deletions = [CommitOperationDelete(name) for name in sorted(present - contents.keys()) if _is_stale(name, record)]
+    deletions = [CommitOperationDelete(name) for name in sorted(present - contents.keys()) if is_stale(name, record)]
     # Otherwise the repo's own .gitignore would drop files from the commit without a word.
     api.preupload_lfs_files(repo, additions, revision=branch, free_memory=False, gitignore_content="# nothing\n")
     step = record.source.get("step")
@@ -202,115 +180,8 @@ def _open_branch(api: HfApi, repo: str, branch: str | None) -> str | None:
     return api.model_info(repo, revision=branch, timeout=_TIMEOUT).sha
 
 
-def _is_stale(name: str, record: Record) -> bool:
-    """Whether loaders could take this file, which the push does not replace, for part of the new model."""
-    shadows = name == "adapter_config.json" or (name == "config.json" and record.kind == "adapter")
-    return shadows or bool(_WEIGHTS.fullmatch(name))
-
-
-def _contents(folder: Path, record: Record, *, keep_card: bool) -> dict[str, Path | bytes]:
-    """What to upload under each name, with a record whose checksums are of those bytes."""
-    files = {name: entry for name, entry in record.files.items() if not (keep_card and name == CARD)}
-    contents: dict[str, Path | bytes] = {name: folder / name for name in files}
-    for name in files:
-        if name.endswith(".json"):
-            contents[name] = data = _without_local_paths((folder / name).read_bytes(), (record.base or {}).get("id"))
-            files[name] = file_entry(len(data), crc32(data))
-    notes = record.notes
-    if record.guessed_lora_alpha is not None:
-        notes = [*notes, {"kind": "correction", "text": "The guessed lora_alpha was corrected before the push."}]
-    return contents | {RECORD: replace(record, files=files, notes=notes, guessed_lora_alpha=None).to_bytes()}
-
-
-def _without_local_paths(data: bytes, base_id: str | None) -> bytes:
-    changed = False
-
-    def clean(fields: dict[str, Any]) -> dict[str, Any]:
-        nonlocal changed
-        for key, value in list(fields.items()):
-            if isinstance(value, str) and _PATH_KEY.search(key) and _is_local(value):
-                changed = True
-                # A folder's bare name could be someone else's repo, and loaders find their own files.
-                if key == "base_model_name_or_path":
-                    fields[key] = base_id
-                else:
-                    del fields[key]
-        return fields
-
-    try:
-        document = json.loads(data, object_hook=clean)
-    except ValueError:
-        return data
-    return (json.dumps(document, indent=2) + "\n").encode() if changed else data
-
-
-def _is_local(path: str) -> bool:
-    return path.startswith(("/", "~", "file://")) or PureWindowsPath(path).is_absolute()
-
-
 def _push_command(folder: Path, repo: str, private: bool | None, branch: str | None) -> str:
     words = ["fsdp-convert", "push", f"./{folder}" if str(folder).startswith("-") else str(folder), repo]
     words += ["--branch", branch] if branch else []
     words += [] if private is None else ["--private" if private else "--public"]
     return shlex.join(words)
-
-
-def _with_retries(attempt: Callable[[], _T]) -> _T:
-    for wait in RETRY_WAITS:
-        try:
-            return attempt()
-        except Exception as error:
-            if _status(error) not in _PASSING_STATUSES and not _is_network_fault(error):
-                raise
-        time.sleep(wait)
-    return attempt()
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    responses = (getattr(link, "response", None) for link in _chain(error))
-    return next((int(response.status_code) for response in responses if response is not None), None)
-
-
-def _is_network_fault(error: BaseException) -> bool:
-    # By name, since versions 1 and 2 of the client take this class from different HTTP libraries.
-    kinds = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
-    return bool(kinds & {"TransportError", "ConnectionError"})
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, ConversionError):
-        return str(error)
-    status = _status(error)
-    said = next((text for link in _chain(error) if (text := getattr(link, "server_message", None))), "")
-    answer = f"HTTP {status}: {_censored(said)}" if said else f"HTTP {status}"
-    if status == 401:
-        return f"the Hub rejected the token ({answer}). It is mistyped, expired or revoked. {_NEW_TOKEN}"
-    if status == 403:
-        return (
-            f"the Hub refused to write ({answer}). Check the token's write access to the repo, and its storage quota."
-        )
-    if status == 429:
-        return f"the Hub's rate limit was reached ({answer}). Wait a few minutes."
-    if status is not None and status >= 500:
-        return f"the Hub had a server error ({answer}). Try again later."
-    if status is not None:
-        return f"the Hub refused the request ({answer})."
-    detail = f"{type(error).__name__}: {_censored(str(error))}"
-    if _is_network_fault(error):
-        return f"the Hub could not be reached ({detail}). Check the network, any proxy, and HF_ENDPOINT."
-    return f"{detail}."
-
-
-def _censored(text: str) -> str:
-    """`text` in one short line, without the token, the signatures of upload URLs, or local folders."""
-    text = re.sub(r"\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )\S+", "<token>", text)
-    if token := get_token():
-        text = text.replace(token, "<token>")
-    text = without_folders(re.sub(r"(://[^\s?]+)\?\S+", r"\1", text))
-    return " ".join(text.split())[:300]

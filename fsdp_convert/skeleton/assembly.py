@@ -16,9 +16,9 @@ class Assembly:
     adapter_config: dict[str, Any] | None = None
     adapter_tensors: dict[str, Lazy] = field(default_factory=dict)
 
-    def build(self) -> tuple[Model, dict[str, Lazy]]:
+    def build(self, dtype: torch.dtype = torch.float32) -> tuple[Model, dict[str, Lazy]]:
         """The model with its parameters on the meta device, and the tensor for each name of its state dict."""
-        model = self.blueprint.build(runnable=True)
+        model = self.blueprint.build(runnable=True, dtype=dtype)
         if self.adapter_config is None:
             return model, self.weights
         from fsdp_convert.skeleton.peft_model import whole_state, wrap

@@ -11,7 +11,7 @@ import yaml
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.damage import read_json
-from fsdp_convert.checkpoint.layouts import WEIGHT_SUFFIXES, pretrained_weights
+from fsdp_convert.checkpoint.layouts import pretrained_weights
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.findings import Notes
 from fsdp_convert.options import SourceOptions, StrPath
@@ -62,6 +62,11 @@ class Base:
     def tensors(self) -> dict[str, Lazy]:
         """Its weights under their names on disk. Only the files' headers are read."""
         layout = None if self.is_own_config or self.is_quantized else next(pretrained_weights(self.folder), None)
+        if layout is None and self.hub and self.hub.offline and not self.is_quantized:
+            self.fault = (
+                f"{self.hub.offline}, and the cache holds no weights of {self.name}, and perhaps not all of its other "
+                f"files. Run `hf download {self.name}` where the Hub can be reached."
+            )
         try:
             return layout.read().tensors if layout else {}
         except CheckpointError as error:
@@ -74,9 +79,7 @@ class Base:
             own = set(self.tensors.values())
             needed = {node for tensor in tensors for node in tensor.nodes() if node in own}
             if 2 * sum(node.nbytes for node in needed) > sum(node.nbytes for node in own):
-                names = self.folder.files()
-                suffix = next(end for end in WEIGHT_SUFFIXES if any(_is_weights(name, end) for name in names))
-                self.hub.download(name for name in names if _is_weights(name, suffix))
+                self.hub.download_weights()
 
     def describe(self) -> dict[str, Any]:
         """What may be published about it, which a local path may not."""
@@ -97,10 +100,6 @@ class Base:
         except yaml.YAMLError:
             return {}
         return card if isinstance(card, dict) else {}
-
-
-def _is_weights(name: str, suffix: str) -> bool:
-    return bool(re.fullmatch(rf"(pytorch_)?model([-.].*)?{re.escape(suffix)}", name))
 
 
 class Bases:

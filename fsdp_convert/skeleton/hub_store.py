@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,22 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 
 from fsdp_convert.checkpoint.layouts import WEIGHT_SUFFIXES
 from fsdp_convert.errors import ModelError
+from fsdp_convert.tensors.remote import RemoteStore
 from fsdp_convert.tensors.store import Listing, Store, scatter
 from fsdp_convert.wording import cause
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_TELLTALES = ("config.json", "tokenizer_config.json")  # a cached model or tokenizer has one of these
+_DOWNLOADS = 8  # at once
 
 
 def _failure(repo: str, revision: str | None, error: Exception) -> ModelError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.OfflineModeIsEnabled):
-        reason = "is not in the local cache, and offline mode is on. Unset HF_HUB_OFFLINE, or pass a local folder"
+        reason = (
+            "is neither a local folder nor in the Hub's cache, and offline mode is on. Check its spelling, or unset "
+            "HF_HUB_OFFLINE"
+        )
     elif isinstance(error, errors.GatedRepoError):
         reason = f"is a gated repo. Accept its terms at https://huggingface.co/{repo}, then {_LOG_IN}"
     elif isinstance(error, errors.RevisionNotFoundError):
@@ -40,9 +47,15 @@ def _failure(repo: str, revision: str | None, error: Exception) -> ModelError:
 
 
 class HubStore(Store):
+    """Where the Hub does not answer, the repo is what the cache holds of it."""
+
+    band_bytes = RemoteStore.band_bytes
+
     def __init__(self, repo: str, revision: str | None, local: Store) -> None:
         super().__init__()
-        self.repo, self.local, self.offline = repo, local, False
+        self.repo, self.revision, self.local = repo, revision, local
+        self.offline: str | None = None  # why only the cache is used
+        self._opened: set[str] = set()  # weight files that were read by ranges
         self.card: dict[str, Any] = {}
         self._fetched: dict[str, str] = {}
         try:
@@ -56,7 +69,9 @@ class HubStore(Store):
                 cached = next((path for path in found if isinstance(path, str)), None)
             if cached is None:
                 raise _failure(repo, revision, error) from error
-            self._snapshot, self.commit, self.offline = str(Path(cached).parent), Path(cached).parent.name, True
+            self._snapshot, self.commit = str(Path(cached).parent), Path(cached).parent.name
+            is_chosen = isinstance(error, errors.OfflineModeIsEnabled)
+            self.offline = "offline mode is on" if is_chosen else f"the Hub did not serve it ({type(error).__name__})"
 
     def label(self, path: str) -> str:
         return posixpath.join(self.repo, path).rstrip("/")
@@ -83,16 +98,32 @@ class HubStore(Store):
     def download(self, paths: Iterable[str]) -> None:
         for path in paths:
             if self.local_path(path) is None:
-                try:
-                    self._fetched[path] = os.fspath(hub.hf_hub_download(self.repo, path, revision=self.commit))
-                except Exception as error:
-                    raise _failure(self.repo, self.commit, error) from error
+                self._fetched[path] = self._download(path)
+
+    def download_weights(self) -> None:
+        """Those whose headers were read, and so none of the other formats and variants that a repo may hold."""
+        pool = ThreadPoolExecutor(_DOWNLOADS)
+        try:
+            list(pool.map(lambda path: self.download([path]), sorted(self._opened)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _download(self, path: str) -> str:
+        try:
+            if path in _TELLTALES:  # only a download by name tells the cache which commit that name means offline
+                named = Path(hub.hf_hub_download(self.repo, path, revision=self.revision))
+                if named.parent.name == self.commit:
+                    return str(named)
+            return os.fspath(hub.hf_hub_download(self.repo, path, revision=self.commit))
+        except Exception as error:
+            raise _failure(self.repo, self.commit, error) from error
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         if not path.endswith(WEIGHT_SUFFIXES):
             self.download([path])
         if local := self.local_path(path):
             return self.local.read_into(str(local), offset, buffers)
+        self._opened.add(path)
         length = sum(map(len, buffers))
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
         try:
@@ -103,9 +134,6 @@ class HubStore(Store):
             raise _failure(self.repo, self.commit, error) from error
         data = response.content if response.status_code == 206 else response.content[offset : offset + length]
         return scatter(data, buffers, self.label(path))
-
-
-_TELLTALES = ("config.json", "tokenizer_config.json")
 
 
 def looks_like_path(text: str) -> bool:

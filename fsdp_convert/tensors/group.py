@@ -16,6 +16,18 @@ class Stopped(ConversionError):
     """Work was abandoned because of a failure elsewhere, which has its own message."""
 
 
+class RankFailed(ConversionError):
+    """A task met an unforeseen error on some rank. The group can still run another."""
+
+
+class FirstRankLost(ConversionError):
+    """Raised on the one rank that must report in the first's place."""
+
+
+class Broken(BaseException):
+    """The group can run nothing more. Like an interrupt, it passes every handler that would carry on."""
+
+
 class Group:
     """A group of one. `Ranks` is the same thing over a process group."""
 
@@ -40,6 +52,13 @@ class Group:
     def run(self, task: Callable[..., Result], *arguments: Any) -> list[Result]:
         """Run `task(group, *arguments)` on every rank, and return each one's result."""
         return [task(self, *arguments)]
+
+    def gather(self, value: Result) -> list[Result]:
+        """Within a task: every rank's value, on every rank."""
+        return [value]
+
+    def leave_will(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Have another rank call `action(*arguments)` if the first is killed."""
 
     def abort(self, error: BaseException) -> None:
         """Tell the other ranks to give up the current task."""
