@@ -1,6 +1,7 @@
 """From checkpoints to published folders: the stages, in order."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -11,16 +12,23 @@ from fsdp_convert.findings import Check, Notes, enforce_strict
 from fsdp_convert.job import Job, describe
 from fsdp_convert.options import ConvertOptions, ResumeOptions, StrPath
 from fsdp_convert.plan.plan import Plan
-from fsdp_convert.provenance import is_up_to_date, make_record
-from fsdp_convert.publish.destination import check_replaceable, check_space, contents, protect_inputs
-from fsdp_convert.publish.record import RECORD
-from fsdp_convert.publish.staging import staged
+from fsdp_convert.provenance import identify, make_record, why_out_of_date
+from fsdp_convert.publish.destination import (
+    check_replaceable,
+    check_space,
+    contents,
+    protect_checkpoint,
+    protect_inputs,
+)
+from fsdp_convert.publish.staging import recover, staged, writing_to
 from fsdp_convert.reports import Report
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.store import Place
+from fsdp_convert.verification.checksums import report_checksums
 
 if TYPE_CHECKING:
+    from fsdp_convert.engine.writer import Written
     from fsdp_convert.skeleton.skeleton import Skeleton
 
 Options = ConvertOptions | ResumeOptions
@@ -87,17 +95,11 @@ class Pipeline:
             raise checkpoint
         output, notes, options = self._output(choice.name), choice.notes, self.options
         named = (("the base", options.base), ("the tokenizer", options.tokenizer))
-        given = [(what, Path(path).expanduser()) for what, path in named if path is not None]
-        protect_inputs(output, [("the checkpoint", checkpoint.place.local), *given])
+        protect_checkpoint(output, checkpoint.place.local)
+        protect_inputs(output, [(what, Path(path).expanduser()) for what, path in named if path is not None])
         report = Report(status="skipped", output=str(output), source=describe(checkpoint), notes=notes)
-        if options.skip_existing and contents(output):
-            if is_up_to_date(output, checkpoint, options):
-                return self._push(report, checkpoint)
-            if not options.overwrite:
-                raise OutputError(
-                    f"{output} exists, but is not this checkpoint converted with these options, so --skip-existing "
-                    "does not keep it. Add --overwrite to replace it, or choose another -o."
-                )
+        if options.skip_existing and self._can_skip(checkpoint, output):
+            return self._push(report, checkpoint)
         planned, checks = self._convert(checkpoint, output, notes)
         plan, skeleton = planned.plan, planned.written
         report = replace(
@@ -117,33 +119,50 @@ class Pipeline:
         )
         return self._push(report, checkpoint)
 
+    def _can_skip(self, checkpoint: Checkpoint, output: Path) -> bool:
+        if not self.options.dry_run:
+            recover(output)
+        if not contents(output):
+            return False
+        reason = why_out_of_date(output, checkpoint, self.options)
+        if reason and not self.options.overwrite:
+            raise OutputError(
+                f"{output} exists, but --skip-existing does not keep it: {reason}. "
+                "Add --overwrite to replace it, or choose another -o."
+            )
+        return reason is None
+
     def _convert(self, checkpoint: Checkpoint, output: Path, notes: Notes) -> tuple[Planned, list[Check]]:
         options = self.options
         if options.dry_run:
             check_replaceable(output, options.overwrite)
             return self._plan(checkpoint, output, notes), []
+        self.group.leave_will(recover, output.absolute())
         with staged(output) as stage:
             check_replaceable(output, options.overwrite)
-            planned = self._plan(checkpoint, output, notes)
-            from fsdp_convert.engine.writer import write
-            from fsdp_convert.verification.checksums import report_checksums
-
-            if planned.written:
-                self.watcher.stage("fetching the base")
-                planned.written.base.fetch(planned.plan.tensors())
-            self.watcher.stage(f"writing {output}")
-            written = write(planned.plan, stage.folder, self.group, options.threads, self.watcher.progress)
+            planned, source = self._plan(checkpoint, output, notes), identify(checkpoint)
+            written = self._write(planned, stage.folder, output)
             self.watcher.stage("verifying")
             checks = [report_checksums(written.chunks, checkpoint.has_checksums)]
             checks += self._verify(checkpoint, planned, Place(self.group.store, os.fspath(stage.folder)), notes)
             if options.strict:
                 enforce_strict(notes, checks)
-            record = make_record(checkpoint, planned.plan, planned.written, written.checksums, options, notes, checks)
-            (stage.folder / RECORD).write_bytes(record.to_bytes())
+            plan, skeleton = planned.plan, planned.written
+            record = make_record(checkpoint, source, plan, skeleton, written.checksums, options, notes, checks)
             self.watcher.stage("syncing to disk")
-            check_replaceable(output, options.overwrite)
-            stage.publish()
+            check_replaceable(output, options.overwrite)  # again, since hours may have passed
+            stage.publish(record)
         return planned, checks
+
+    def _write(self, planned: Planned, folder: Path, output: Path) -> "Written":
+        from fsdp_convert.engine.writer import write
+
+        if planned.written:
+            self.watcher.stage("fetching the base")
+            planned.written.base.fetch(planned.plan.tensors())
+        self.watcher.stage(f"writing {output}")
+        with writing_to(output):
+            return write(planned.plan, folder, self.group, self.options.threads, self.watcher.progress)
 
     def _plan(self, checkpoint: Checkpoint, output: Path, notes: Notes) -> Planned:
         options = self.options
@@ -157,17 +176,17 @@ class Pipeline:
             protect_inputs(output, [("the base", skeleton.base.folder.local)])
             planned = self._plan_model(checkpoint, skeleton, notes)
         if options.strict:
-            enforce_strict(notes, [])
+            enforce_strict(notes, [report_checksums(Counter(), checkpoint.has_checksums)])
         check_space(output, planned.plan.size)
         return planned
 
     def _plan_model(self, checkpoint: Checkpoint, skeleton: "Skeleton", notes: Notes) -> Planned:
-        from fsdp_convert.engine.live import choose_device
+        from fsdp_convert.engine.devices import check_device
         from fsdp_convert.plan.model import plan_adapter, plan_model
         from fsdp_convert.verification.tensors import warn_of_dead_adapter
 
         options, adapter = self.options, skeleton.adapter
-        choose_device(options.device, self.group)
+        check_device(options.device, self.group)
         if adapter:
             warn_of_dead_adapter(adapter.tensors, notes)
         elif options.lora_alpha or options.adapter_config or options.adapter_name:
@@ -189,16 +208,19 @@ class Pipeline:
 
     def _verify(self, checkpoint: Checkpoint, planned: Planned, folder: Place, notes: Notes) -> list[Check]:
         options = self.options
-        if isinstance(options, ResumeOptions) or (options.raw and options.verify in (None, "tensors")):
+        if isinstance(options, ResumeOptions):
+            from fsdp_convert.verification.resume import check_resume
+
+            assert planned.written is not None
+            return [check_resume(folder, planned.written)]
+        if options.raw and options.verify in (None, "tensors"):
             return []
         from fsdp_convert.plan.raw import raw_tensors
         from fsdp_convert.verification.levels import Verification, verify_raw
 
         if planned.trained is None or planned.written is None:
-            no_model = [Check("forward", "not run", "--raw builds no model")]
-            return (
-                verify_raw(folder, raw_tensors(checkpoint)[0], checkpoint)[0] if options.verify == "full" else no_model
-            )
+            compared = verify_raw(folder, raw_tensors(checkpoint)[0], checkpoint)[0] if options.verify == "full" else []
+            return compared or [Check("forward", "not run", "--raw builds no model")]
         level = options.verify or ("tensors" if planned.written.adapter and not options.prompt else "forward")
         verification = Verification(checkpoint, planned.trained, planned.written, self.group, options.device, notes)
         return verification.run(folder, level, options.prompt)

@@ -24,7 +24,7 @@ class Record:
     """The file's fields. It holds no absolute path, since it is pushed with the model."""
 
     kind: str  # model, adapter, raw or resume
-    source: dict[str, Any]  # name, writer, format, world_size, step, fingerprint
+    source: dict[str, Any]  # name, writer, format, world_size, step, fingerprint, configs
     base: dict[str, Any] | None  # name; id and revision on the Hub, else None; license, license_name, license_link
     model_class: str | None
     dtype: str | None
@@ -47,8 +47,8 @@ def library_versions() -> dict[str, str]:
 def without_folders(text: str, known: Iterable[str] = ()) -> str:
     """`text` with each absolute path cut to its last part. `known` paths may hold spaces."""
     for path in sorted(known, key=len, reverse=True):
-        if Path(path).is_absolute():
-            text = text.replace(path, Path(path).name)
+        if Path(path).is_absolute() and (name := Path(path).name):
+            text = name.join(re.split(rf"(?<![\w.-]){re.escape(path)}", text))
     return _ABSOLUTE_PATH.sub("", text)
 
 
@@ -64,13 +64,22 @@ def read_record(folder: Path) -> Record | None:
         document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise VerificationError(f"{path} was written by a newer fsdp-convert. Upgrade to read it.")
-        record = Record(**{item.name: document[item.name] for item in fields(Record)})
-        for name, entry in record.files.items():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise ValueError(f"{name} lies outside the folder")
-            file_entry(int(entry["size"]), int(entry["crc32"], 16))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return _validated(Record(**{item.name: document[item.name] for item in fields(Record)}))
+    except OSError as error:
+        raise VerificationError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise VerificationError(f"{path} is damaged ({cause(error)}). Copy it again, or convert again.") from error
+
+
+def _validated(record: Record) -> Record:
+    if not all(isinstance(part, dict) for part in (record.source, record.options, record.base or {})):
+        raise TypeError("source, options and base must be objects")
+    if not record.files:
+        raise ValueError("it lists no files")
+    for name, entry in record.files.items():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"{name} lies outside the folder")
+        record.files[name] = file_entry(int(entry["size"]), int(entry["crc32"], 16))
     return record
 
 
@@ -86,26 +95,42 @@ def alpha_is_guessed(folder: Path, record: Record) -> bool:
         return True
 
 
+def file_faults(folder: Path, record: Record, *, checksums: bool) -> list[str]:
+    """How the folder differs from its record: in which files it has, their sizes, and perhaps their checksums."""
+    found = (_fault(folder, name, entry, checksums) for name, entry in _binding(folder, record).items())
+    return [fault for fault in found if fault]
+
+
 def check_files(folder: Path, record: Record) -> int:
     """Compare the folder with its recorded checksums, and return how many files were compared."""
-    expected = dict(record.files)
-    if record.guessed_lora_alpha is not None and not alpha_is_guessed(folder, record):
-        expected.pop("adapter_config.json", None)  # the user corrected it, as the warning asked
-    faults = [fault for name, entry in expected.items() if (fault := _fault(folder / name, name, entry))]
-    if faults:
+    if faults := file_faults(folder, record, checksums=True):
         raise VerificationError(
             f"{folder} is not what was written: {some(faults, 8)}. Copy those files again, or convert again."
         )
-    return len(expected)
+    return len(_binding(folder, record))
 
 
-def _fault(path: Path, name: str, entry: dict[str, Any]) -> str | None:
-    if not path.is_file():
-        return f"{name} is missing"
-    if (size := path.stat().st_size) != entry["size"]:
-        return f"{name} has {size:,} bytes, not {entry['size']:,}"
+def _binding(folder: Path, record: Record) -> dict[str, dict[str, Any]]:
+    """The recorded files, less an adapter config whose guessed alpha the user corrected, as the warning asked."""
+    is_corrected = record.guessed_lora_alpha is not None and not alpha_is_guessed(folder, record)
+    return {name: entry for name, entry in record.files.items() if not (is_corrected and name == "adapter_config.json")}
+
+
+def _fault(folder: Path, name: str, entry: dict[str, Any], checksums: bool) -> str | None:
+    path = folder / name
+    try:
+        if not path.is_file():
+            return f"{name} is missing"
+        if (size := path.stat().st_size) != entry["size"]:
+            return f"{name} has {size:,} bytes, not {entry['size']:,}"
+        return f"{name} fails its checksum" if checksums and _checksum(path) != int(entry["crc32"], 16) else None
+    except OSError as error:
+        return f"{name} cannot be read ({error.strerror})"
+
+
+def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb", buffering=0) as file:
         while block := file.read(1 << 20):
             checksum = crc32(block, checksum)
-    return None if checksum == int(entry["crc32"], 16) else f"{name} fails its checksum"
+    return checksum

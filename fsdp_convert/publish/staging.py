@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import signal
@@ -12,10 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fsdp_convert.errors import OutputError
+from fsdp_convert.errors import ConversionError, OutputError
+from fsdp_convert.publish.record import RECORD, Record, file_faults
+from fsdp_convert.wording import some
 
 WORK_SUFFIX = ".fsdp-convert"
-_KEYSTONES = ("conversion.json", "adapter_config.json", "config.json")  # no loader takes a folder without its config
+_KEYSTONES = (RECORD, "adapter_config.json", "config.json")  # no loader takes a folder without its config
+_NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -51,6 +55,12 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(caught[0])
 
 
+def _beside(destination: Path) -> Path:
+    name = os.fsencode(destination.name)
+    stem = destination.name if len(name) <= _NAME_BYTES else hashlib.sha256(name).hexdigest()
+    return destination.with_name(f".{stem}{WORK_SUFFIX}")
+
+
 class Stage:
     """A work folder that one run at a time holds. What a killed run left in it is undone or cleared by the next."""
 
@@ -58,17 +68,12 @@ class Stage:
         self.output, self.destination = output, Path(os.path.realpath(output))
         # A mount point cannot be renamed, and the working directory should not be: those are filled from inside.
         self.in_place = self.destination.is_dir() and (
-            _is_mount(self.destination)
+            is_mount(self.destination)
             or self.destination == Path.cwd()
             or not os.access(self.destination.parent, os.W_OK)
             or (self.destination / WORK_SUFFIX).is_dir()
         )
-        beside = (
-            self.destination.with_name(f".{self.destination.name[:100]}{WORK_SUFFIX}")
-            if self.destination.name
-            else self.destination
-        )
-        self.work = self.destination / WORK_SUFFIX if self.in_place else beside
+        self.work = self.destination / WORK_SUFFIX if self.in_place else _beside(self.destination)
         self.folder, self.old = self.work / uuid.uuid4().hex, self.work / "old"
         self.made = [folder for folder in self.work.parents if not folder.exists()]
         self.lock: int | None = None
@@ -89,7 +94,7 @@ class Stage:
             except BlockingIOError:
                 raise OutputError(f"Another run is writing {self.output}. Wait for it, or choose another -o.") from None
             except OSError:
-                pass  # no locks on this file system: each run's folder is its own, so two runs still never mix
+                pass  # no locks on this file system: a later run clears the earlier one's folder, which then fails
             if os.path.samestat(os.fstat(number), (self.work / "lock").stat()):
                 self.lock = number
         finally:
@@ -101,13 +106,25 @@ class Stage:
             self._move_in(incoming)
         elif not self.in_place and self.old.is_dir() and not self.destination.exists():
             self.old.rename(self.destination)
-        for path in self.work.iterdir():
-            if path.name != "lock":
-                shutil.rmtree(path)
+        if self.old.is_dir():  # half deleted, it must not be taken for an output to restore
+            self.old.rename(self.work / uuid.uuid4().hex)
+        for path in list(self.work.iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)  # NFS keeps a deleted file for as long as it is open
 
-    def publish(self) -> None:
-        for path in [*self.folder.rglob("*"), self.folder]:
-            _sync(path)
+    def publish(self, record: Record) -> None:
+        if faults := file_faults(self.folder, record, checksums=False):
+            raise OutputError(
+                f"The unpublished {self.output} was changed from outside: {some(faults)}. "
+                "Check that no other run writes there, and convert again."
+            )
+        with writing_to(self.output):
+            (self.folder / RECORD).write_bytes(record.to_bytes())
+            for path in [*self.folder.rglob("*"), self.folder]:
+                _sync(path)
+            self._put_in_place()
+
+    def _put_in_place(self) -> None:
         with _uninterrupted():
             if self.in_place:
                 self._move_in(self.folder.rename(self.work / "incoming"))
@@ -116,11 +133,10 @@ class Stage:
             elif not _exchange(self.folder, self.destination):
                 self.destination.rename(self.old)
                 self.folder.rename(self.destination)
-            self.made = [folder.parent for folder in self.made]
-            for folder in {self.destination, self.destination.parent, *self.made}:
+            made, self.made = self.made, []
+            for folder in {self.destination, self.destination.parent, *(folder.parent for folder in made)}:
                 with suppress(PermissionError):
                     _sync(folder)
-            self.made = []
 
     def _move_in(self, incoming: Path) -> None:
         """The old config leaves first and the new one arrives last. Run again, this finishes what it began."""
@@ -134,6 +150,11 @@ class Stage:
             path.rename(self.destination / path.name)
         incoming.rmdir()
 
+    def as_output(self, text: str) -> str:
+        for spelling in (str(self.folder), os.path.relpath(self.folder)):
+            text = text.replace(spelling, f"the unpublished {self.output}")
+        return text
+
     def close(self) -> None:
         with _uninterrupted(), suppress(OSError):
             if self.lock is not None:
@@ -146,7 +167,7 @@ class Stage:
                 folder.rmdir()
 
 
-def _is_mount(folder: Path) -> bool:
+def is_mount(folder: Path) -> bool:
     """A bind mount within one file system shows only in the kernel's table."""
     with suppress(OSError):
         escaped = bytes(folder).replace(b"\\", b"\\134").replace(b" ", b"\\040")
@@ -156,16 +177,35 @@ def _is_mount(folder: Path) -> bool:
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Stage]:
-    """Nothing appears at `output` unless `publish` is called, and nothing else is left in any case."""
-    stage = Stage(output)
+def writing_to(output: Path) -> Iterator[None]:
     try:
-        stage.open()
-        yield stage
+        yield
     except OSError as error:
         raise OutputError(
             f"{output} cannot be written: {error.strerror or error}. Check its disk's space and "
             "permissions, or choose another -o."
         ) from error
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Stage]:
+    """Nothing appears at `output` unless `publish` is called, and nothing else is left in any case."""
+    with writing_to(output):
+        stage = Stage(output)
+    try:
+        with writing_to(output):
+            stage.open()
+        yield stage
+    except ConversionError as error:  # the work folder is about to go, and the user knows it by the output's name
+        error.args = (stage.as_output(str(error)),)
+        raise
     finally:
         stage.close()
+
+
+def recover(output: Path) -> None:
+    """Finish or undo what a killed run left at `output`, unless another run is at work there."""
+    with suppress(OutputError, OSError):
+        if Stage(output).work.is_dir():
+            with staged(output):
+                pass

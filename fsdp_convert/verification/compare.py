@@ -1,19 +1,16 @@
 """Comparing written tensors with the checkpoint's, and both with the base's, a band at a time."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.findings import Check, Notes
-from fsdp_convert.tensors.computed import LowRank
-from fsdp_convert.tensors.dtypes import FLOATS, dtype_name, is_lossy, raw_bytes
+from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.computed import LowRank, Rescaled
+from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Held, Lazy
-from fsdp_convert.tensors.stored import Stored
-from fsdp_convert.verification.forward import attempt
-from fsdp_convert.verification.streaming import require_memory
 from fsdp_convert.wording import counted, some
 
 
@@ -21,6 +18,7 @@ from fsdp_convert.wording import counted, some
 class Comparison:
     faults: dict[str, list[str]] = field(default_factory=dict)  # what is wrong -> with which tensors
     count: int = 0
+    is_merge: bool = False
     rounded_to: torch.dtype | None = None
     base: float = 0.0  # sums of squares, over the tensors that the base has too
     update: float = 0.0
@@ -30,8 +28,9 @@ class Comparison:
     def require_equal(self, output: str, checkpoint: str) -> Check:
         if self.faults:
             listed = "".join(f"\n- {kind} ({len(names)}): {some(names, 8)}" for kind, names in self.faults.items())
+            hint = " A merge with another lora_alpha, or into another base, looks like this." * self.is_merge
             raise VerificationError(
-                f"{output} does not hold the training in {checkpoint}. Keep the checkpoint, and "
+                f"{output} does not hold the training in {checkpoint}.{hint} Keep the checkpoint, and "
                 f"convert it again.{listed}"
             )
         rounding = f", once rounded to {dtype_name(self.rounded_to)}" if self.rounded_to else ""
@@ -66,68 +65,85 @@ def _squares(values: torch.Tensor) -> float:
     return float(values.nan_to_num(0.0, 0.0, 0.0).square().sum())
 
 
-def compare(written: dict[str, Lazy], expected: dict[str, Lazy], base: dict[str, Lazy]) -> Comparison:
-    result, seen = Comparison(), set()
+def compare(
+    written: dict[str, Lazy],
+    expected: dict[str, Lazy],
+    base: dict[str, Lazy] | None = None,
+    unmerged: dict[str, Lazy] | None = None,
+) -> Comparison:
+    """`unmerged` holds the weights beneath the adapter, where `expected` is a merge."""
+    result, seen = Comparison(is_merge=unmerged is not None), set()
     for name, source in expected.items():
-        if (tensor := written.get(name)) is None or tensor.shape != source.shape:
-            result.faults.setdefault("missing" if tensor is None else "of another shape", []).append(name)
-        elif (tensor, source) not in seen:
+        fault: str | None
+        if (tensor := written.get(name)) is None:
+            fault = "missing"
+        elif tensor.shape != source.shape:
+            fault = "of another shape"
+        elif source.dtype in FLOATS and tensor.dtype not in FLOATS:
+            fault = "of another type"
+        elif (tensor, source) in seen:
+            continue
+        else:
+            start, frozen = (_like(source, tensors, name) for tensors in (base, unmerged))
+            merge = _Merge(source, frozen) if unmerged is not None and _is_computed(source) else None
+            fault = _compare_one(tensor, source, start, merge, result)
             seen.add((tensor, source))
-            start = base[name] if name in base and base[name].shape == source.shape else None
-            if fault := _compare_one(tensor, source, start if source.dtype in FLOATS else None, result):
-                result.faults.setdefault(fault, []).append(name)
-            source.release_all()
+        if fault:
+            result.faults.setdefault(fault, []).append(name)
     result.count = len(seen)
     return result
 
 
-def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, result: Comparison) -> str | None:
-    # Merges agree only to the last bit or two, which depend on the order of the sums and on who rounded when.
-    is_merged = any(isinstance(node, LowRank | Held) for node in source.nodes()) and tensor.dtype in FLOATS
-    if tensor.dtype in FLOATS and is_lossy(torch.float32 if is_merged else source.dtype, tensor.dtype):
-        result.rounded_to = tensor.dtype
+def _like(source: Lazy, tensors: dict[str, Lazy] | None, name: str) -> Lazy | None:
+    other = (tensors or {}).get(name)
+    return other if other and other.shape == source.shape and source.dtype in FLOATS else None
+
+
+def _is_computed(source: Lazy) -> bool:
+    return source.dtype in FLOATS and any(isinstance(node, LowRank | Held) for node in source.nodes())
+
+
+class _Merge:
+    """Right merges differ in their last bit, by the order of the sums and by who rounded what first."""
+
+    def __init__(self, merged: Lazy, frozen: Lazy | None) -> None:
+        is_sum = not any(isinstance(node, Rescaled | Held) for node in merged.nodes())
+        self.frozen = frozen if is_sum else None
+
+    def allows(self, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:
+        """Whether `found` is the rounding of a value that `exact` could become, were the merge made in its dtype."""
+        epsilon, slack = torch.finfo(found.dtype).eps, 1e-5 * exact.abs().max()
+        if self.frozen is None:
+            slack = slack + 2 * epsilon * exact.abs()
+        else:
+            before = self.frozen.read(box, exact.dtype)
+            slack = slack + (before - before.to(found.dtype)).abs() + 2 * epsilon * (exact - before).abs().max()
+        return bool(((found >= (exact - slack).to(found.dtype)) & (found <= (exact + slack).to(found.dtype))).all())
+
+
+def _compare_one(
+    tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Comparison
+) -> str | None:
     wide = torch.float32 if source.dtype in FLOATS[:3] else source.dtype
-    is_same, moved = True, 0.0
+    is_same, is_finite, moved = True, True, 0.0
     for box in source.bands():
         exact, found = source.read(box, wide), tensor.read(box)
-        wanted = exact.to(found.dtype)
-        before = start.read(box, wide) if start else None
-        if is_merged:
-            slack = torch.finfo(found.dtype).eps * (exact.abs() + (0 if before is None else (exact - before).abs()))
-            is_same &= bool(((found.to(wide) - exact).abs() <= slack + 1e-5 * exact.abs().max()).all())
-        else:
-            is_same &= torch.equal(found, wanted)
-        if before is not None:
-            moved += _squares(found.to(wide) - before.to(found.dtype).to(wide))
+        widened = found.to(wide)
+        if not torch.equal(widened, exact):
+            is_same &= merge.allows(found, exact, box) if merge else torch.equal(found, exact.to(found.dtype))
+            if found.dtype in FLOATS and found.itemsize < wide.itemsize:
+                is_finite &= not (found.isinf() & exact.isfinite()).any()
+                result.rounded_to = found.dtype
+            is_finite &= not found.isnan().any()
+        if start:
+            before = start.read(box, wide)
+            moved += _squares(widened - before.to(found.dtype).to(wide))
             result.base += _squares(before)
             result.update += _squares(exact - before)
-            result.error += _squares(found.to(wide) - exact)
+            result.error += _squares(widened - exact)
+    for read in filter(None, (source, tensor, start)):
+        read.release_all()
     result.moved += moved
+    if not is_finite:
+        return "NaN or overflowed"
     return None if is_same else "equal to the base, so untrained" if start and not moved else "different"
-
-
-def check_second_reading(tensors: Iterable[Lazy]) -> Check:
-    """Our reader against the format's own library, which shares none of its code."""
-    leaves = [
-        node
-        for node in {node: None for tensor in tensors for node in tensor.nodes()}
-        if isinstance(node, Stored) and node.numel
-    ]
-    for leaf in leaves:
-
-        def read_again(leaf: Stored = leaf) -> torch.Tensor | None:
-            require_memory(2 * leaf.nbytes, leaf.name)
-            return leaf.chunks.second_reading(leaf)
-
-        if not isinstance(other := attempt(read_again), torch.Tensor):
-            return Check(
-                "second reading", "not run", other or "torch has no reader that takes this layout safely and correctly"
-            )
-        for box in leaf.bands():
-            if raw_bytes(leaf.read(box)).tobytes() != raw_bytes(other[box.slices].contiguous()).tobytes():
-                raise VerificationError(
-                    f"torch's own reader gives other values for {leaf.name} than fsdp-convert does. "
-                    "Keep the checkpoint, and report this as a bug."
-                )
-        leaf.release()
-    return Check("second reading", "passed", f"torch's own reader agrees on {counted(len(leaves), 'tensor')}")

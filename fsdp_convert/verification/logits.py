@@ -2,25 +2,40 @@
 
 import torch
 
-from fsdp_convert.engine.live import choose_device, load_live
+from fsdp_convert.engine.devices import choose_device
+from fsdp_convert.engine.live import load_live
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.findings import Check
 from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.tensors.group import Group
+from fsdp_convert.tensors.group import Group, RankFailed
+from fsdp_convert.verification.configs import config_changes
 from fsdp_convert.verification.forward import attempt
 from fsdp_convert.verification.probe import Probe
 from fsdp_convert.verification.streaming import require_memory, streamed_model
+from fsdp_convert.wording import some
 
 
-def _has_room(group: Group, size: int, choice: str) -> str | None:
-    device, share = choose_device(choice, group), size // group.size
-    if device.type == "cuda":
-        return None if share < 0.8 * torch.cuda.mem_get_info(device)[0] else "it does not fit in the GPUs"
-    return attempt(lambda: require_memory(share * group.local_size, "the sharded model"))
+def _has_room(group: Group, size: int, choice: str) -> bool:
+    share = size // group.size
+    if choice != "cpu" and choose_device("auto", group, share).type == "cuda":
+        return True
+    return choice != "cuda" and not attempt(lambda: require_memory(share * group.local_size, "the sharded model"))
 
 
 def _sharded_logits(group: Group, assembly: Assembly, probe: Probe, choice: str) -> torch.Tensor:
-    return probe.run(load_live(group, assembly, choice, dtype=torch.float32), choose_device(choice, group))
+    model = load_live(group, assembly, choice, dtype=torch.float32)
+    return probe.run(model, next(model.parameters()).device)
+
+
+def _on_all_ranks(group: Group, assembly: Assembly, probe: Probe, choice: str) -> torch.Tensor | None:
+    """The logits of the model sharded over the group, if it fits there and FSDP can run it."""
+    size = 4 * sum(tensor.numel for tensor in set(assembly.tensors()))
+    if group.size == 1 or not all(group.run(_has_room, size, choice)):
+        return None
+    try:
+        return group.run(_sharded_logits, assembly, probe, choice)[0]
+    except RankFailed:
+        return None
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> tuple[float, bool]:
@@ -33,15 +48,9 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> tuple[float, bool]:
 
 
 def check_logits(
-    written: Assembly,
-    trained: Assembly,
-    merged: Assembly | None,
-    is_rounded: bool,
-    probe: Probe,
-    choice: str,
-    group: Group,
+    written: Assembly, unrounded: Assembly | None, trained: Assembly, probe: Probe, choice: str, group: Group
 ) -> Check:
-    """`merged` is the merge before rounding, which PEFT's unmerged forward pass of `trained` must match."""
+    """`unrounded` is a rounded output's config with the exact weights: rounding would hide a wrong config."""
     device = choose_device(choice, group)
 
     def streamed(assembly: Assembly) -> torch.Tensor | str:
@@ -50,21 +59,18 @@ def check_logits(
     expected = streamed(trained)
     if isinstance(expected, str):
         return Check("logits", "not run", f"the model cannot run here ({expected})")
-    size = 4 * sum(tensor.numel for tensor in set(written.tensors()))
-    is_sharded = group.size > 1 and not any(group.run(_has_room, size, choice))
-    found = group.run(_sharded_logits, written, probe, choice)[0] if is_sharded else streamed(written)
-    for result, must_match in (
-        (found, not is_rounded),
-        (streamed(merged) if merged and is_rounded else expected, True),
-    ):
-        if isinstance(result, str):
-            return Check("logits", "not run", f"the output cannot run here ({result})")
-        distance, is_close = _distance(expected, result)
-        if must_match and not is_close:
-            raise VerificationError(
-                f"The output's logits differ from the checkpoint's by up to {distance:.2g}, though its tensors match, "
-                "so its config differs from the one that was trained with. Keep the checkpoint, and convert it again."
-            )
-    assert isinstance(found, torch.Tensor)
-    how = (", by rounding" if is_rounded else "") + (f", sharded over {group.size} ranks" if is_sharded else "")
+    sharded = _on_all_ranks(group, written, probe, choice)
+    found = streamed(written) if sharded is None else sharded
+    exact = streamed(unrounded) if unrounded else found
+    if isinstance(found, str) or isinstance(exact, str):
+        return Check("logits", "not run", f"the output cannot run here ({found if isinstance(found, str) else exact})")
+    distance, is_close = _distance(expected, exact)
+    if not is_close:
+        changes = config_changes(written, trained)
+        raise VerificationError(
+            f"The output's logits differ from the checkpoint's by up to {distance:.2g}, though its tensors match, "
+            f"so its config is not the one that was trained with{f' ({some(changes)})' * bool(changes)}. "
+            "Keep the checkpoint, and convert it again."
+        )
+    how = (", by rounding" if unrounded else "") + ("" if sharded is None else f", sharded over {group.size} ranks")
     return Check("logits", "passed", f"logits within {_distance(expected, found)[0]:.1g} of the checkpoint's{how}")

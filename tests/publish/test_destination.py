@@ -1,0 +1,141 @@
+"""Where an output may go, and what `--overwrite` never replaces."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+import fsdp_convert
+from fsdp_convert.errors import OutputError
+from tests.publish.faults import snapshot
+from tests.training.assertions import assert_same_model
+
+MODEL = ("config.json", "model.safetensors")
+
+
+@pytest.fixture
+def trained(case, tmp_path):
+    return case("llama-full").copy(tmp_path)
+
+
+def convert(trained, output, **options):
+    defaults = {"base": trained.base, "overwrite": True, "verify": "tensors"}
+    return fsdp_convert.convert(trained.checkpoint, output=output, **defaults | options)
+
+
+def folder_with(folder: Path, names) -> Path:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}")
+    return folder
+
+
+def assert_refused(trained, output, phrase, **options):
+    before = snapshot(trained.folder.parent)
+    with pytest.raises(OutputError, match=phrase):
+        convert(trained, output, **options)
+    assert snapshot(trained.folder.parent) == before
+    assert not list(trained.folder.parent.rglob("*.fsdp-convert"))
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+@pytest.mark.parametrize(
+    ("output", "phrase"),
+    [
+        ("checkpoint-2", "is the checkpoint"),
+        (".", "contains the checkpoint"),
+        ("checkpoint-2/pytorch_model_fsdp_0", "inside the checkpoint"),
+        ("checkpoint-2/hf", "inside the checkpoint"),
+        ("base", "is the base"),
+    ],
+)
+def test_the_inputs_are_never_replaced(trained, tmp_path, output, phrase, through_link):
+    (tmp_path / "link").symlink_to(trained.folder / output)
+    assert_refused(trained, tmp_path / "link" if through_link else trained.folder / output, phrase)
+
+
+def test_a_model_that_holds_the_base_or_its_files_is_kept(trained, tmp_path):
+    output = folder_with(tmp_path / "out", MODEL)
+    assert_refused(trained, output, "contains the base", base=shutil.copytree(trained.base, output / "inner"))
+    shutil.rmtree(output / "inner")
+    (trained.base / "model.safetensors").replace(output / "model.safetensors")
+    (trained.base / "model.safetensors").symlink_to(output / "model.safetensors")
+    assert_refused(trained, output, "contains the base")
+
+
+def test_a_base_that_the_checkpoint_names_is_kept(trained):
+    (trained.checkpoint / "base_model.txt").write_text(str(trained.base))
+    assert_refused(trained, trained.base, "is the base", base=None)
+
+
+@pytest.mark.parametrize(
+    ("names", "phrase"),
+    [
+        (["thesis.tex"], "is not a model folder"),
+        (["config.json", "train.py"], "is not a model folder"),
+        (["conversion.json", "rates.csv"], "is not a model folder"),
+        ([*MODEL, ".git/HEAD"], "holds .git"),
+        ([*MODEL, "optimizer.pt"], "holds optimizer.pt"),
+        ([*MODEL, "pytorch_model_fsdp.bin"], "holds pytorch_model_fsdp.bin"),
+        ([*MODEL, "checkpoint-9/trainer_state.json"], "holds checkpoint-9"),
+        ([*MODEL, "runs/step-9/__0_0.distcp"], "holds runs/step-9/__0_0.distcp"),
+        ([*MODEL, "best/config.json", "best/model.safetensors"], "holds best"),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_more_than_a_model_is_never_replaced(trained, tmp_path, names, phrase):
+    assert_refused(trained, folder_with(tmp_path / "out", names), phrase)
+
+
+def test_training_state_that_joined_our_output_is_kept(trained, tmp_path):
+    convert(trained, tmp_path / "out")
+    assert_refused(trained, folder_with(tmp_path / "out", ["optimizer.pt"]), "holds optimizer.pt")
+
+
+def test_our_own_resumable_output_can_be_replaced(trained, tmp_path):
+    fsdp_convert.prepare_resume(trained.checkpoint, base=trained.base, output=tmp_path / "out", target="fsdp")
+    convert(trained, tmp_path / "out")
+    assert_same_model(trained, tmp_path / "out")
+
+
+def test_a_model_is_replaced_whole_and_only_on_request(trained, tmp_path):
+    stale = ["config.json", "model-00001-of-00002.safetensors", "original/params.json"]
+    output = folder_with(tmp_path / "out", stale)
+    assert_refused(trained, output, "--overwrite.*--skip-existing", overwrite=False)
+    report = convert(trained, output)
+    assert snapshot(output).keys() == {*report.files, "conversion.json"}
+    assert_same_model(trained, output)
+
+
+@pytest.mark.parametrize("output", ["file", "file/out"])
+def test_a_file_is_no_destination(trained, tmp_path, output):
+    assert_refused(trained, folder_with(tmp_path, ["file"]) / output, "another -o")
+
+
+def test_free_space_is_checked_before_writing(trained, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    assert_refused(trained, tmp_path / "new/out", r"needs [\d.]+ kB, and its disk has 1.0 kB free")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(total=0, free=0))  # as some network mounts say
+    assert convert(trained, tmp_path / "new/out").status == "written"
+
+
+def test_the_working_directory_can_be_the_output(trained, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    for overwrite in (False, True):
+        convert(trained, ".", overwrite=overwrite)
+    assert_same_model(trained, Path())
+
+
+@pytest.mark.parametrize("mask", [0o002, 0o077], ids=oct)
+def test_permissions_follow_the_umask(trained, tmp_path, mask):
+    previous = os.umask(mask)
+    try:
+        convert(trained, tmp_path / "out")
+    finally:
+        os.umask(previous)
+    for path in (tmp_path / "out", *(tmp_path / "out").iterdir()):
+        assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~mask, path

@@ -1,0 +1,233 @@
+"""`verify OUT --against CKPT`, for our folders and other tools'."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from accelerate.utils import merge_fsdp_weights
+from safetensors.torch import load_file
+
+import fsdp_convert
+from fsdp_convert.errors import ModelError, VerificationError
+from tests.verification.outputs import (
+    DOWN,
+    QUERY,
+    checkpoint_of,
+    convert,
+    edit_json,
+    edit_weights,
+    noted,
+    passed,
+    saved_by_transformers,
+    saved_in,
+    verify,
+)
+
+OPTIMIZER = "the optimizer's state, which resuming needs"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "losses"),
+    [
+        ("llama-full", {}, [OPTIMIZER]),
+        ("llama-mixed-precision", {}, [OPTIMIZER, "the weights' float32 precision"]),
+        ("llama-full", {"raw": True}, [OPTIMIZER]),
+        ("neox-lora-train", {}, [OPTIMIZER]),
+        ("neox-lora-train", {"merge": True}, [OPTIMIZER, "the unmerged adapter"]),
+        ("neox-lora-train-save-state", {}, [OPTIMIZER, "a frozen weight that differs from the base's"]),
+        ("value-head", {}, []),
+    ],
+    ids=str,
+)
+def test_it_says_what_deleting_the_checkpoint_would_lose(case, tmp_path, name, options, losses):
+    convert(case(name), tmp_path / "out", verify="tensors", **options)
+    report = verify(case(name), tmp_path / "out")
+    assert {"files", "values", "second reading"} <= passed(report).keys()
+    assert report.only_in_checkpoint == losses
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama-full", {}), ("neox-lora-train", {}), ("neox-lora-train-save-state", {"merge": True})],
+    ids=str,
+)
+def test_our_own_output_needs_no_options(case, tmp_path, name, options):
+    convert(case(name), tmp_path / "out", verify="tensors", **options)
+    report = fsdp_convert.verify(tmp_path / "out", against=case(name).checkpoint)
+    assert {"values", "logits"} <= passed(report).keys()
+    assert "update" not in passed(report) and "equals the base" not in noted(report)
+    assert "config.json is right" in noted(report, "assumption")
+
+
+def test_the_recorded_step_is_found_in_a_run_folder(case, tmp_path):
+    convert(case("run-folder"), tmp_path / "out", step=8, verify="tensors")
+    assert verify(case("run-folder"), tmp_path / "out").source.step == 8
+    with pytest.raises(VerificationError, match="does not hold the training in .*checkpoint-12"):
+        verify(case("run-folder"), tmp_path / "out", step=12)
+
+
+def test_the_command_prints_the_losses_or_the_faults(case, cli, tmp_path):
+    trained = case("llama-full")
+    words = ("--against", trained.checkpoint, "--base", trained.base)
+    assert f"would lose {OPTIMIZER}" in cli("verify", trained.truth / "model", *words).succeeded().stdout
+    cli("verify", trained.base, *words).refused("equal to the base, so untrained (21)", "Keep the checkpoint")
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+class TestOtherTools:
+    def options(self, has_base):
+        return {} if has_base else {"base": None}
+
+    @pytest.mark.parametrize(("name", "part"), [("llama-full", "model"), ("neox-lora-train", "adapter")])
+    def test_save_pretrained(self, case, tmp_path, name, part, has_base):
+        folder = saved_by_transformers(case(name), tmp_path, part)
+        if part == "adapter":
+            edit_json(folder / "adapter_config.json", base_model_name_or_path=str(case(name).base))
+        report = verify(case(name), folder, **self.options(has_base))
+        assert {"values", "logits"} <= passed(report).keys() and not noted(report)
+
+    @pytest.mark.parametrize("name", ["llama-full", "neox-lora-train"])
+    def test_accelerate_merge_weights(self, case, tmp_path, name, has_base):
+        merge_fsdp_weights(str(case(name).shards), str(tmp_path))
+        assert "values" in passed(verify(case(name), tmp_path, **self.options(has_base)))
+        edit_weights(tmp_path, lambda tensors: tensors.popitem())
+        with pytest.raises(VerificationError, match=r"missing \(1\)"):
+            verify(case(name), tmp_path, **self.options(has_base))
+
+
+def _merged_by_peft(trained, parent, dtype, **changes):
+    adapter = saved_by_transformers(trained, parent, "adapter")
+    edit_json(adapter / "adapter_config.json", **changes)
+    model = peft.PeftModel.from_pretrained(trained.untrained().to(dtype), adapter, autocast_adapter_dtype=False)
+    model.merge_and_unload().save_pretrained(parent / "merged")
+    return parent / "merged"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["lora-bf16-base", "neox-lora-train", "neox-lora-train-save-state"])
+def test_pefts_merge_passes_only_with_the_trained_alpha(case, tmp_path, name, dtype):
+    trained = case(name)
+    assert "logits" in passed(verify(trained, _merged_by_peft(trained, tmp_path / "right", dtype)))
+    wrong = _merged_by_peft(trained, tmp_path / "wrong", dtype, lora_alpha=trained.lora["lora_alpha"] * 4 / 3)
+    with pytest.raises(VerificationError, match=r"(?s)another lora_alpha.*different \("):
+        verify(trained, wrong)
+
+
+def test_a_merge_that_was_skipped_shows_though_it_moves_weights_by_one_bit(case, tmp_path):
+    trained = case("lora-bf16-base")
+    with pytest.raises(VerificationError, match="equal to the base"):
+        verify(trained, shutil.copytree(trained.base, tmp_path / "unmerged"), lora_alpha=0.1)
+
+
+def test_a_merge_needs_the_alpha_and_the_base(case):
+    trained = case("neox-lora-train")
+    with pytest.raises(VerificationError, match="Pass --lora-alpha"):
+        verify(trained, trained.truth / "model", lora_alpha=None)
+    with pytest.raises(ModelError, match="--base"):
+        verify(trained, trained.truth / "model", base=None)
+
+
+def _swap_shards(tensors, _base):
+    first, second, third = tensors[DOWN].split(6)
+    tensors[DOWN] = torch.cat([second, first, third])
+
+
+def _one_bit(tensors, _base):
+    tensors[DOWN].view(torch.int32)[-1, -1] ^= 1
+
+
+FAULTS = {
+    "swapped shards": (_swap_shards, f"different (1): {DOWN}"),
+    "one bit": (_one_bit, f"different (1): {DOWN}"),
+    "transposed square": (lambda tensors, _: tensors[QUERY].t_(), f"different (1): {QUERY}"),
+    "transposed": (lambda tensors, _: tensors[DOWN].t_(), f"of another shape (1): {DOWN}"),
+    "dropped": (lambda tensors, _: tensors.pop(DOWN), f"missing (1): {DOWN}"),
+    "NaN": (lambda tensors, _: tensors[DOWN][0].fill_(torch.nan), f"NaN or overflowed (1): {DOWN}"),
+    "integers": (lambda tensors, _: tensors.update({DOWN: tensors[DOWN].char()}), f"of another type (1): {DOWN}"),
+    "base's": (
+        lambda tensors, base: tensors.update({DOWN: base[DOWN]}),
+        f"equal to the base, so untrained (1): {DOWN}",
+    ),
+}
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_spoilt_tensor_is_named(case, tmp_path, fault, has_base):
+    trained, (spoil, expected) = case("llama-full"), FAULTS[fault]
+    folder = saved_by_transformers(trained, tmp_path)
+    edit_weights(folder, lambda tensors: spoil(tensors, load_file(trained.base / "model.safetensors")))
+    with pytest.raises(VerificationError) as refusal:
+        verify(trained, folder, base=trained.base if has_base else None)
+    expected = expected if has_base else expected.replace("equal to the base, so untrained", "different")
+    assert str(refusal.value).splitlines()[1:] == [f"- {expected}"]
+
+
+def test_another_tools_overflow_is_no_rounding(case, tmp_path):
+    trained = case("llama-full")
+    weights, folder = trained.state(), saved_in(torch.float16, trained, tmp_path)
+    weights[DOWN][0, 0] = 7e4
+    edit_weights(folder, lambda tensors: tensors.update({DOWN: weights[DOWN].half()}))
+    with pytest.raises(VerificationError, match=rf"overflowed \(1\): {DOWN}"):
+        fsdp_convert.verify(folder, against=checkpoint_of(weights, tmp_path), base=trained.base)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_right_tensors_with_a_wrong_config_fail(case, tmp_path, dtype):
+    folder = saved_in(dtype, case("llama-full"), tmp_path)
+    edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    with pytest.raises(VerificationError, match=r"logits differ.*rope_theta is 100\.0 in place of 10000\.0"):
+        verify(case("llama-full"), folder)
+
+
+def test_the_checkpoints_own_config_is_believed_before_the_outputs(case, tmp_path):
+    trained = case("llama-full")
+    checkpoint, folder = checkpoint_of(trained.state(), tmp_path), saved_by_transformers(trained, tmp_path)
+    shutil.copy(folder / "config.json", checkpoint)
+    edit_json(folder / "config.json", hidden_act="relu")
+    with pytest.raises(VerificationError, match="hidden_act"):
+        fsdp_convert.verify(folder, against=checkpoint)
+
+
+def test_a_setting_that_a_short_input_cannot_show_is_a_warning(case, tmp_path):
+    folder = saved_by_transformers(case("llama-full"), tmp_path)
+    edit_json(folder / "config.json", max_position_embeddings=4096, use_cache=False, pad_token_id=2)
+    assert noted(verify(case("llama-full"), folder)).endswith(": max_position_embeddings is 4096 in place of 128")
+    with pytest.raises(VerificationError, match="--strict"):
+        verify(case("llama-full"), folder, strict=True)
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_an_adapter_with_another_alpha_fails_even_if_it_cannot_run(case, tmp_path, has_weights):
+    trained = case("neox-lora-train")
+    base = shutil.copytree(
+        trained.base, tmp_path / "base", ignore=lambda *_: [] if has_weights else ["model.safetensors"]
+    )
+    folder = saved_by_transformers(trained, tmp_path, "adapter")
+    edit_json(folder / "adapter_config.json", lora_alpha=32)
+    with pytest.raises(VerificationError, match="lora_alpha 32, but the adapter was trained with 24"):
+        verify(trained, folder, base=base)
+
+
+def test_an_adapter_does_not_hold_a_full_fine_tune(case):
+    with pytest.raises(VerificationError, match="is an adapter, but .* holds a full model"):
+        verify(case("llama-full"), case("lora-bf16-base").truth / "adapter")
+
+
+def test_a_head_beside_the_model_is_compared_or_reported_lost(case, tmp_path):
+    trained = case("value-head")
+    assert "the tensor v_head.summary.weight" in verify(trained, trained.truth / "model").only_in_checkpoint
+    convert(trained, tmp_path / "out", verify="tensors")
+    edit_weights(tmp_path / "out/extra", lambda tensors: tensors["v_head.summary.weight"].neg_())
+    with pytest.raises(VerificationError, match=r"different \(1\): v_head.summary.weight"):
+        verify(trained, tmp_path / "out")
+
+
+def test_weights_carried_from_the_base_pass_without_it(case, tmp_path):
+    trained = case("llama-full")
+    base = shutil.copytree(trained.base, tmp_path / "base")
+    edit_weights(base, lambda tensors: tensors.update({"mtp.weight": torch.ones(3)}))
+    convert(trained, tmp_path / "out", base=base, verify="tensors")
+    assert "mtp.weight" in load_file(tmp_path / "out/model.safetensors")
+    assert "values" in passed(verify(trained, tmp_path / "out", base=None))
