@@ -61,7 +61,7 @@ def extra_sinks(skeleton: Skeleton) -> list[Sink]:
     return [safetensors_sink(f"extra/{stem}.safetensors", tensors) for stem, tensors in files.items()]
 
 
-def _loading_line(skeleton: Skeleton, source: str, more: str = "") -> str:
+def loading_line(skeleton: Skeleton, source: str, more: str = "") -> str:
     blueprint = skeleton.blueprint
     remote = [auto for auto, reference in blueprint.auto_map.items() if reference.endswith(f".{blueprint.class_name}")]
     loader, trust = (remote[0], ", trust_remote_code=True") if remote else (blueprint.class_name, "")
@@ -88,7 +88,7 @@ def base_loading_lines(skeleton: Skeleton, more: str = "") -> list[str]:
     """Python that rebuilds the model as it was when the adapter was added."""
     config, name = skeleton.model.config, skeleton.blueprint.class_name
     labels = f", num_labels={config.num_labels}" if name.endswith("Classification") else ""
-    lines = [_loading_line(skeleton, repr(skeleton.base.name), labels + more)]
+    lines = [loading_line(skeleton, repr(skeleton.base.name), labels + more)]
     resize = f"model.resize_token_embeddings({getattr(config.get_text_config(), 'vocab_size', None)})"
     return [*lines, resize] if skeleton.is_resized else lines
 

@@ -1,12 +1,13 @@
 """Every parameter gets a named origin and every stored tensor a named fate, or the conversion is refused."""
 
 import re
+from dataclasses import replace
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.findings import Notes
 from fsdp_convert.skeleton.blueprint import named_class
-from fsdp_convert.skeleton.conversions import shapes_of
+from fsdp_convert.skeleton.conversions import load_as_saved, shapes_of
 from fsdp_convert.skeleton.fit import Fit, stale_names
 from fsdp_convert.skeleton.ties import with_aliases
 from fsdp_convert.tensors.lazy import Lazy
@@ -66,21 +67,28 @@ def full_weights(fit: Fit, checkpoint: Checkpoint, notes: Notes) -> dict[str, La
     return weights
 
 
+def _is_the_base_s_class(fit: Fit) -> bool:
+    if named := named_class(fit.base.config):
+        return named == fit.blueprint.class_name
+    supplied = with_aliases(fit.from_base.tensors, fit.groups)
+    return all(name in supplied for name, _ in fit.model.named_parameters())
+
+
 def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
     """What the base repo holds but its class does not load, such as MTP layers. Trained copies come first."""
     unloaded = fit.from_base.unplaced
-    kept = {name: strays[name] for name in strays if name in unloaded}
-    if named_class(fit.base.config) in (fit.blueprint.class_name, None):
-        stale, layers = stale_names(fit.model, unloaded), getattr(fit.model.config, "num_hidden_layers", None)
-        was_cut = layers is not None and fit.base.config.get("num_hidden_layers", layers) != layers
-        from_base = {name: tensor for name, tensor in unloaded.items() if name not in stale and name not in kept}
-        if from_base and not was_cut:
-            notes.add("note", f"carried over from the base, whose class does not load them: {some(from_base, 2)}")
-            kept |= from_base
-    return kept
+    trained = {name: tensor for name, tensor in strays.items() if name in unloaded}
+    names = unloaded.keys() - stale_names(fit.model, unloaded) - trained.keys()
+    if not names or not _is_the_base_s_class(fit):
+        return trained
+    # Layers that training removed are unloaded only under the corrected config.
+    names &= load_as_saved(replace(fit.blueprint, config=fit.base.config).shared(), fit.base.tensors).unplaced.keys()
+    if names:
+        notes.add("note", f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}")
+    return trained | {name: unloaded[name] for name in sorted(names)}
 
 
-def extra_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
+def extra_tensors(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
     """Tensors that lie outside the model, such as a value head. One inside it would change what it computes."""
     children = {name for name, _ in fit.model.named_children()}
     if inside := [name for name in strays if name.partition(".")[0] in children]:
@@ -95,9 +103,9 @@ def extra_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str, 
             "to consolidate the tensors under their own names."
         )
     shared = fit.prefix
-    while not all(key.startswith(shared) for key in fit.outside):
+    while not all(key.startswith(shared) for key in outside):
         shared = shared[: shared.rfind(".", 0, -1) + 1]
-    extras = strays | {key.removeprefix(shared): tensor for key, tensor in fit.outside.items()}
+    extras = strays | {key.removeprefix(shared): tensor for key, tensor in outside.items()}
     if extras:
         notes.add("warning", f"{some(extras, 3)}: no place in {fit.blueprint.class_name}, so written under extra/")
     return extras

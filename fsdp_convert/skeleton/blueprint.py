@@ -96,11 +96,7 @@ class Blueprint:
 
     def family(self) -> list[str]:
         """The classes that can be built from this kind of config, the likeliest first."""
-        names = list(self._remote_classes())
-        for table, classes in vars(modeling_auto).items():
-            if table.endswith("_MAPPING_NAMES") and table.startswith("MODEL") and not self._remote_classes():
-                found = classes.get(self.config.get("model_type"), ())
-                names += [found] if isinstance(found, str) else found
+        names = list(self._remote_classes()) or _built_in_classes(self.config)
         rank = {end: place for place, end in enumerate(_LIKELIEST)}
         return sorted(dict.fromkeys(names), key=lambda name: rank.get(name.rpartition("For")[2], len(rank)))
 
@@ -114,17 +110,29 @@ class Blueprint:
             return replace(blueprint, config={"model_type": text.model_type, **shared, **self.config["text_config"]})
         return blueprint
 
-    def build(self, *, runnable: bool = False) -> Model:
+    def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> Model:
         """A new model with its parameters on the meta device. If `runnable`, its computed buffers are real."""
         config = self.parse()
         config.name_or_path = self.origin
         with self._building(), no_init_weights(), init_empty_weights(include_buffers=not runnable):
-            model = self.model_class()._from_config(config, dtype=torch.float32)
+            model = self.model_class()._from_config(config, dtype=dtype)
         return model.eval()
 
     def shared(self) -> Model:
         """The meta model that all users of an equal blueprint share, and none may change."""
         return _shared(json.dumps(self.config), self.class_name, self.origin, self.revision, self.trust_remote_code)
+
+
+def _built_in_classes(config: dict[str, Any]) -> list[str]:
+    kind, names = config.get("model_type"), []
+    for table, classes in vars(modeling_auto).items():
+        if table.startswith("MODEL") and table.endswith("_MAPPING_NAMES"):
+            found = classes.get(kind, ())
+            names += [found] if isinstance(found, str) else found
+    if any(name.endswith("ForMaskedLM") for name in names) and not config.get("is_decoder"):
+        # An encoder's causal class has the tensors of its masked one, and only the config tells them apart.
+        return [name for name in names if name != modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)]
+    return names
 
 
 @lru_cache(maxsize=16)

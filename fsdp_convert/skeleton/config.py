@@ -30,7 +30,14 @@ def _differences(blueprint: Blueprint, wanted: Json) -> list[tuple[tuple[str, ..
     return list(walk((), blueprint.parse().to_dict(), wanted))
 
 
+def _is_flat(document: Json) -> bool:
+    """Version 4 wrote some language models' fields at the top, where a `text_config` would hide them all."""
+    return "hidden_size" in document and not document.get("text_config")
+
+
 def _assign(document: Json, path: tuple[str, ...], value: Any) -> None:
+    if path[0] == "text_config" and path[1:] and _is_flat(document):
+        path = path[1:]
     for step in path[:-1]:
         document = document.setdefault(step, {})
     if path[-1] == "rope_parameters" and "rope_parameters" not in document and "rope_type" in (value or {}):
@@ -78,7 +85,7 @@ def with_text_field(blueprint: Blueprint, field: str, value: Any) -> Blueprint:
     nested = next((key for key in config.sub_configs if getattr(config, key, None) is text), None)
     field = getattr(text, "attribute_map", {}).get(field, field)
     if nested:
-        document.setdefault(nested, {})[field] = value
+        _assign(document, (nested, field), value)
     if not nested or field in document or (field == "tie_word_embeddings" and hasattr(config, field)):
         document[field] = value
     return replace(blueprint, config=document)

@@ -1,19 +1,15 @@
-"""Fitting a checkpoint's tensors to a model class, and correcting the sizes that they prove."""
+"""Fitting a checkpoint's tensors to a model class."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, Sorted, lora_part, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import ModelError
-from fsdp_convert.findings import Notes
 from fsdp_convert.skeleton.base import Base
 from fsdp_convert.skeleton.blueprint import Blueprint, Model
-from fsdp_convert.skeleton.config import with_labels, with_text_field
-from fsdp_convert.skeleton.conversions import Placed, Renamer, default_disk_names, load_as_saved, load_state, shapes_of
+from fsdp_convert.skeleton.conversions import Placed, default_disk_names, load_as_saved, load_state, shapes_of
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes
 from fsdp_convert.skeleton.ties import alias_groups, embedding_names, with_aliases
@@ -72,11 +68,16 @@ class Fit:
         stale = stale_names(self.model, self.placed.unplaced)
         return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in stale}
 
+    @cached_property
+    def leans_on_base(self) -> bool:
+        """Whether this is an adapter that was saved without the model beneath it."""
+        return self.is_peft and 4 * len(self.placed.tensors) <= 3 * len(shapes_of(self.model))
+
     def missing(self) -> list[str]:
         """The parameters that nothing supplies. An adapter leaves most of them to the base."""
-        if self.is_peft and not self.base.tensors:
+        if self.leans_on_base and not self.base.tensors:
             return []
-        held = with_aliases((self.from_base.tensors if self.is_peft else {}) | self.placed.tensors, self.groups)
+        held = with_aliases((self.from_base.tensors if self.leans_on_base else {}) | self.placed.tensors, self.groups)
         optional = self.model._keys_to_ignore_on_load_missing or ()
         return [
             name
@@ -85,16 +86,15 @@ class Fit:
         ]
 
     def misfit(self) -> tuple[int, int]:
-        """Tensors left over, then tensors lacking. An adapter's base may lack a part, but its "
-        "own parts must all fit."""
+        """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
         modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
-        left = len(self.strays.keys() - self.base.tensors.keys()) + len(self.outside) + len(adapted - modules)
+        excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
+        left = len(self.strays.keys() - excused) + len(self.outside) + len(adapted - modules)
         return (left, len(self.missing())) if self.is_peft else (left + len(self.missing()), len(self.strays))
 
     def rebuilt(self, blueprint: Blueprint) -> "Fit":
-        arguments = (self.prefix, self.tensors, self.outside, self.other_models, self.is_peft, self.as_saved)
-        return Fit(blueprint, self.base, *arguments, self.rivals)
+        return replace(self, blueprint=blueprint)
 
 
 def translate(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[str, Lazy]:
@@ -105,16 +105,20 @@ def translate(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[s
     return from_titan(tensors, prefixes, model.config) if prefixes else tensors
 
 
+def _find_models(tensors: dict[str, Lazy], sections: set[str], model: Model, base: Base) -> list[str]:
+    """Version 4's names are worked out only where the model's and the base's own leave many tensors unexplained."""
+    names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in tensors]
+    known = {*shapes_of(model), *base.tensors}
+    prefixes = model_prefixes(names, sections, known)
+    if sum(name.removeprefix(prefix) in known for prefix in prefixes for name in names) > 0.9 * len(names):
+        return prefixes
+    return model_prefixes(names, sections, known | default_disk_names(model))
+
+
 def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
     model = blueprint.shared()
     tensors = translate(checkpoint.tensors, model, checkpoint.contents.world_size)
-    sections, known = set(checkpoint.sections.values()), {*shapes_of(model), *base.tensors}
-    voters = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in tensors]
-    prefixes = model_prefixes(voters, sections, known)
-    if not base.tensors and not (
-        prefixes and 2 * sum(key[len(prefixes[0]) :] in known for key in voters) > len(voters)
-    ):
-        prefixes = model_prefixes(voters, sections, known | default_disk_names(model))
+    prefixes = _find_models(tensors, set(checkpoint.sections.values()), model, base)
     if not prefixes:
         raise ModelError(
             f"The checkpoint's tensors ({some(tensors, 2)}) are not those of {blueprint.class_name} from "
@@ -134,11 +138,14 @@ def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
     return Fit(blueprint, base, prefix, own, outside, others, is_peft, checkpoint.layout.is_pretrained)
 
 
-def _lost_its_head(fit: Fit, first: Fit | None) -> bool:
-    """A backbone inside a model whose head is absent is a damaged model, not a model without a head."""
-    if first is None or fit.model.base_model is not fit.model or first.model.base_model is first.model:
+def _lost_its_head(fit: Fit, first: Fit) -> bool:
+    """A backbone that lies where the base's class keeps it, with no head beside it, is a damaged model."""
+    if fit.is_peft or fit.model.base_model is not fit.model:
         return False
-    return not fit.is_peft and fit.prefix == f"{first.prefix}{first.model.base_model_prefix}."
+    if first.model.base_model is first.model:  # T5 keeps its backbone at the top
+        return first.missing() == [embedding_names(first.model)[1]] and not first.strays
+    backbone = f"{first.prefix}{first.model.base_model_prefix}."
+    return not fit.strays and all((fit.prefix + key).startswith(backbone) for key in fit.tensors)
 
 
 def fit_class(checkpoint: Checkpoint, blueprint: Blueprint, base: Base, classes: list[str]) -> Fit:
@@ -153,7 +160,7 @@ def fit_class(checkpoint: Checkpoint, blueprint: Blueprint, base: Base, classes:
             continue
         if name == classes[0] and fit.misfit() == (0, 0):
             return fit
-        if not _lost_its_head(fit, fits[0] if fits else None):
+        if not (fits and _lost_its_head(fit, fits[0])):
             fits.append(fit)
     if not fits:
         raise failure or ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
@@ -161,41 +168,3 @@ def fit_class(checkpoint: Checkpoint, blueprint: Blueprint, base: Base, classes:
     if best.blueprint.class_name != classes[0]:
         best.rivals = [fit.blueprint.class_name for fit in fits if fit is not best and fit.misfit() == best.misfit()]
     return best
-
-
-def _proven_shapes(fit: Fit) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield from ((name, tensor.shape) for name, tensor in fit.placed.tensors.items())
-    rename = Renamer(fit.model) if fit.sorted.lora else None
-    for module, parts in (item for modules in fit.sorted.lora.values() for item in modules.items()):
-        with suppress(KeyError, IndexError):
-            pair = ("lora_embedding_A", "lora_embedding_B") if "lora_embedding_A" in parts else None
-            rows = parts[pair[0]].shape[1] if pair else parts["lora_B.weight"].shape[0]
-            columns = parts[pair[1]].shape[0] if pair else parts["lora_A.weight"].shape[1]
-            assert rename is not None
-            yield rename(f"{plain_name(module)}.weight")[0], (rows, columns)
-
-
-def correct_sizes(fit: Fit, notes: Notes) -> Fit:
-    expected, proven = shapes_of(fit.model), dict(_proven_shapes(fit))
-    resized = {
-        name: shape[0] - expected[name][0]
-        for name, shape in proven.items()
-        if len(shape) == len(expected.get(name, ())) == 2 and shape[1] == expected[name][1] and shape != expected[name]
-    }
-    blueprint, embeddings = fit.blueprint, set(filter(None, embedding_names(fit.model)))
-    embeddings.update(*(group for group in fit.groups if embeddings & set(group)))
-    old = getattr(fit.model.config.get_text_config(), "vocab_size", None)
-    if old and (growth := next((resized[name] for name in sorted(embeddings) if name in resized), 0)):
-        blueprint = with_text_field(blueprint, "vocab_size", old + growth)
-        if blueprint.config.get("decoder_vocab_size") == old:
-            blueprint = with_text_field(blueprint, "decoder_vocab_size", old + growth)
-        change = "larger" if growth > 0 else "smaller"
-        notes.add("correction", f"vocab_size {old} -> {old + growth} (the checkpoint's embeddings are {change})")
-    labels = getattr(fit.model.config, "num_labels", 0)
-    for name in resized.keys() - embeddings:
-        if expected[name][0] == labels:
-            relabelled = with_labels(blueprint, proven[name][0])
-            if shapes_of(relabelled.shared())[name] == proven[name]:
-                notes.add("correction", f"{proven[name][0]} labels (the rows of {name}); their names are not stored")
-                return fit.rebuilt(relabelled)
-    return fit if blueprint is fit.blueprint else fit.rebuilt(blueprint)

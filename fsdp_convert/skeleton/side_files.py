@@ -63,16 +63,18 @@ def _own_folders(checkpoint: Checkpoint) -> list[Place]:
     return [place for folder in folders for place in (folder, folder / "tokenizer")]
 
 
+def _given_tokenizer(name: StrPath) -> Place:
+    folder = open_repo(name, None, LocalStore())
+    if not _has_tokenizer(folder):
+        raise ModelError(f"--tokenizer {name} holds no tokenizer files. Pass the folder of a saved tokenizer.")
+    return folder
+
+
 def tokenizer_files(
     skeleton: Skeleton, checkpoint: Checkpoint, given: StrPath | None, notes: Notes, *, from_base: bool = True
 ) -> dict[str, bytes]:
     base = skeleton.base.folder
-    if given is not None:
-        source: Place | None = open_repo(given, None, LocalStore())
-        if source is None or not _has_tokenizer(source):
-            raise ModelError(f"--tokenizer {given} holds no tokenizer files. Pass the folder of a saved tokenizer.")
-    else:
-        source = next(filter(_has_tokenizer, _own_folders(checkpoint)), None)
+    source = next(filter(_has_tokenizer, _own_folders(checkpoint)), None) if given is None else _given_tokenizer(given)
     if source is None:
         if skeleton.is_resized:
             notes.add(
@@ -84,9 +86,8 @@ def tokenizer_files(
             notes.add("note", "no tokenizer was found, in the checkpoint or the base; --tokenizer adds one")
         return _take(base, _TOKENIZER) | _take(base, _TEMPLATES) if from_base else {}
     files = _take(source, _TOKENIZER, trusted=given is not None) | _take(source, _TEMPLATES, trusted=given is not None)
-    has_template = any(map(_TEMPLATES.fullmatch, files)) or "chat_template" in _document(files, "tokenizer_config.json")
-    if not has_template and given is None:
-        files |= _take(base, _TEMPLATES)
+    if not any(map(_TEMPLATES.fullmatch, files)):
+        files |= _inherited_templates(files, base)
     rows = getattr(skeleton.model.config.get_text_config(), "vocab_size", None)
     needed = 1 + max(_added_tokens(files).values(), default=-1)
     if rows and needed > rows and needed > 1 + max(_added_tokens(_take(base, _TOKENIZER)).values(), default=-1):
@@ -96,6 +97,13 @@ def tokenizer_files(
             "training, the new rows were frozen and not saved",
         )
     return files
+
+
+def _inherited_templates(files: dict[str, bytes], base: Place) -> dict[str, bytes]:
+    """The base's template files, unless they would hide a template that the trained tokenizer changed."""
+    own = _document(files, "tokenizer_config.json").get("chat_template")
+    inline = _document(_take(base, re.compile(r"tokenizer_config\.json")), "tokenizer_config.json").get("chat_template")
+    return _take(base, _TEMPLATES) if own in (None, inline) else {}
 
 
 def _document(files: dict[str, bytes], name: str) -> dict[str, Any]:
@@ -111,9 +119,10 @@ def _document(files: dict[str, bytes], name: str) -> dict[str, Any]:
 def _added_tokens(files: dict[str, bytes]) -> dict[str, int]:
     listed = _document(files, "tokenizer_config.json").get("added_tokens_decoder", {})
     tokens = {token["content"]: int(number) for number, token in listed.items()}
-    return tokens or {
+    tokens = tokens or {
         token["content"]: token["id"] for token in _document(files, "tokenizer.json").get("added_tokens", [])
     }
+    return _document(files, "added_tokens.json") | tokens
 
 
 def _eos_id(files: dict[str, bytes]) -> int | None:
@@ -159,8 +168,10 @@ def model_files(
 ) -> dict[str, bytes]:
     base = skeleton.base.folder
     files = _take(base, _LEGAL) | _take(base, _PROCESSOR)
-    for folder in reversed(checkpoint.records.folders):
+    for folder in reversed(_own_folders(checkpoint)):
         files |= _take(folder, _PROCESSOR, trusted=False)
+    if tokenizer is not None:
+        files |= _take(_given_tokenizer(tokenizer), _PROCESSOR)
     if skeleton.model.base_model is skeleton.model and not any(name.endswith("_Dense") for name in base.folders()):
         files |= _take(base, _SENTENCE_TRANSFORMERS)
     files |= tokenizer_files(skeleton, checkpoint, tokenizer, notes)

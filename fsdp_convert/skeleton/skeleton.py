@@ -15,7 +15,8 @@ from fsdp_convert.skeleton.base import Base
 from fsdp_convert.skeleton.blueprint import Blueprint, Model, named_class
 from fsdp_convert.skeleton.config import adopt_own_config
 from fsdp_convert.skeleton.conversions import Placed
-from fsdp_convert.skeleton.fit import Fit, correct_sizes, fit_class
+from fsdp_convert.skeleton.fit import Fit, fit_class
+from fsdp_convert.skeleton.sizes import correct_sizes
 from fsdp_convert.skeleton.ties import settle_ties
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.wording import some
@@ -119,7 +120,11 @@ def build_skeleton(checkpoint: Checkpoint, base: Base, options: SourceOptions, n
         blueprint, weights = settle_ties(blueprint, accounting.full_weights(fit, checkpoint, notes), notes)
         strays = fit.strays
     carried = accounting.carried_tensors(fit, strays, Notes() if adapter else notes)
-    extras = accounting.extra_tensors(fit, {name: t for name, t in strays.items() if name not in carried}, notes)
+    adapters_own = set(adapter.tensors.values()) if adapter else set()
+    outside = {key: tensor for key, tensor in fit.outside.items() if tensor not in adapters_own}
+    extras = accounting.extra_tensors(
+        fit, {name: t for name, t in strays.items() if name not in carried}, outside, notes
+    )
     configs = (fit.model.config, base_blueprint(base, options.trust_remote_code).parse())
     vocabularies = {getattr(config.get_text_config(), "vocab_size", None) for config in configs}
     return Skeleton(

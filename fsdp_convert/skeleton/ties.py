@@ -72,10 +72,11 @@ def settle_ties(blueprint: Blueprint, weights: dict[str, Lazy], notes: Notes) ->
 
 
 def _flag_only_ties(tied: Blueprint, untied: Blueprint) -> bool:
+    """In T5 and its relatives the flag also scales the logits, for transformers 4 if not for 5."""
     forward = getattr(inspect.unwrap(tied.model_class().forward), "__code__", None)
-    if forward and "tie_word_embeddings" in forward.co_names:
+    before, after = (blueprint.parse().get_text_config().to_dict() for blueprint in (tied, untied))
+    if (forward and "tie_word_embeddings" in forward.co_names) or before.get("scale_decoder_outputs"):
         return False
-    before = tied.parse().get_text_config().to_dict()
-    after = untied.parse().get_text_config().to_dict()
     changed = {key for key in after if before.get(key) != after[key]}
-    return changed <= {"tie_word_embeddings"} and alias_groups(untied.shared()) != alias_groups(tied.shared())
+    groups = [alias_groups(blueprint.shared(), blueprint.config) for blueprint in (tied, untied)]
+    return changed <= {"tie_word_embeddings"} and groups[0] != groups[1]

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -68,7 +70,9 @@ def _check_vision(model: Model, forms: list[dict[str, torch.Tensor]], device: to
     reasons = []
     for form in forms:
         with torch.no_grad(), quietly():
-            result = attempt(lambda: model.get_image_features(**{key: value.to(device) for key, value in form.items()}))  # noqa: B023
+            result = attempt(
+                partial(model.get_image_features, **{key: value.to(device) for key, value in form.items()})
+            )
         if not isinstance(result, str):
             for values in filter(torch.is_tensor, tree_leaves(result)):
                 _require_numbers(values, "The converted vision tower")
@@ -77,27 +81,26 @@ def _check_vision(model: Model, forms: list[dict[str, torch.Tensor]], device: to
     return [Check("vision", "not run", f"the vision tower takes no plain image ({reasons[0]})")] if reasons else []
 
 
+def _continuation(assembly: Assembly, prompt: str, folder: Path | str, device: torch.device) -> str:
+    from transformers import AutoTokenizer, GenerationConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=assembly.blueprint.trust_remote_code)
+    stops = tokenizer.eos_token_id
+    with suppress(OSError):  # there may be no generation config
+        stops = GenerationConfig.from_pretrained(folder).eos_token_id or stops
+    ids, model = tokenizer(prompt, return_tensors="pt").input_ids.to(device), streamed_model(assembly, device)
+    greedy = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1, "eos_token_id": stops}
+    tokens = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **greedy)[0]
+    start = 0 if model.config.is_encoder_decoder else ids.shape[1]
+    return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))
+
+
 def continue_prompt(assembly: Assembly, prompt: str, folder: Path | str, device: torch.device) -> Check:
-    def generate() -> list[str]:
-        from transformers import AutoTokenizer
-
-        with torch.no_grad(), quietly():
-            tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=assembly.blueprint.trust_remote_code
-            )
-            ids, model = tokenizer(prompt, return_tensors="pt").input_ids.to(device), streamed_model(assembly, device)
-            settings = {
-                "max_new_tokens": _NEW_TOKENS,
-                "do_sample": False,
-                "num_beams": 1,
-                "eos_token_id": tokenizer.eos_token_id,
-            }
-            tokens = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)[0]
-        return [
-            tokenizer.decode(
-                tokens if model.config.is_encoder_decoder else tokens[ids.shape[1] :], skip_special_tokens=True
-            )
-        ]
-
-    result = attempt(generate)
-    return Check("prompt", "not run", result) if isinstance(result, str) else Check("prompt", "passed", result[0])
+    model, name = assembly.blueprint.shared(), assembly.blueprint.class_name
+    if not model.can_generate():
+        return Check("prompt", "not run", f"{name} does not generate text")
+    if model.main_input_name != "input_ids":
+        return Check("prompt", "not run", f"{name} takes {model.main_input_name}, not text")
+    with torch.no_grad(), quietly():
+        result = attempt(lambda: Check("prompt", "passed", _continuation(assembly, prompt, folder, device)))
+    return Check("prompt", "not run", result) if isinstance(result, str) else result

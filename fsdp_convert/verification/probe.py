@@ -1,6 +1,7 @@
 """The short, fixed input that a model is run on, for each kind of model."""
 
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ _MOST_TOKENS = 32
 class Probe:
     inputs: dict[str, torch.Tensor]
     targets: torch.Tensor | None = None  # for the logits' last positions but one, if the input is real text
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def run(self, model: Model, device: torch.device) -> torch.Tensor:
         with torch.no_grad(), quietly():
-            result = model(**{name: value.to(device) for name, value in self.inputs.items()})
+            result = model(**{name: value.to(device) for name, value in self.inputs.items()}, **self.settings)
         values = result.values() if hasattr(result, "values") else result
         found: torch.Tensor = next(value for value in values if torch.is_tensor(value) and value.ndim)
         return found.float().cpu()
@@ -58,31 +60,46 @@ def _pixels(config: Any) -> torch.Tensor:
     return _noise(1, getattr(config, "num_channels", 3), height, width)
 
 
+def _audio_features(config: Any) -> torch.Tensor:
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):  # Whisper takes just one length
+        return _noise(1, config.num_mel_bins, 2 * config.max_source_positions)
+    widths = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
+    return _noise(1, 64, next((getattr(config, name) for name in widths if hasattr(config, name)), 80))
+
+
+def _main_inputs(model: Model, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    config, main = model.config, model.main_input_name
+    encoder = getattr(config, "encoder", None) or getattr(config, "encoder_config", config)
+    if main == "input_features":
+        return {main: _audio_features(encoder)}
+    if main in ("input_values", "inputs"):
+        return {main: _noise(1, 8000)}
+    if main == "pixel_values":
+        takes_text = "input_ids" in inspect.signature(model.forward).parameters
+        return {main: _pixels(getattr(config, "vision_config", encoder))} | ({"input_ids": ids} if takes_text else {})
+    if hasattr(model, "get_text_features") and hasattr(config, "vision_config") and not model.can_generate():
+        return {"input_ids": ids, "pixel_values": _pixels(config.vision_config)}  # CLIP's two towers
+    return {"input_ids": ids}
+
+
 def make_probe(model: Model, folders: list[Path]) -> Probe:
     """`model` is the skeleton without any adapter, and `folders` may hold its tokenizer."""
-    config, text, main = model.config, model.config.get_text_config(), model.main_input_name
+    text = model.config.get_text_config()
     vocabulary = getattr(text, "vocab_size", None) or 2
     limit = min(_MOST_TOKENS, max(4, (getattr(text, "max_position_embeddings", None) or 1 << 20) - 2))
     real = _token_ids(folders)[:limit]
     real = real if len(real) > 1 and max(real) < vocabulary else []
     ids = torch.tensor([real or [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(limit, 8))]])
-    encoder = getattr(config, "encoder", config)
-    if main == "input_features":
-        bins = getattr(encoder, "num_mel_bins", None)
-        inputs = {
-            main: _noise(1, bins, 2 * encoder.max_source_positions)
-            if bins
-            else _noise(1, 64, getattr(encoder, "input_feat_per_channel", 80))
-        }
-    elif main in ("input_values", "inputs"):
-        inputs = {main: _noise(1, 8000)}
-    elif main == "pixel_values":
-        inputs = {main: _pixels(getattr(config, "vision_config", encoder))}
-    else:
-        inputs = {"input_ids": ids}
-    if config.is_encoder_decoder and "ForSequenceClassification" not in type(model).__name__:
-        return Probe(inputs | {"decoder_input_ids": ids[:, :8]})
-    return Probe(inputs, ids[0, 1:] if real and model.can_generate() and "input_ids" in inputs else None)
+    inputs = _main_inputs(model, ids)
+    settings = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    if not model.config.is_encoder_decoder:
+        is_text_alone = real and model.can_generate() and inputs.keys() == {"input_ids"}
+        return Probe(inputs, ids[0, 1:] if is_text_alone else None, settings)
+    if not type(model).__name__.endswith("ForSequenceClassification"):
+        inputs["decoder_input_ids"] = ids[:, :8]
+    elif isinstance(eos := getattr(text, "eos_token_id", None), int):
+        ids[0, -1] = eos  # where an encoder-decoder reads its classes
+    return Probe(inputs, None, settings)
 
 
 def image_inputs(model: Model) -> list[dict[str, torch.Tensor]]:
@@ -96,6 +113,9 @@ def image_inputs(model: Model) -> list[dict[str, torch.Tensor]]:
         return [{"pixel_values": _noise(side * side, width), "image_grid_thw": torch.tensor([[1, side, side]])}]
     pixels = _pixels(vision)
     sizes = torch.tensor([pixels.shape[-2:]])
+    if grids := getattr(model.config, "image_grid_pinpoints", None):  # an overview, then the tiles of one grid
+        tiles = grids[0][0] * grids[0][1] // int(sizes.prod())
+        return [{"pixel_values": pixels.expand(1, 1 + tiles, -1, -1, -1), "image_sizes": torch.tensor(grids[:1])}]
     return [
         {"pixel_values": pixels},
         {"pixel_values": pixels, "image_sizes": sizes},

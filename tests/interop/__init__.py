@@ -1,0 +1,1 @@
+"""The output in other software. These tests download a model and programs: `make test-interop`."""

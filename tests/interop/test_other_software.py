@@ -1,0 +1,112 @@
+"""A real FSDP fine-tune of SmolLM2, converted, in transformers 4 and llama.cpp."""
+
+import json
+import shutil
+import subprocess
+import sysconfig
+import venv
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers as tf
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+import fsdp_convert
+from tests.training import loop
+from tests.training.assertions import tensors_on_disk
+from tests.training.ranks import run_on_ranks
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OLD_TRANSFORMERS = "transformers==4.57.*"
+CHAT = [{"role": "user", "content": "What does a shard hold?"}, {"role": "assistant", "content": "Rows of a tensor."}]
+
+RUN_IN_VERSION_4 = """
+import json, sys, torch, transformers
+from safetensors.torch import save_file
+
+folder, chat, result = sys.argv[1:]
+assert transformers.__version__.startswith("4."), transformers.__version__
+ids = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(json.loads(chat), return_tensors="pt")
+model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+assert not any(report.values()), report
+with torch.no_grad():
+    save_file({"ids": ids, "logits": model(ids).logits}, result)
+"""
+
+
+def _run(*words: object, **options) -> None:
+    subprocess.run([str(word) for word in words], check=True, **options)
+
+
+def _fine_tune(base: str) -> None:
+    ids = tf.AutoTokenizer.from_pretrained(base).apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
+    model = tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    with torch.no_grad():
+        before = model(ids).logits
+    loop.fsdp(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    dcp.save({"model": get_model_state_dict(model)}, checkpoint_id="checkpoint-1/pytorch_model_fsdp_0")
+    with torch.no_grad():
+        logits = model(ids).logits
+    if torch.distributed.get_rank() == 0:
+        save_file({"ids": ids, "logits": logits, "untrained logits": before}, "live.safetensors")
+
+
+@pytest.fixture(scope="module")
+def base() -> Path:
+    return Path(snapshot_download(BASE, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+
+
+@pytest.fixture(scope="module")
+def run(base, tmp_path_factory) -> Path:
+    """Holds the checkpoint, the live logits, and the outputs `auto` and `keep`."""
+    folder = tmp_path_factory.mktemp("smollm2")
+    run_on_ranks(2, partial(_fine_tune, str(base)), cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""}, timeout=900)
+    for dtype in ("auto", "keep"):
+        fsdp_convert.convert(folder / "checkpoint-1", base=BASE, output=folder / dtype, dtype=dtype, strict=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def old_python(tmp_path_factory) -> Path:
+    """An environment with transformers 4, which borrows torch and all else that suits it from this one."""
+    folder = tmp_path_factory.mktemp("transformers-4")
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    _run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", OLD_TRANSFORMERS)
+    return folder / "bin/python"
+
+
+@pytest.fixture(scope="module")
+def llama_cpp(tmp_path_factory) -> Path:
+    """The folder with llama.cpp's programs: those on the PATH, or else conda-forge's."""
+    if found := shutil.which("convert_hf_to_gguf.py"):
+        return Path(found).parent
+    if not shutil.which("micromamba"):
+        pytest.skip("needs llama.cpp's convert_hf_to_gguf.py on the PATH, or micromamba to install it")
+    folder = tmp_path_factory.mktemp("llama-cpp") / "environment"
+    _run("micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", "llama.cpp=*=cpu*")
+    return folder / "bin"
+
+
+def test_names_dtypes_and_config_fields_are_the_base_repo_s(base, run):
+    ours, theirs = ({name: (t.shape, t.dtype) for name, t in tensors_on_disk(f).items()} for f in (run / "auto", base))
+    assert ours == theirs
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        assert json.loads((run / "auto" / name).read_text()) == json.loads((base / name).read_text())
+
+
+def test_transformers_4_gives_the_live_tokens_and_logits(run, old_python, tmp_path):
+    _run(old_python, "-c", RUN_IN_VERSION_4, run / "keep", json.dumps(CHAT), tmp_path / "old.safetensors")
+    old, live = load_file(tmp_path / "old.safetensors"), load_file(run / "live.safetensors")
+    assert old["ids"].equal(live["ids"])
+    torch.testing.assert_close(old["logits"], live["logits"], rtol=1e-3, atol=1e-3)
+    assert (old["logits"] - live["untrained logits"]).abs().max() > 1

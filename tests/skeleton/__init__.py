@@ -1,0 +1,1 @@
+"""Tests of rebuilding the trained model."""

@@ -1,0 +1,50 @@
+"""Whole conversions of real checkpoints, compared with the model that was live when each was saved."""
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import fsdp_convert
+from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
+from tests.training.catalog import MODEL_CASES
+
+
+@pytest.mark.parametrize("name", MODEL_CASES)
+def test_every_checkpoint_converts_to_the_live_model(case, cli, name):
+    trained = case(name)
+    result = cli.inline(*trained.arguments(), "-o", "out", "--dtype", "keep", "--json").succeeded()
+    assert_same_model(trained, cli.cwd / "out")
+    checks = {check["name"]: check["status"] for check in result.json_lines()[0]["checks"]}
+    assert checks["forward"] == "passed"
+
+
+def test_the_comparison_tells_the_base_from_the_trained_model(case):
+    with pytest.raises(AssertionError):
+        assert_same_model(case("llama-full"), case("llama-full").base)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["llama-full", "qwen-tied", "neox-full", "mixtral", "llava", "t5-added-tokens"])
+def test_the_streamed_folder_equals_stock_loading_and_saving(case, tmp_path, name):
+    trained = case(name)
+    model = trained.untrained()
+    dcp.load({"model": model.state_dict()}, checkpoint_id=trained.shards, no_dist=True)
+    model.save_pretrained(tmp_path / "stock")
+    fsdp_convert.convert(trained.checkpoint, base=trained.base, output=tmp_path / "ours", dtype="keep")
+    assert_same_tensors(tensors_on_disk(tmp_path / "ours"), tensors_on_disk(tmp_path / "stock"))
+
+
+def test_select_takes_the_averaged_weights(case, cli):
+    trained = case("dcp-ema")
+    planned = fsdp_convert.convert(trained.checkpoint, base=trained.base, output=cli.cwd / "out", dry_run=True)
+    assert any("--select takes ema" in note.text for note in planned.notes)
+    cli.inline(*trained.arguments(), "--select", "ema", "-o", "out").succeeded()
+    assert_same_model(trained.variant("ema"), cli.cwd / "out")
+    cli.inline(*trained.arguments(), "--select", "swa").refused("--select swa", "ema")
+
+
+def test_a_value_head_is_written_beside_the_model(case, tmp_path):
+    trained = case("value-head")
+    report = fsdp_convert.convert(trained.checkpoint, base=trained.base, output=tmp_path / "out")
+    assert all(name.startswith("v_head.") for name in load_file(tmp_path / "out/extra/v_head.safetensors"))
+    assert any(note.kind == "warning" and "v_head" in note.text for note in report.notes)
