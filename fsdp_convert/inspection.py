@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.damage import read_json
@@ -21,6 +23,10 @@ from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.wording import some
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
 def _optimizer(checkpoint: Checkpoint) -> tuple[dict[str, Any] | None, list[str]]:
     """Its description, and the names of the parameters that it trained."""
     try:
@@ -29,7 +35,7 @@ def _optimizer(checkpoint: Checkpoint) -> tuple[dict[str, Any] | None, list[str]
         slots, tensors = state.slots(), state.contents.tensors
         groups = [
             {"parameters": len(group["params"])}
-            | {key: float(group[key]) for key in ("lr", "weight_decay") if key in group}
+            | {key: float(group[key]) for key in ("lr", "weight_decay") if _is_number(group.get(key))}
             for group in state.groups()
         ]
     except CheckpointError as error:
@@ -58,6 +64,14 @@ def _adapters(checkpoint: Checkpoint, trained: list[str]) -> list[dict[str, Any]
     return adapters
 
 
+def _models(checkpoint: Checkpoint) -> list[str]:
+    """What --select can choose between."""
+    if checkpoint.other_models:
+        return [checkpoint.layout.label, *checkpoint.other_models]
+    sections = sorted({section.strip(".") or "model" for section in checkpoint.sections.values()})
+    return sections if len(sections) > 1 else []
+
+
 def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: list[str], prepare: str) -> list[str]:
     advice = []
     if report.adapters or any(PEFT_PREFIX in key for key in checkpoint.tensors):
@@ -67,10 +81,13 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
         )
     if absent_aliases:
         advice.append(
-            f'tied aliases are absent ({some(absent_aliases)}), so a strict load fails with "Missing key(s) in state_dict"'
+            f"tied aliases are absent ({some(absent_aliases)}), so a strict load fails with "
+            '"Missing key(s) in state_dict"'
         )
     if report.optimizer is None:
         return [*advice, "there is no optimizer state, so training can only restart from the weights"]
+    if "problem" in report.optimizer:
+        return [*advice, f"to restart from the weights alone: {prepare} --weights-only"]
     if checkpoint.contents.world_size > 1:
         advice.append(
             "as it is, this resumes only under FSDP with the same state_dict_type; "
@@ -79,12 +96,17 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
     return [*advice, f"to resume anywhere: {prepare}"]
 
 
+def _needs_base(checkpoint: Checkpoint, options: SourceOptions) -> bool:
+    return options.base is None and not (checkpoint.records.base_name() or checkpoint.records.config_folder())
+
+
 def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: SourceOptions, needs_alpha: bool) -> str:
     words = ["fsdp-convert", *verb, os.fspath(path)]
     for name, value in vars(options).items():
-        if value not in (None, False):
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    if options.base is None and not (checkpoint.records.base_name() or checkpoint.records.config_folder()):
+        if value is not None and value is not False:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+    if _needs_base(checkpoint, options):
         words += ["--base", "BASE_MODEL"]
     return shlex.join([*words, *(["--lora-alpha", "ALPHA"] if needs_alpha else [])])
 
@@ -100,14 +122,11 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
     sizes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         sizes[dtype_name(tensor.dtype)] += tensor.nbytes
-    sections = sorted({section.strip(".") for section in checkpoint.sections.values()})
     report = replace(
         report,
         complete=True,
         source=describe(checkpoint),
-        models=[checkpoint.layout.label, *checkpoint.other_models]
-        if checkpoint.other_models
-        else sections * (len(sections) > 1),
+        models=_models(checkpoint),
         parameters=sum(tensor.numel for tensor in checkpoint.tensors.values()),
         dtypes=dict(sizes.most_common()),
         adapters=_adapters(checkpoint, trained),
@@ -122,7 +141,7 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
     given = options.lora_alpha or options.adapter_config
     needs_alpha = not given and any(adapter["lora_alpha"] is None for adapter in report.adapters)
     command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
-    if "BASE_MODEL" in command:
+    if _needs_base(checkpoint, options):
         notes.add(
             "note", "the checkpoint does not name its base; for a model that is not transformers', use --raw instead"
         )

@@ -21,6 +21,7 @@ from fsdp_convert.tensors.stored import Extent, Storage
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _LEGACY_INDEX_BYTES = 16 << 20
+_MAX_ITEMS = 1_000_000
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()} | {"UntypedStorage": torch.uint8}
 
 
@@ -55,6 +56,14 @@ class Saved:
 
     def extent(self) -> Extent:
         return Extent(self.entry.storage(), self.offset, self.strides)
+
+    def read(self) -> torch.Tensor:
+        storage = self.entry.storage()
+        data = bytearray(read_index(storage.place, storage.start, storage.size))
+        if storage.checksum is not None and crc32(data) != storage.checksum:
+            raise ValueError("a tensor fails its checksum")
+        flat = torch.frombuffer(data or bytearray(16), dtype=self.dtype)
+        return flat.as_strided(self.sizes, self.strides, self.offset).clone()
 
 
 def _data_start(place: Place, header: int, size: int, end: int) -> int:
@@ -180,18 +189,21 @@ def dense(value: Any) -> Saved | None:
     return saved
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any) -> Any:
     """A small pickled value as ordinary Python data, with its tensors read."""
-    if depth > 32:
-        raise ValueError("it is nested too deeply")
-    if saved := dense(value):
-        storage = saved.entry.storage()
-        data = bytearray(read_index(storage.place, storage.start, storage.size)) or bytearray(16)
-        return torch.frombuffer(data, dtype=saved.dtype).as_strided(saved.sizes, saved.strides, saved.offset).clone()
-    if isinstance(value, dict):
-        return {key: plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(plain(item, depth + 1) for item in value)
-    if isinstance(value, Inert | type):
+    budget = iter(range(_MAX_ITEMS))  # a pickle can hold one list many times over, at each of many depths
+
+    def convert(value: Any, depth: int) -> Any:
+        if depth > 32 or next(budget, None) is None:
+            raise ValueError("it is nested without end")
+        if isinstance(value, dict):
+            return {key: convert(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(convert(item, depth + 1) for item in value)
+        if not isinstance(value, Inert | type):
+            return value
+        if saved := dense(value):
+            return saved.read()
         raise ValueError(f"it holds an object of {getattr(value, 'kind', 'a class')}, which is not plain data")
-    return value
+
+    return convert(value, 0)

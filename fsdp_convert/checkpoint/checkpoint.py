@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fsdp_convert.checkpoint.contents import Contents, digest_of
-from fsdp_convert.checkpoint.damage import COPY_AGAIN
+from fsdp_convert.checkpoint.contents import Contents, KeyPath, digest_of
+from fsdp_convert.checkpoint.damage import COPY_AGAIN, Unfinished
 from fsdp_convert.checkpoint.foreign import refuse_foreign_keys
-from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer
+from fsdp_convert.checkpoint.layouts import MAIN_LABELS, Layout, Reader, find_optimizer
 from fsdp_convert.checkpoint.records import Records, find_records, writer_of
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
 from fsdp_convert.checkpoint.unpickle import refusal
@@ -81,15 +81,57 @@ def optimizer_roots(contents: Contents) -> set[str]:
     return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
 
 
-def _role(key: str, contents: Contents, roots: tuple[str, ...]) -> str | None:
+def _role(path: KeyPath, state_dicts: set[KeyPath], roots: tuple[str, ...]) -> str | None:
     """What a key holds, unless it can be a weight. Only nesting is trusted: a module may be called `scaler` too."""
-    path = contents.path(key)
-    outer = [str(step) for step in path[:-1] or ([] if "." in key else path)][:2]
-    if key.startswith(roots) or any(_OPTIMIZER.fullmatch(step) for step in outer):
+    outer = [str(step) for step in (path[:-1] if path[:-1] in state_dicts else path)][:2]
+    if ".".join(map(str, path)).startswith(roots):
         return "optimizer state"
-    if path[1:] and path[0] != "model" and _TRAINING_STATE.fullmatch(str(path[1])) and "." not in str(path[1]):
-        return "training state"
-    return "training state" if outer and _TRAINING_STATE.fullmatch(outer[0]) else None
+    if outer[:1] == ["model"]:
+        return None
+    if any(_OPTIMIZER.fullmatch(step) for step in outer):
+        return "optimizer state"
+    return "training state" if any(_TRAINING_STATE.fullmatch(step) for step in outer) else None
+
+
+def _roles(contents: Contents) -> dict[str, str]:
+    """The keys that cannot be weights, each with what it is."""
+    roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
+    state_dicts = {path[:-1] for path in map(contents.path, contents.tensors) if "." in str(path[-1])}
+    keys = [*contents.tensors, *contents.foreign]
+    return {key: role for key in keys if (role := _role(contents.path(key), state_dicts, roots))}
+
+
+def _check_objects(contents: Contents, weights: list[str], roles: dict[str, str], notes: Notes) -> None:
+    """Objects that could not be read are harmless beside a model, but not within one."""
+    nests = {contents.path(key)[:-1] for key in weights}
+    for key, kind in contents.foreign.items():
+        path = contents.path(key)
+        if not weights or ("." in str(path[-1]) and path[:-1] in nests and not key.endswith("._extra_state")):
+            if key not in contents.opaque:
+                raise refusal(contents.place, f"{kind} as {key}")
+            raise CheckpointError(
+                f"{key} in {contents.place} is a {kind}, not a dense tensor, so its values cannot be read. It may be "
+                "quantised, sparse or on the meta device. Save the model again with plain tensors."
+            )
+        if key not in roles:
+            notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
+
+
+def _check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> None:
+    if any("flat_param" in key for key in weights):
+        notes.add(
+            "assumption",
+            "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
+            "that it did in training; the forward check's loss shows whether it does",
+        )
+        return  # the named pieces beside a flat parameter differ by design
+    if ragged := sorted(contents.ragged.intersection(weights)):
+        raise CheckpointError(
+            f"The ranks in {contents.place} each saved their own piece of {some(ragged)} as a plain tensor, which does "
+            "not say where it belongs. Save again with torch.distributed.checkpoint, or without to_local()."
+        )
+    if divergent := sorted(contents.divergent.intersection(weights)):
+        notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
 
 
 def _choose_layout(step: Step, select: str | None, notes: Notes) -> tuple[Layout, str | None, list[str]]:
@@ -102,6 +144,8 @@ def _choose_layout(step: Step, select: str | None, notes: Notes) -> tuple[Layout
     others = [other for other in by_label if other != layout.label]
     if others and label is None:
         notes.add("note", f"took model {layout.label}; --select {' or '.join(others)} takes another")
+    if label is None and layout.label not in MAIN_LABELS:
+        notes.add("warning", f"{step.place} lacks a main model, so its model {layout.label} is taken")
     return layout, None if select in by_label else select, others
 
 
@@ -109,29 +153,24 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
     layout, select, others = _choose_layout(step, select, notes)
     contents = layout.read()
     refuse_foreign_keys(step.place, contents.tensors)
-    roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
-    set_aside = {key: role for key in contents.tensors if (role := _role(key, contents, roots))}
+    roles = _roles(contents)
+    set_aside = {key: role for key, role in roles.items() if key in contents.tensors}
     keys = [key for key in contents.tensors if key not in set_aside]
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
-    nests = {contents.path(key)[:-1] for key in keys}
-    for key, kind in contents.foreign.items():
-        if not keys or ("." in str(contents.path(key)[-1]) and contents.path(key)[:-1] in nests):
-            raise refusal(contents.place, f"{kind} as {key}")
-        if not _role(key, contents, roots):
-            notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
+    _check_objects(contents, keys, roles, notes)
+    _check_unsharded(contents, keys, notes)
     if len(tensors) < len(keys):
         raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
     if not tensors:
         held = f"only {some(sorted(set(set_aside.values())))}" if set_aside else "no tensors"
         raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
-    if (divergent := sorted(contents.divergent.intersection(keys))) and not any("flat_param" in key for key in keys):
-        notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
     records = find_records(step.place, layout.folder)
-    saved_step = records.json("trainer_state.json").get("global_step")
+    if (place := records.find("trainer_state.json")) and not records.trainer_state():
+        notes.add("note", f"{place} is damaged or empty, so the training loss is unknown")
     return Checkpoint(
         place=step.place,
         name=step.name,
-        step=saved_step if isinstance(saved_step, int) else step.number,
+        step=records.trainer_state().get("global_step", step.number),
         writer=writer_of(contents, records),
         layout=layout,
         contents=contents,
@@ -141,7 +180,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
         set_aside=set_aside,
         select=select,
         other_models=others,
-        optimizer=find_optimizer(layout) or (partial(_same, contents) if roots else None),
+        optimizer=find_optimizer(layout) or (partial(_same, contents) if optimizer_roots(contents) else None),
     )
 
 
@@ -161,7 +200,7 @@ class Choice:
 def choose_checkpoints(place: Place, wanted: str | tuple[int, ...] | None, select: str | None) -> Iterator[Choice]:
     """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None."""
     shared = Notes()
-    steps, is_run = find_steps(place, wanted is not None, shared)
+    steps, _ = find_steps(place, wanted is not None, shared)
 
     def attempt(step: Step) -> Choice:
         notes = Notes(shared)
@@ -178,15 +217,18 @@ def choose_checkpoints(place: Place, wanted: str | tuple[int, ...] | None, selec
             absent = CheckpointError(f"{place} has no step {number}. Its steps are {there}.")
             yield attempt(matching[-1]) if matching else Choice(f"step {number}", absent, Notes())
         return
-    # Only a run's newest saves can be unfinished. An older one that cannot be read is a failure.
-    unfinished: list[Choice] = []
+    skipped: list[Choice] = []
     while steps and isinstance((newest := attempt(steps.pop())).outcome, CheckpointError):
-        unfinished.append(newest)
-    if isinstance(newest.outcome, CheckpointError) or not is_run:
-        yield unfinished[0] if unfinished else newest
+        skipped.append(newest)
+    if isinstance(newest.outcome, CheckpointError):
+        yield skipped[0]
         return
-    for choice in unfinished:
+    # The newest saves may still be in progress. An older one that has an index and cannot be read is a failure.
+    for choice in map(attempt, steps if wanted == "all" else []):
+        if isinstance(choice.outcome, Unfinished):
+            skipped.append(choice)
+        else:
+            yield choice
+    for choice in skipped:
         newest.notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
-    if wanted == "all":
-        yield from map(attempt, steps)
     yield newest

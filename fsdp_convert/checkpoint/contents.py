@@ -23,7 +23,9 @@ class Contents:
     values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # all that is no tensor, read on demand
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
     foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
+    opaque: set[str] = field(default_factory=set)  # those of them that are tensors of some other kind
     divergent: set[str] = field(default_factory=set)  # unsharded tensors that differ between ranks
+    ragged: set[str] = field(default_factory=set)  # those of them that differ even in shape
 
     def path(self, key: str) -> KeyPath:
         return self.paths.get(key, (key,))

@@ -14,6 +14,10 @@ MAX_RANKS = 1 << 20
 COPY_AGAIN = "Copy it again from where it was written, or use another step."
 
 
+class Unfinished(CheckpointError):
+    """A save that never got as far as its index."""
+
+
 def damaged(place: Place, fault: str, offset: int = 0) -> CheckpointError:
     start = place.read(0, min(place.size, 64))
     if start.startswith(b"version https://git-lfs"):

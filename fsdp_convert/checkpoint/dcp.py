@@ -9,7 +9,16 @@ import numpy as np
 import torch
 
 from fsdp_convert.checkpoint.contents import Contents, digest_of, integers
-from fsdp_convert.checkpoint.damage import COPY_AGAIN, MAX_RANKS, damaged, inside, missing_files, parsing, read_index
+from fsdp_convert.checkpoint.damage import (
+    COPY_AGAIN,
+    MAX_RANKS,
+    Unfinished,
+    damaged,
+    inside,
+    missing_files,
+    parsing,
+    read_index,
+)
 from fsdp_convert.checkpoint.dcp_blobs import Blobs, ShardFiles
 from fsdp_convert.checkpoint.unpickle import collector_paused, unpickle
 from fsdp_convert.errors import CheckpointError
@@ -57,8 +66,8 @@ def _indexes(folder: Place) -> list[Place]:
         return [folder / ".metadata"]
     found = {int(match[1]) for name in folder.files() if (match := _RANK_METADATA.fullmatch(name))}
     if not found:
-        raise CheckpointError(
-            f"{folder} has shards but no .metadata, without which they have no names or offsets. Either the save did "
+        raise Unfinished(
+            f"{folder} has no .metadata, without which shards have no names or offsets. Either the save did "
             "not finish, or the hidden file was left out of a copy (`cp dir/*` skips it), or it is on the first "
             "node's disk. Copy it here, or use an earlier step."
         )
@@ -142,6 +151,7 @@ class _Reader:
         self.files.tensor_starts = dict(enumerate(first.tolist()))
         if len(rows) and not self.files.holds_safetensors(int(rows[0, 0])):
             self._check_overlap(rows)
+        self._check_filled()
         for key, item in self.listed.items():
             blobs = Blobs(self.files, key, item.dtype, tables[key])
             tensor = Stored(key, item.shape, item.dtype, item.starts, item.sizes, blobs, contents.place)
@@ -164,6 +174,12 @@ class _Reader:
                     f"{place} is truncated: it has {place.size:,} bytes, and .metadata needs {size:,}. "
                     f"The save or the copy did not finish, or is still running. {COPY_AGAIN}"
                 )
+
+    def _check_filled(self) -> None:
+        """A crash can leave a file at its full length with no data. Every format begins with a byte that is not 0."""
+        for place in self.files.places:
+            if place.local and place.size and not any(place.read(0, min(place.size, 8))):
+                raise damaged(place, "it begins with zeros")
 
     def _check_overlap(self, rows: Any) -> None:
         """Two chunks that share bytes would both pass their checksum, though one has lost its own."""

@@ -1,7 +1,7 @@
 """Checkpoints of other frameworks, each with the tool that converts it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.tensors.store import Place
@@ -34,10 +34,14 @@ def _refusal(place: Place, kind: str, tool: str) -> CheckpointError:
     return CheckpointError(f"{place} is {kind}, not an FSDP one. Convert it with {tool}.")
 
 
-def refuse_foreign_files(folder: Place, depth: int = 0) -> None:
+def refuse_foreign_names(place: Place, names: Collection[str]) -> None:
     for pattern, (kind, tool) in _BY_FILE.items():
-        if any(re.fullmatch(pattern, name) for name in folder.entries):
-            raise _refusal(folder, kind, tool)
+        if any(re.fullmatch(pattern, name) for name in names):
+            raise _refusal(place, kind, tool)
+
+
+def refuse_foreign_files(folder: Place, depth: int = 0) -> None:
+    refuse_foreign_names(folder, folder.entries)
     if depth:
         for name in folder.folders()[:32]:
             refuse_foreign_files(folder / name, depth - 1)

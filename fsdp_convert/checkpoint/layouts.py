@@ -7,22 +7,24 @@ from functools import partial
 
 from fsdp_convert.checkpoint.archive import LEGACY_MAGIC, ZIP_MAGIC
 from fsdp_convert.checkpoint.contents import Contents
-from fsdp_convert.checkpoint.damage import inside, missing_files, parsing, read_json
+from fsdp_convert.checkpoint.damage import MAX_RANKS, inside, missing_files, parsing, read_json
 from fsdp_convert.checkpoint.dcp import is_dcp, read_dcp
 from fsdp_convert.checkpoint.safetensors_files import RANK_FILE, read_safetensors
 from fsdp_convert.checkpoint.torch_files import check_ranks, read_torch_files
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.tensors.store import Place
+from fsdp_convert.wording import some
 
 Reader = Callable[[], Contents]
 MODEL_FOLDER = re.compile(r"pytorch_model(?:_fsdp)?_(\d+)")
 OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 NOT_WEIGHTS = re.compile(
-    r"(optim|scheduler|scaler|sampler|rng_state|random_states|training_args|extra_state|custom_checkpoint|dl_state"
+    r"(optim|(lr_)?scheduler|scaler|sampler|rng|random_states|training_args|extra_state|custom_checkpoint|dl_state"
     r"|meta\.pt|data\.pt).*"
 )
-_ROLES = ("actor", "model", "policy", "critic", "ref")
+MAIN_LABELS = ("0", "actor", "model", "policy")
+_ROLES = (*MAIN_LABELS[1:], "critic", "ref")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,6 @@ class Layout:
     folder: Place  # where its side files are
     read: Reader
     is_pretrained: bool = False  # written by save_pretrained, so under names on disk
-    world_size: int | None = None
 
 
 def _matches(pattern: str, names: list[str]) -> list[re.Match[str]]:
@@ -45,19 +46,37 @@ def _read_per_rank(folder: Place, names: str, ranks: list[int], world_size: int 
     return read_torch_files([folder / names.format(rank) for rank in sorted(ranks)], names)
 
 
+def _rank_sets(folder: Place, stem: str) -> dict[str, Reader]:
+    """The sets of `STEMrankR.pt` files, by what their names begin with."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for match in _matches(rf"((?:{stem})rank[-_]?)(\d+)(\.(?:bin|pt|pth))", folder.files()):
+        found.setdefault((match[1], match[3]), []).append(match[2])
+    readers: dict[str, Reader] = {}
+    for (start, suffix), ranks in found.items():
+        digits = max((len(rank) for rank in ranks if rank.startswith("0")), default=1)
+        names = f"{start.replace('{', '{{').replace('}', '}}')}{{:0{digits}}}{suffix}"
+        world_size = int(named[1]) if (named := re.search(r"world_size_(\d+)", start)) else 0
+        readers[f"{start}*{suffix}"] = partial(_read_per_rank, folder, names, [*map(int, ranks)], world_size)
+    return readers
+
+
 def _per_rank(folder: Place, stem: str) -> Iterator[tuple[str, Reader]]:
     """accelerate's `STEM[_i]_rankR.bin` and verl's `STEM_world_size_W_rank_R.pt`."""
-    found: dict[tuple[str, str, int], list[int]] = {}
-    for match in _matches(rf"(?:{stem})(?:_(\d+))?(?:_world_size_(\d+))?_rank_?(\d+)\.(?:bin|pt)", folder.files()):
-        names = f"{match[0][: match.start(3)]}{{}}{match[0][match.end(3) :]}"
-        found.setdefault((match[1] or "0", names, int(match[2] or 0)), []).append(int(match[3]))
-    if len({label for label, _, _ in found}) < len(found):
+    by_label: dict[str, dict[str, Reader]] = {}
+    for names, read in _rank_sets(folder, rf"(?:{stem})(?:_\d+)?(?:_world_size_\d+)?_").items():
+        index = re.match(rf"(?:{stem})_(\d+)", names)
+        by_label.setdefault(index[1] if index else "0", {})[names] = read
+    for label, saves in by_label.items():
+        yield label, partial(_read_only_save, folder, saves)
+
+
+def _read_only_save(folder: Place, saves: dict[str, Reader]) -> Contents:
+    if len(saves) > 1:
         raise CheckpointError(
-            f"{folder} holds rank files of several saves ({', '.join(names.format('*') for _, names, _ in found)}). "
+            f"{folder} holds rank files of several saves ({', '.join(saves)}). "
             "Put the one that you want in a folder of its own."
         )
-    for (label, names, world_size), ranks in found.items():
-        yield label, partial(_read_per_rank, folder, names, ranks, world_size)
+    return next(iter(saves.values()))()
 
 
 def read_files(files: list[Place]) -> Contents:
@@ -74,7 +93,23 @@ def _read_indexed(index: Place) -> Contents:
         files = [inside(index.parent, name, index) for name in sorted(set(listed.values()))]
         if absent := [file.name for file in files if not file.is_file()]:
             raise missing_files(index.parent, absent, len(files), [])
-        return read_files(files)
+        contents = read_files(files)
+    if lost := [name for name in listed if name not in contents.tensors and name not in contents.values]:
+        raise CheckpointError(
+            f"{index} lists {some(lost)}, which its files do not hold, so they come from different saves. "
+            "Copy the whole folder again."
+        )
+    return contents
+
+
+def _read_numbered(folder: Place, parts: list[re.Match[str]]) -> Contents:
+    """Files named `K-of-N`, without their index."""
+    first, total = parts[0], min(int(parts[0][2]), MAX_RANKS)
+    start, end, digits = first[0][: first.start(1)], first[0][first.end(1) :], len(first[1])
+    names = [f"{start}{number:0{digits}}{end}" for number in range(1, total + 1)]
+    if int(first[1]) > 0 and (absent := [name for name in names if not (folder / name).is_file()]):
+        raise missing_files(folder, absent, total, [])
+    return read_files([folder / part[0] for part in parts])
 
 
 def _sharded(folder: Place) -> Iterator[Layout]:
@@ -110,8 +145,8 @@ def _whole_files(folder: Place, stems: tuple[str, ...]) -> Iterator[Layout]:
         if (index := folder / f"{name}.index.json").is_file():
             yield Layout("0", folder, partial(_read_indexed, index), is_pretrained)
             return
-        if parts := _matches(rf"{stem}-\d+-of-\d+\.{suffix}", folder.files()):
-            yield Layout("0", folder, partial(read_files, [folder / match[0] for match in parts]), is_pretrained)
+        if parts := _matches(rf"{stem}-(\d+)-of-(\d+)\.{suffix}", folder.files()):
+            yield Layout("0", folder, partial(_read_numbered, folder, parts), is_pretrained)
             return
 
 
@@ -123,13 +158,20 @@ def _adapter(folder: Place) -> Iterator[Layout]:
     return (replace(layout, is_pretrained=False) for layout in _whole_files(folder, ("adapter_model",)))
 
 
+def _own_rank_files(folder: Place) -> Iterator[Layout]:
+    """A script's own name for its per-rank files, such as `ckpt_rank_0.pt`."""
+    sets = [read for names, read in _rank_sets(folder, ".*").items() if not NOT_WEIGHTS.match(names)]
+    if len(sets) == 1:
+        yield Layout("0", folder, sets[0])
+
+
 def _roles(folder: Place) -> Iterator[Layout]:
     for role in (name for name in _ROLES if name in folder.folders()):
         yield from (replace(layout, label=role) for layout in find_layouts(folder / role)[:1])
 
 
 # Master weights come first: a FULL_STATE_DICT save also holds a save_pretrained copy, which may be rounded.
-_LAYOUTS = (_sharded, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights, _roles)
+_LAYOUTS = (_sharded, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights, _own_rank_files, _roles)
 
 
 def find_layouts(folder: Place) -> list[Layout]:
@@ -148,7 +190,9 @@ def find_optimizer(layout: Layout) -> Reader | None:
     """The optimizer's own files. It may instead share the model's."""
     folder, index = layout.folder, layout.label if layout.label.isdigit() else "0"
     suffix = "" if index == "0" else f"_{index}"
-    for place in (folder / f"optimizer_{index}", folder / f"optimizer{suffix}", folder / f"optim{suffix}"):
+    names = (f"optimizer_{index}", f"optimizer{suffix}", f"optim{suffix}")
+    owners = (folder, folder.parent) if layout.label == "model" else (folder,)
+    for place in (owner / name for owner in owners for name in names):
         if is_dcp(place):
             return partial(read_dcp, place)
     for label, read in _per_rank(folder, "optimizer|optim"):

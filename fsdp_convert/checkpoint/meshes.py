@@ -3,12 +3,14 @@
 import itertools
 from dataclasses import dataclass, replace
 from math import prod
+from operator import mul
 from typing import Any
 
 import torch
 
 from fsdp_convert.checkpoint.archive import Saved, dense
 from fsdp_convert.checkpoint.contents import integers
+from fsdp_convert.checkpoint.damage import MAX_RANKS
 from fsdp_convert.checkpoint.unpickle import Inert
 from fsdp_convert.tensors.boxes import Box, Shape, dot
 
@@ -75,12 +77,7 @@ def _dtensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
     counts, coordinate = _mesh_shape(spec["mesh"].fields), spec["mesh"].fields["_coordinate_on_dim"]
     if coordinate is None:
         return Pieces(shape, dtype, [], prod(counts))
-    cuts: list[list[Cut]] = [[] for _ in shape]
-    for placement, count, position in zip(spec["placements"], counts, integers(coordinate), strict=True):
-        if placement.kind.endswith("Shard"):
-            cuts[placement.fields["dim"]].append(Cut(count, position, placement.fields.get("split_factor", 1)))
-        elif placement.kind != "Replicate":
-            raise ValueError(f"a tensor has the placement {placement.kind}, so no rank holds its final values")
+    cuts = _cuts(spec, counts, integers(coordinate), len(shape))
     ranges = [owned_ranges(length, along) for length, along in zip(shape, cuts)]
     expected = tuple(sum(map(len, along)) for along in ranges)
     if expected != saved.sizes and not (0 in expected and 0 in saved.sizes):
@@ -93,6 +90,36 @@ def _dtensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
         part = replace(saved, sizes=local.sizes, offset=saved.offset + dot(local.starts, saved.strides))
         parts.append((tuple(owned.start for owned, _ in choice), part))
     return Pieces(shape, dtype, parts, prod(counts))
+
+
+def _cuts(spec: dict[str, Any], counts: Shape, coordinate: Shape, dimensions: int) -> list[list[Cut]]:
+    """For each tensor dimension, the cuts through it in the order in which they were made."""
+    by_mesh_dim: list[dict[int, Cut]] = [{} for _ in range(dimensions)]
+    for mesh_dim, (placement, count, position) in enumerate(zip(spec["placements"], counts, coordinate, strict=True)):
+        if placement.kind in ("Shard", "_StridedShard"):
+            fields = placement.fields
+            by_mesh_dim[fields["dim"]][mesh_dim] = Cut(count, position, fields.get("split_factor", 1))
+        elif placement.kind != "Replicate":
+            raise ValueError(f"a tensor has the placement {placement.kind}, so no rank holds its final values")
+    cuts = [list(along.values()) for along in by_mesh_dim]
+    if any(cut.split_factor > 1 for along in cuts for cut in along):
+        return [_in_order_made(along) or along for along in cuts]
+    for dim, mesh_dims in (entry.args for entry in spec.get("shard_order") or ()):
+        if sorted(mesh_dims) != sorted(by_mesh_dim[dim]):
+            raise ValueError("a tensor's order of sharding contradicts its placements")
+        cuts[dim] = [by_mesh_dim[dim][mesh_dim] for mesh_dim in mesh_dims]
+    return cuts
+
+
+def _in_order_made(cuts: list[Cut]) -> list[Cut] | None:
+    """A split factor counts the pieces that later mesh dimensions had already made, as TP does before FSDP."""
+    ordered: list[Cut] = []
+    for cut in reversed(cuts):
+        made = list(itertools.accumulate((earlier.count for earlier in ordered), mul, initial=1))
+        if cut.split_factor not in made:
+            return None
+        ordered.insert(made.index(cut.split_factor), replace(cut, split_factor=1))
+    return ordered
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
@@ -116,17 +143,13 @@ def _chunk(whole: range, count: int, position: int) -> range:
 
 
 def owned_ranges(length: int, cuts: list[Cut]) -> list[range]:
-    """The indices that a rank holds along one dimension.
-
-    A split factor that equals the number of pieces made by other mesh dimensions means that those cut first, as
-    tensor parallelism does under FSDP. A split factor on its own means interleaved blocks.
-    """
-    owned, made = range(length), 1
-    if len(cuts) == 1 and (cut := cuts[0]).split_factor > 1:
-        blocks = (_chunk(owned, cut.split_factor, block) for block in range(min(cut.split_factor, length)))
-        return [_chunk(block, cut.count, cut.position) for block in blocks]
-    for cut in sorted(cuts, key=lambda cut: cut.split_factor):
-        if cut.split_factor not in (1, made):
-            raise ValueError("a tensor is cut in an interleaved order that cannot be told from its placements")
-        owned, made = _chunk(owned, cut.count, cut.position), made * cut.count
+    """The indices that a rank holds along one dimension. A split factor means a part of each of that many blocks."""
+    owned = range(length)
+    for cut in cuts:
+        if cut.split_factor > 1:
+            if len(cuts) > 1 or cut.split_factor > MAX_RANKS:
+                raise ValueError("a tensor is cut in an interleaved order that cannot be told from its placements")
+            blocks = (_chunk(owned, cut.split_factor, block) for block in range(min(cut.split_factor, length)))
+            return [_chunk(block, cut.count, cut.position) for block in blocks]
+        owned = _chunk(owned, cut.count, cut.position)
     return [owned]

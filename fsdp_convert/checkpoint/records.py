@@ -8,7 +8,8 @@ import yaml
 
 from fsdp_convert.checkpoint.contents import Contents
 from fsdp_convert.checkpoint.damage import parsing, read_json
-from fsdp_convert.checkpoint.steps import step_number
+from fsdp_convert.checkpoint.layouts import MODEL_FOLDER
+from fsdp_convert.checkpoint.steps import step_number, trainer_state
 from fsdp_convert.tensors.store import Place
 
 
@@ -30,8 +31,12 @@ class Records:
         place = self.find("config.json")
         return place.parent if place and "model_type" in read_json(place) else None
 
+    def trainer_state(self) -> dict[str, Any]:
+        place = self.find("trainer_state.json")
+        return trainer_state(place.parent) if place else {}
+
     def last_loss(self) -> float | None:
-        history = self.json("trainer_state.json").get("log_history")
+        history = self.trainer_state().get("log_history")
         entries = history if isinstance(history, list) else []
         losses = [entry.get("loss") for entry in entries if isinstance(entry, dict)]
         return next((float(loss) for loss in reversed(losses) if isinstance(loss, int | float)), None)
@@ -55,6 +60,8 @@ class Records:
 
 
 def find_records(checkpoint: Place, model_folder: Place) -> Records:
+    if MODEL_FOLDER.fullmatch(checkpoint.name):
+        return Records((checkpoint.parent, checkpoint), None)
     folder = checkpoint.parent if checkpoint.is_file() else checkpoint
     folders = dict.fromkeys([model_folder, model_folder / "huggingface", folder])
     in_run = folder == checkpoint and step_number(folder.name) is not None

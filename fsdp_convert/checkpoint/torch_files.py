@@ -9,9 +9,9 @@ import torch
 
 from fsdp_convert.checkpoint.archive import Archive, Saved, plain, unwrapped
 from fsdp_convert.checkpoint.contents import Contents, KeyPath, digest_of
-from fsdp_convert.checkpoint.damage import MAX_RANKS, damaged, missing_files, parsing
+from fsdp_convert.checkpoint.damage import COPY_AGAIN, MAX_RANKS, missing_files, parsing
 from fsdp_convert.checkpoint.meshes import Pieces, pieces_of, subclass_name
-from fsdp_convert.checkpoint.unpickle import Foreign, collector_paused, refusal
+from fsdp_convert.checkpoint.unpickle import Foreign, Inert, collector_paused, refusal
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.store import Place
@@ -43,6 +43,11 @@ class _SavedChunks(Chunks):
 def _holds_tensors(value: Any) -> bool:
     value = unwrapped(value)
     return isinstance(value, dict) or getattr(value, "kind", "").startswith("_rebuild")
+
+
+def _stands_for_weight(path: KeyPath, value: Any) -> bool:
+    """An object under a parameter's dotted name, such as a NumPy array, must not pass for a mere setting."""
+    return isinstance(value, Inert) and "." in str(path[-1])
 
 
 def _leaves(root: Any) -> Iterator[tuple[KeyPath, Any]]:
@@ -80,8 +85,10 @@ def _read_file(place: Place) -> tuple[Contents, dict[str, Pieces]]:
             contents.paths[key] = path
             if pieces := pieces_of(value):
                 tensors[key] = pieces
-            elif isinstance(value, Foreign) or _holds_tensors(value):
+            elif isinstance(value, Foreign) or _holds_tensors(value) or _stands_for_weight(path, value):
                 contents.foreign[key] = subclass_name(value) or f"{value.module}.{value.kind}"
+                if _holds_tensors(value):
+                    contents.opaque.add(key)
             else:
                 contents.values[key] = partial(_read_value, place, value)
         return contents, tensors
@@ -101,12 +108,11 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
         contents.values |= own.values
         contents.paths |= own.paths
         contents.foreign |= own.foreign
+        contents.opaque |= own.opaque
     for _, tensors in read:
         for key, pieces in tensors.items():
             shares.setdefault(key, []).append(pieces)
     needed = max((pieces[0].world_size or 1 for pieces in shares.values()), default=1)
-    if needed > MAX_RANKS:
-        raise damaged(files[0], f"it claims {needed:,} ranks")
     if names:
         contents.format, contents.world_size = "per-rank torch.save", max(needed, len(files))
         check_ranks(files[0].parent, names, contents.world_size)
@@ -117,8 +123,9 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
 
 
 def check_ranks(folder: Place, names: str, world_size: int) -> None:
-    absent = [rank for rank in range(min(world_size, MAX_RANKS)) if not (folder / names.format(rank)).is_file()]
-    if absent:
+    if world_size > MAX_RANKS:
+        raise CheckpointError(f"The files in {folder} claim {world_size:,} ranks, which no run has. {COPY_AGAIN}")
+    if absent := [rank for rank in range(world_size) if names.format(rank) not in folder.entries]:
         raise missing_files(folder, [names.format(rank) for rank in absent], world_size, absent)
 
 
@@ -127,6 +134,8 @@ def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
     if not sharded:
         if len({(share.shape, *(saved.entry.checksum for _, saved in share.parts)) for share in shares}) > 1:
             contents.divergent.add(key)
+        if any(share.shape != first.shape for share in shares):
+            contents.ragged.add(key)
         shares = [first]
     elif any((share.shape, share.dtype) != (first.shape, first.dtype) for share in shares):
         raise CheckpointError(

@@ -72,6 +72,17 @@ class _Attribute(Inert):
         return _stand_in(Inert, "torch", name)
 
 
+class _Record(Inert):
+    """A named tuple. Pickles make those without calling `__init__`."""
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any) -> "_Record":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+
 def _stand_in(base: type[Inert], module: str, name: str) -> type[Inert]:
     return type("StandIn", (base,), {"__slots__": (), "module": module, "kind": name})
 
@@ -95,7 +106,7 @@ class _Unpickler(pickle.Unpickler):
         if plain := _PLAIN.get(("builtins" if module == "__builtin__" else module, name)):
             return plain
         if _EXPECTED.fullmatch(module):
-            return _stand_in(Inert, module, name.rpartition(".")[2])
+            return _stand_in(_Record if name == "ShardOrderEntry" else Inert, module, name.rpartition(".")[2])
         if self._lenient:
             return _stand_in(Foreign, module, name)
         raise refusal(self._place, f"{module}.{name}")

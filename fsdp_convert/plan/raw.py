@@ -7,7 +7,7 @@ from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.dtypes import cast_all
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.plan.safetensors_sink import sharded_sinks
-from fsdp_convert.tensors.dtypes import is_lossy
+from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name, is_lossy
 from fsdp_convert.tensors.lazy import Lazy, main_dtype
 from fsdp_convert.wording import some
 
@@ -16,18 +16,21 @@ def raw_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], dict[str, str]
     """The tensors under the names that `load_state_dict` takes, and the fate of the others."""
     tensors, select = checkpoint.tensors, checkpoint.select
     if select is not None:
-        tensors = {key: tensor for key, tensor in tensors.items() if f".{select}." in f".{checkpoint.sections[key]}"}
+        sections = {key: f".{section or 'model.'}" for key, section in checkpoint.sections.items()}
+        tensors = {key: tensor for key, tensor in tensors.items() if f".{select}." in sections[key]}
         if not tensors:
             parts = some(sorted({section.strip(".") or "model" for section in checkpoint.sections.values()}))
             raise CheckpointError(f"--select {select} does not name a part of {checkpoint.place}. It holds: {parts}.")
     unused = checkpoint.set_aside | {key: "not selected" for key in checkpoint.tensors if key not in tensors}
-    sections = {checkpoint.sections[key] for key in tensors}
-    prefix = sections.pop() if len(sections) == 1 else ""
+    prefixes = {checkpoint.sections[key] for key in tensors}
+    prefix = prefixes.pop() if len(prefixes) == 1 else ""
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}, unused
 
 
 def plan_raw(checkpoint: Checkpoint, options: ConvertOptions, notes: Notes) -> Plan:
     stored, unused = raw_tensors(checkpoint)
+    if odd := [f"{name} ({dtype_name(t.dtype)})" for name, t in stored.items() if t.dtype not in SAFETENSORS_NAMES]:
+        raise CheckpointError(f"safetensors has no type for {some(odd)}. Save those tensors in another dtype.")
     if any(name.endswith("flat_param") for name in stored):
         notes.add("warning", "the tensors are FSDP's flat parameters, which only --base can cut back into named ones")
     if checkpoint.contents.format == "per-rank safetensors":

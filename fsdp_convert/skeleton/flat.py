@@ -1,12 +1,13 @@
 """LOCAL_STATE_DICT's flat parameters, cut back into the tensors of each FSDP unit."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import prod
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.blueprint import Model
 from fsdp_convert.skeleton.ties import alias_groups
+from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow, reshape
 
@@ -19,35 +20,68 @@ def has_flat_parameters(tensors: dict[str, Lazy]) -> bool:
 
 def unflatten(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[str, Lazy]:
     flats = {match[1]: tensor for key, tensor in tensors.items() if (match := _FLAT.fullmatch(key))}
-    root = min(flats, key=len)
-    tied = {name: group[0] for group in alias_groups(model) for name in group}
-    units: dict[str, dict[str, tuple[int, ...]]] = {unit: {} for unit in flats}
-    seen = set()
-    for name, parameter in model.named_parameters():
-        if tied.get(name, name) not in seen:
-            seen.add(tied.get(name, name))
-            unit = max((unit for unit in flats if (root + name).startswith(unit)), key=len)
-            units[unit][root + name] = tuple(parameter.shape)
+    root = _root(flats, model)
     parameters = {root + name for name, _ in model.named_parameters(remove_duplicate=False)}
-    # With use_orig_params, each rank's named pieces lie beside the flat parameter, in which they are aligned.
-    is_aligned = bool(parameters & tensors.keys())
     result = {key: tensor for key, tensor in tensors.items() if key not in parameters and not _FLAT.fullmatch(key)}
-    for unit, shapes in units.items():
-        flat, sizes = flats[unit], [prod(shape) for shape in shapes.values()]
-        alignments = {16 // flat.dtype.itemsize, 8} if is_aligned else {1}
-        layouts = {tuple(_offsets(sizes, alignment)) for alignment in alignments}
-        fitting = [
-            offsets for offsets in layouts if flat.numel in (offsets[-1], -(-offsets[-1] // world_size) * world_size)
-        ]
-        if len(flat.shape) != 1 or len({offsets[:-1] for offsets in fitting}) != 1:
+    for unit, shapes in _units(flats, root, model).items():
+        # With use_orig_params, each rank's named pieces lie beside the flat parameter, in which they are aligned.
+        is_aligned = bool(shapes.keys() & tensors.keys())
+        for name, shape in shapes.items():
+            if len(shape) == 3 and ".experts." in name and name not in tensors:
+                raise ModelError(
+                    f"LOCAL_STATE_DICT stores no names, and transformers 4 and 5 order the experts of {name} "
+                    "differently, so they cannot be told apart. Resume the run, and save with SHARDED_STATE_DICT."
+                )
+        sizes = [prod(shape) for shape in shapes.values()]
+        if (offsets := _fitting_offsets(flats[unit], sizes, is_aligned, world_size)) is None:
             raise ModelError(
-                f"The flat parameter {unit}_flat_param has {flat.numel:,} elements, and that unit of "
+                f"The flat parameter {unit}_flat_param has {flats[unit].numel:,} elements, and that unit of "
                 f"{type(model).__name__} has {sum(sizes):,}. LOCAL_STATE_DICT stores no names or shapes, so --base "
                 "must be exactly the model that was trained, with any added tokens in its vocab_size and no adapter."
             )
-        for (name, shape), start, size in zip(shapes.items(), fitting[0], sizes):
-            result[name] = reshape(narrow(flat, 0, start, size), shape)
+        for (name, shape), start, size in zip(shapes.items(), offsets, sizes):
+            result[name] = reshape(narrow(flats[unit], 0, start, size), shape)
     return result
+
+
+def _root(units: Collection[str], model: Model) -> str:
+    """The prefix under which every unit is one of the model's modules. The model itself need not be a unit."""
+    modules = {f"{name}." if name else "" for name, _ in model.named_modules()}
+    shortest = min(units, key=len)
+    prefixes = ["", *(shortest[: dot.end()] for dot in re.finditer(r"\.", shortest))]
+    fitting = (
+        prefix
+        for prefix in prefixes
+        if all(unit.startswith(prefix) and unit[len(prefix) :] in modules for unit in units)
+    )
+    # The outermost unit is the root wherever that fits, as it does when the whole model is one unit.
+    return max(fitting, key=len, default=shortest)
+
+
+def _units(units: Collection[str], root: str, model: Model) -> dict[str, dict[str, Shape]]:
+    """Each unit's parameters, in order: less those of units within it, and a tied tensor once."""
+    tied = {name: group[0] for group in alias_groups(model) for name in group}
+    members: dict[str, dict[str, Shape]] = {unit: {} for unit in units}
+    seen = set()
+    for name, parameter in model.named_parameters():
+        owners = [unit for unit in units if (root + name).startswith(unit)]
+        if owners and tied.get(name, name) not in seen:
+            seen.add(tied.get(name, name))
+            members[max(owners, key=len)][root + name] = tuple(parameter.shape)
+    return members
+
+
+def _fitting_offsets(flat: Lazy, sizes: list[int], is_aligned: bool, world_size: int) -> tuple[int, ...] | None:
+    """Where the tensors start, if just one arrangement gives the flat parameter's length."""
+    # Alignment is to 16 bytes of the dtype that the unit computes in, which may be narrower than the stored one.
+    alignments = {16 // flat.dtype.itemsize, 8} if is_aligned else {1}
+    # Hybrid sharding pads to the size of its shard group, which divides the world size.
+    groups = [size for size in range(1, world_size + 1) if world_size % size == 0]
+    fitting = set()
+    for *starts, end in (_offsets(sizes, alignment) for alignment in alignments):
+        if flat.shape in {(end + -end % size,) for size in groups}:
+            fitting.add(tuple(starts))
+    return fitting.pop() if len(fitting) == 1 else None
 
 
 def _offsets(sizes: list[int], alignment: int) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """torchtitan's own names and tensor layouts for Llama and Qwen3, turned into those of a saved model."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from fsdp_convert.errors import ModelError
@@ -26,9 +27,11 @@ _IN_LAYER = {
     "moe.router.gate": "mlp.gate",
 }
 _EXPERTS = re.compile(r"(?:moe|feed_forward)\.(?:routed_)?experts\.(w13|w1|w2|w3)(?:_[A-Z]+)?")
+# Buffers that balance the experts' load in training. They are kept beside the model, which has no place for them.
+_BALANCING = re.compile(r"(?:moe|feed_forward)\.(?:router\.)?(?:expert_bias|tokens_per_expert)(?:_E)?")
 
 
-def titan_prefixes(names: Any, config: Any) -> list[str]:
+def titan_prefixes(names: Iterable[str], config: Any) -> list[str]:
     ends = (re.fullmatch(r"(.*?)layers\.0\.attention\.wo\.weight", name) for name in names)
     return [match[1] for match in ends if match] if config.model_type in _KNOWN else []
 
@@ -37,24 +40,31 @@ def from_titan(tensors: dict[str, Lazy], prefixes: list[str], config: Any) -> di
     result = {}
     for key, tensor in tensors.items():
         prefix = max((prefix for prefix in prefixes if key.startswith(prefix)), key=len, default=None)
-        name = key.removeprefix(prefix or "").removesuffix(".weight")
-        layer = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
+        if prefix is None:
+            result[key] = tensor
+            continue
         try:
-            parts = _layer_tensor(layer[2].replace("qkv_linear.", ""), tensor, config) if layer else {}
+            parts = _renamed(key.removeprefix(prefix), tensor, config)
         except (ValueError, ZeroDivisionError) as error:
             raise ModelError(
                 f"{key} {list(tensor.shape)} does not fit the base's {config.num_attention_heads} heads and "
                 f"{config.num_key_value_heads} key-value heads. Pass the matching model as --base."
             ) from error
-        if prefix is not None and name in _OUTER:
-            result[f"{prefix}{_OUTER[name]}.weight"] = tensor
-        elif prefix is not None and layer and parts:
-            result |= {f"{prefix}model.layers.{layer[1]}.{part}.weight": value for part, value in parts.items()}
-        elif prefix is not None and layer:
-            result[f"{prefix}model.{key.removeprefix(prefix)}"] = tensor  # inside the model, so it cannot be set aside
-        else:
-            result[key] = tensor
+        result |= {prefix + name: part for name, part in parts.items()}
     return result
+
+
+def _renamed(key: str, tensor: Lazy, config: Any) -> dict[str, Lazy]:
+    name = key.removesuffix(".weight")
+    if name in _OUTER:
+        return {f"{_OUTER[name]}.weight": tensor}
+    if not (layer := re.fullmatch(r"layers\.(\d+)\.(.+)", name)) or _BALANCING.fullmatch(layer[2]):
+        return {key: tensor}
+    parts = _layer_tensor(layer[2].replace("qkv_linear.", ""), tensor, config)
+    # An unknown tensor of a layer changes what it computes: inside the model, it is refused and not set aside.
+    return {f"model.layers.{layer[1]}.{part}.weight": value for part, value in parts.items()} or {
+        f"model.{key}": tensor
+    }
 
 
 def _layer_tensor(name: str, tensor: Lazy, config: Any) -> dict[str, Lazy]:

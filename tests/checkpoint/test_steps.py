@@ -1,0 +1,157 @@
+"""From the path that a user gives to the checkpoint that is meant."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fsdp_convert
+from fsdp_convert.checkpoint.steps import step_number
+from fsdp_convert.errors import CheckpointError
+from tests.checkpoint.reading import opened, read, texts, weights, write_step
+from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.synthetic import write_dcp
+
+SHARDS = "pytorch_model_fsdp_0"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Step 4 sorts last as text, and is the best."""
+    for step in (2, 4, 10):
+        write_step(tmp_path / "run", step, best_global_step=min(step, 4))
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [
+        ("checkpoint-500", 500),
+        ("global_step_30", 30),
+        ("epoch=1-step=250.ckpt", 250),
+        ("ep2-ba40", 40),
+        ("iter_0000100", 100),
+        ("epoch_3", 3),
+        ("1200", 1200),
+        ("mamba2", None),
+        ("ckpt-70b", None),
+        ("tmp-checkpoint-500", None),
+        ("hf-checkpoint-500", None),
+    ],
+)
+def test_a_step_is_read_from_a_name(name, number):
+    assert step_number(name) == number
+
+
+@pytest.mark.parametrize("part", ["", SHARDS, f"{SHARDS}/.metadata", f"{SHARDS}/__1_0.distcp", "trainer_state.json"])
+def test_any_part_of_a_checkpoint_stands_for_it(run, part):
+    assert opened(run / "checkpoint-4" / part)[0].name == "checkpoint-4"
+    assert_same_tensors(read(run / "checkpoint-4" / part), weights(4))
+
+
+def test_the_optimizers_folder_stands_for_its_checkpoint(run):
+    write_dcp({"optimizer": {"state": weights(0)}}, run / "checkpoint-4" / "optimizer_0")
+    assert_same_tensors(read(run / "checkpoint-4" / "optimizer_0"), weights(4))
+
+
+@pytest.mark.parametrize(("step", "expected"), [(None, 10), ("last", 10), ("best", 4), (2, 2)])
+def test_a_step_is_chosen_in_numeric_order(run, step, expected):
+    assert_same_tensors(read(run, step=step), weights(expected))
+
+
+def test_a_run_is_found_below_the_folder_that_was_given(run):
+    assert_same_tensors(read(run.parent), weights(10))
+    write_step(run.parent / "second", 1)
+    with pytest.raises(CheckpointError, match="holds several"):
+        read(run.parent)
+
+
+def test_the_best_step_comes_from_the_latest_record(run):
+    (run / "trainer_state.json").write_text('{"global_step": 2, "best_global_step": 2}')
+    write_step(run, 12, best_model_checkpoint="/elsewhere/run/checkpoint-10/")
+    assert opened(run, step="best")[0].step == 10
+
+
+def test_a_step_that_cannot_be_found_is_refused_with_those_that_can(run, tmp_path):
+    with pytest.raises(CheckpointError, match=r"no step 5\. Its steps are 2, 4, 10"):
+        read(run, step=5)
+    with pytest.raises(CheckpointError, match="metric_for_best_model"):
+        read(write_step(tmp_path / "unjudged", 1).parent, step="best")
+
+
+@pytest.mark.parametrize("lost", [f"{SHARDS}/.metadata", f"{SHARDS}/__2_0.distcp", SHARDS])
+def test_an_unfinished_last_save_is_skipped_with_a_warning_unless_it_is_asked_for(run, tmp_path, lost):
+    (run / "checkpoint-10" / lost).rename(tmp_path / "lost")
+    checkpoint, notes = opened(run)
+    assert checkpoint.step == 4
+    assert "warning: skipped checkpoint-10" in texts(notes)
+    with pytest.raises(CheckpointError, match="checkpoint-10"):
+        opened(run, step=10)
+
+
+def test_all_steps_are_converted_and_unfinished_saves_skipped(run, tmp_path):
+    for step in (3, 12):
+        (write_step(run, step) / SHARDS / ".metadata").unlink()
+    reports = fsdp_convert.convert_steps(run, step="all", raw=True, output=tmp_path / "out")
+    assert [(report.source.step, report.status) for report in reports] == [(step, "written") for step in (2, 4, 10)]
+    assert all(f"skipped checkpoint-{step}" in texts(reports[-1].notes) for step in (3, 12))
+    for step in (2, 4, 10):
+        assert_same_tensors(tensors_on_disk(tmp_path / "out" / f"hf-checkpoint-{step}"), weights(step))
+
+
+def test_one_failure_does_not_stop_the_rest_and_a_rerun_does_only_what_is_left(run, cli, tmp_path):
+    shard = (run / "checkpoint-4" / SHARDS / "__1_0.distcp").rename(tmp_path / "shard")
+    words = (run, "--step", "all", "--raw", "--json", "-o", "out", "--skip-existing")
+    result = cli(*words).refused("checkpoint-4", "__1_0.distcp")
+    assert [line["status"] for line in result.json_lines()] == ["written", "failed", "written"]
+    shard.rename(run / "checkpoint-4" / SHARDS / "__1_0.distcp")
+    assert [line["status"] for line in cli(*words).succeeded().json_lines()] == ["skipped", "written", "skipped"]
+
+
+def test_what_else_lies_in_a_run_folder_is_not_taken_for_its_last_step(run):
+    save_file(weights(99), run / "model.safetensors")
+    shutil.copytree(run / "checkpoint-2", run / "checkpoint-10-merged")
+    shutil.copytree(run / "checkpoint-2", run / "final")
+    (run / "model.gguf").write_bytes(b"GGUF")
+    assert_same_tensors(read(run), weights(10))
+    assert all(name in texts(opened(run)[1]) for name in ("weights of its own", "checkpoint-10-merged", "final"))
+    assert_same_tensors(read(run / "model.safetensors"), weights(99))
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model_7.pt", "ema.safetensors"])
+def test_a_weights_file_of_another_name_stands_for_itself(run, name):
+    file = run / "checkpoint-4" / name
+    (save_file if name.endswith("safetensors") else torch.save)(weights(99), file)
+    assert_same_tensors(read(file), weights(99))
+
+
+def test_a_step_may_keep_its_shards_in_a_folder_of_any_name(tmp_path):
+    for step in (9, 10):
+        write_dcp({"model": weights(step)}, tmp_path / f"step{step}" / "model_and_optim")
+    assert_same_tensors(read(tmp_path), weights(10))
+
+
+def test_the_critic_is_never_taken_for_the_actor_in_silence(tmp_path):
+    step = tmp_path / "global_step_5"
+    for seed, role in enumerate(("actor", "critic")):
+        (step / role).mkdir(parents=True)
+        torch.save(weights(seed), step / role / "model_world_size_1_rank_0.pt")
+    assert_same_tensors(read(step), weights(0))
+    assert_same_tensors(read(step, select="critic"), weights(1))
+    assert_same_tensors(read(step / "critic" / "model_world_size_1_rank_0.pt"), weights(1))
+    shutil.rmtree(step / "actor")
+    assert "warning:" in texts(opened(step)[1])
+
+
+def test_a_damaged_trainer_state_does_not_cost_the_weights(run):
+    (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_st')
+    checkpoint, notes = opened(run)
+    assert (checkpoint.step, checkpoint.records.last_loss()) == (10, None)
+    assert "trainer_state.json is damaged" in texts(notes)
+
+
+def test_a_shard_folder_that_was_copied_out_alone_converts_beside_itself(run, cli, tmp_path):
+    (run / "checkpoint-4" / SHARDS).rename(tmp_path / SHARDS)
+    cli.inline(SHARDS, "--raw", "-o", "out").succeeded()
+    assert_same_tensors(tensors_on_disk(tmp_path / "out"), weights(4))
