@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from fsdp_convert.errors import UsageError
 from fsdp_convert.options import ConvertOptions, LoadOptions, ResumeOptions, SourceOptions, StrPath, VerifyOptions
 from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
+
+if TYPE_CHECKING:
+    from fsdp_convert.pipeline import Watcher
 
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
@@ -39,13 +42,18 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
 
 
-def _write(checkpoint: StrPath, options: ConvertOptions | ResumeOptions) -> list[Report]:
+def write(
+    checkpoint: StrPath, options: ConvertOptions | ResumeOptions, watcher: "Watcher | None" = None
+) -> list[Report]:
+    """Run the pipeline, for the verbs below and for the command line."""
     from fsdp_convert.job import lead
     from fsdp_convert.pipeline import Pipeline, Unwatched
 
-    return lead(checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, Unwatched()).run())[
-        0
-    ]
+    watcher = watcher or Unwatched()
+    reports, _ = lead(
+        checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, watcher).run()
+    )
+    return reports
 
 
 @_taking(ConvertOptions)
@@ -53,13 +61,13 @@ def convert(checkpoint: StrPath, options: ConvertOptions) -> Report:
     """Write one checkpoint as a Hugging Face model or adapter."""
     if options.several_steps:
         raise UsageError("convert() takes one step. convert_steps() takes several.")
-    return _write(checkpoint, options)[0]
+    return write(checkpoint, options)[0]
 
 
 @_taking(ConvertOptions)
 def convert_steps(run_folder: StrPath, options: ConvertOptions) -> list[Report]:
     """Convert several steps, given by `step`. One that fails has the status `failed`, and the rest go on."""
-    return _write(run_folder, options)
+    return write(run_folder, options)
 
 
 @_taking(ResumeOptions)
@@ -67,7 +75,7 @@ def prepare_resume(checkpoint: StrPath, options: ResumeOptions) -> Report:
     """Write a checkpoint from which training continues without FSDP, or on any number of ranks."""
     if options.several_steps:
         raise UsageError("prepare_resume() takes one step.")
-    return _write(checkpoint, options)[0]
+    return write(checkpoint, options)[0]
 
 
 @_taking(LoadOptions)

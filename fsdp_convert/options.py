@@ -43,6 +43,9 @@ class SourceOptions:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value == "":  # as a path it would mean the current folder
+                raise UsageError(f"--{name.replace('_', '-')} is empty. Is a shell variable unset?")
         self.steps()
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UsageError(f"--lora-alpha is {self.lora_alpha}, and must be a positive number.")

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import difflib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import click
 
 from fsdp_convert import api
-from fsdp_convert.cli.config_file import read_config
+from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
-from fsdp_convert.cli.process import is_first_rank, run
+from fsdp_convert.cli.process import is_first_rank, run, start
 from fsdp_convert.options import DEVICES, DTYPES, LEVELS, TARGETS, ConvertOptions, ResumeOptions
 from fsdp_convert.version import VERSION
 
 Decorator = Callable[[Any], Any]
 option = click.option
+_DISPLAY_FLAGS = ("--json", "-q", "--quiet", "-v", "--verbose")  # which may come before the command
 
 
 def _flag(*names: str, help: str) -> Decorator:
@@ -32,16 +34,15 @@ _SOURCE = [
     option("--adapter-config", metavar="FILE", help="The adapter_config.json of the training run."),
     _flag("--trust-remote-code", help="Run the base repo's own Python files."),
 ]
-_RUN = [
-    option("--device", type=click.Choice(DEVICES), default="auto", help="Where verification runs the model."),
-    _flag("--strict", help="Refuse on any warning, and any check that cannot run."),
-]
+_DEVICE = option("--device", type=click.Choice(DEVICES), default="auto", help="Where verification runs the model.")
+_STRICT = _flag("--strict", help="Refuse on any warning, and any check that cannot run.")
+_VERSION = click.version_option(VERSION, prog_name="fsdp-convert")
 _OUTPUT = [
     option("-o", "--output", metavar="DIR", help="Where to write. With several steps, one folder each inside it."),
     _flag("--overwrite", help="Replace an existing output, once the new one is verified."),
     _flag("--skip-existing", help="Keep an output that is this checkpoint with these options."),
-    option("--tokenizer", metavar="ID|DIR", help="[default: the checkpoint's, its run folder's, or the base's]"),
-    option("--threads", type=click.IntRange(1), help="Reads in flight.  [default: as the storage needs]"),
+    option("--tokenizer", metavar="ID|DIR", help="The one to ship.  [default: the checkpoint's, else the base's]"),
+    option("--threads", type=int, metavar="N", help="Reads in flight.  [default: as the storage needs]"),
     _flag("--dry-run", help="Plan and print, but write nothing."),
 ]
 _PUSH = [
@@ -60,6 +61,7 @@ _DISPLAY = [
     _flag("--json", "as_json", help="Print one JSON object for each output, and nothing else."),
     _flag("-q", "--quiet", help="Print only warnings and errors."),
     _flag("-v", "--verbose", help="Print each stage, and tracebacks."),
+    _VERSION,
 ]
 
 
@@ -77,15 +79,28 @@ def _display(given: dict[str, Any]) -> Display:
 
 
 class _Commands(click.Group):
+    """`convert` is the command where no other is named."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_own = not args or args[0] in self.commands or args[0] in ("-h", "--help", "--version")
-        return super().parse_args(ctx, args if is_own else ["convert", *args])
+        at = next((at for at, word in enumerate(args) if word not in _DISPLAY_FLAGS), 0)
+        if not args or args[at] in ("-h", "--help", "--version"):
+            return super().parse_args(ctx, args[at:])
+        if args[at] in self.commands:
+            return super().parse_args(ctx, [args[at], *args[:at], *args[at + 1 :]])
+        has_operand = any(not word.startswith("-") for word in args[at + 1 : at + 2])
+        if has_operand and (nearest := difflib.get_close_matches(args[at], self.commands, n=1, cutoff=0.7)):
+            raise click.UsageError(f"There is no command {args[at]!r}. Did you mean {nearest[0]!r}?", ctx)
+        return super().parse_args(ctx, ["convert", *args])
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        self.commands["convert"].format_options(ctx, formatter)
 
 
 @click.group(
     "fsdp-convert", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@click.version_option(VERSION, prog_name="fsdp-convert")
+@_VERSION
 def commands() -> None:
     """Turn FSDP shards into a Hugging Face model or LoRA adapter.
 
@@ -93,21 +108,13 @@ def commands() -> None:
         fsdp-convert ckpt/ --base EleutherAI/pythia-2.8b [--peft | --merge]
         torchrun --nproc-per-node 8 -m fsdp_convert ckpt/ --base ...
 
-    With no command, `convert` is meant: `fsdp-convert convert --help` lists its options.
+    With no command, `convert` is meant, and the options below are its own. Each command has a --help.
     """
 
 
 def _write(checkpoint: str, kind: type[ConvertOptions] | type[ResumeOptions], given: dict[str, Any]) -> None:
     display = _display(given)
-
-    def action() -> None:
-        options = kind(**given, distributed=api.under_torchrun())
-        from fsdp_convert.job import lead
-        from fsdp_convert.pipeline import Pipeline
-
-        lead(checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, display).run())
-
-    run(action, display)
+    run(lambda: api.write(checkpoint, kind(**given, distributed=api.under_torchrun()), display), display)
 
 
 def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[str, Any]) -> None:
@@ -127,9 +134,10 @@ def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[st
         "--dtype", type=click.Choice(DTYPES), default="auto", help="auto narrows float32 to the base's; keep is exact."
     ),
     option("--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="Of each weights file."),
-    option("--verify", type=click.Choice(LEVELS), help="[default: forward for a model, tensors for an adapter]"),
+    option("--verify", type=click.Choice(LEVELS), help="How far.  [default: forward; tensors for an adapter]"),
     option("--prompt", metavar="TEXT", help="Also print a short greedy continuation."),
-    *_RUN,
+    _DEVICE,
+    _STRICT,
     option("--push-to-hub", metavar="REPO", help="Upload the verified output."),
     *_PUSH,
     *_DISPLAY,
@@ -140,14 +148,14 @@ def convert(checkpoint: str, **given: Any) -> None:
     CKPT is a run folder, a checkpoint folder, its shards' folder or any file in it, here or in object storage.
     The output is hf-<checkpoint folder> unless -o names another.
     """
-    _write(checkpoint, ConvertOptions, given)
+    _write(checkpoint, ConvertOptions, with_flags_winning(given, ("peft", "merge", "raw")))
 
 
 @commands.command()
 @click.argument("checkpoint", metavar="CKPT")
 @_with(*_SOURCE, _flag("--tensors", help="List every tensor."), *_DISPLAY)
 def inspect(checkpoint: str, **given: Any) -> None:
-    """Say what a folder is, whether it is whole, and how to convert it."""
+    """Say what a folder is, if it is whole, and what to run."""
     _answer(api.inspect, (checkpoint,), given)
 
 
@@ -157,11 +165,12 @@ def inspect(checkpoint: str, **given: Any) -> None:
     option("--against", metavar="CKPT", help="Compare every tensor, and the logits, with this checkpoint."),
     *_SOURCE,
     option("--prompt", metavar="TEXT", help="With --against, also print a short greedy continuation."),
-    *_RUN,
+    _DEVICE,
+    _STRICT,
     *_DISPLAY,
 )
 def verify(output: str, **given: Any) -> None:
-    """Check a converted folder against its checksums, or its checkpoint."""
+    """Check an output against its checksums or its checkpoint."""
     _answer(api.verify, (output,), given)
 
 
@@ -172,7 +181,7 @@ def verify(output: str, **given: Any) -> None:
     _flag("--weights-only", help="Go on without the optimizer's state."),
     *_SOURCE,
     *_OUTPUT,
-    _RUN[1],
+    _STRICT,
     *_DISPLAY,
 )
 def prepare_resume(checkpoint: str, **given: Any) -> None:
@@ -193,4 +202,4 @@ def push(output: str, repo: str, **given: Any) -> None:
 
 
 def main() -> None:
-    commands(prog_name="fsdp-convert")
+    start(commands)

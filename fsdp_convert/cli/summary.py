@@ -5,6 +5,7 @@ from fsdp_convert.reports import InspectReport, PushReport, Report, Source, Veri
 from fsdp_convert.wording import counted, size_text, some
 
 Lines = list[tuple[str, str]]
+_WIDTH = 100  # of the text beside a label
 _LABELS = {"correction": "corrected", "assumption": "assumed", "note": "note"}
 
 
@@ -19,9 +20,19 @@ def _source(source: Source | None) -> Lines:
 def _findings(notes: list[Note], checks: list[Check]) -> Lines:
     lines = [(label, note.text) for kind, label in _LABELS.items() for note in notes if note.kind == kind]
     passed = [check for check in checks if check.status == "passed"]
-    lines += _block("verified", [check.detail for check in passed if check.name != "prompt"])
+    lines += _block("verified", _packed([check.detail for check in passed if check.name != "prompt"]))
     lines += [("not run", f"{check.name}: {check.detail}") for check in checks if check.status == "not run"]
     return lines + [("continuation", repr(check.detail)) for check in passed if check.name == "prompt"]
+
+
+def _packed(clauses: list[str]) -> list[str]:
+    lines: list[str] = []
+    for clause in clauses:
+        if lines and len(joined := f"{lines[-1]}; {clause}") <= _WIDTH:
+            lines[-1] = joined
+        else:
+            lines.append(clause)
+    return lines
 
 
 def _block(label: str, texts: list[str]) -> Lines:
@@ -30,31 +41,28 @@ def _block(label: str, texts: list[str]) -> Lines:
 
 def _output(report: Report) -> Lines:
     lines = _source(report.source)
+    pushed = [("pushed", report.url)] if report.url else []
     if report.status == "skipped":
-        return [
-            *lines,
-            ("skipped", f"{report.output} is up to date"),
-            *_block("pushed", [report.url] if report.url else []),
-        ]
+        return [*lines, ("skipped", f"{report.output} is up to date"), *pushed]
     if report.model_class:
         what = "adapter for" if report.kind == "adapter" else "model"
         lines.append((what, report.model_class + (f" from {report.base}" if report.base else "")))
     lines += _findings(report.notes, report.checks)
-    exact = (
-        "--dtype keep is exact" if report.source and report.source.dtype == "float32" else "--dtype float32 is exact"
-    )
-    written = (
-        f"{report.output}   {size_text(report.size)} {report.dtype or ''}" + f" (rounded; {exact})" * report.rounded
-    )
-    lines.append(("would write" if report.status == "planned" else "wrote", written))
-    if report.status == "planned":
-        lines += [("", f"  {path}   {size_text(size)}") for path, size in report.files.items()]
-        for reason in dict.fromkeys(report.unused.values()):
-            lines.append(
-                ("left out", f"{reason}: {some((key for key, own in report.unused.items() if own == reason), 1)}")
-            )
-    lines += _block("pushed", [report.url] if report.url else [])
-    return lines + _block("continue with" if report.kind == "resume" else "load with", report.usage)
+    written = f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
+    if report.rounded:
+        exact = "keep" if report.source and report.source.dtype == "float32" else "float32"
+        written += f" (rounded; --dtype {exact} is exact)"
+    lines += [("would write", written), *_details(report)] if report.status == "planned" else [("wrote", written)]
+    return lines + pushed + _block("continue with" if report.kind == "resume" else "load with", report.usage)
+
+
+def _details(report: Report) -> Lines:
+    """What a dry run shows beyond the summary."""
+    left_out: dict[str, list[str]] = {}
+    for key, reason in report.unused.items():
+        left_out.setdefault(reason, []).append(key)
+    files = [("", f"  {path}   {size_text(size)}") for path, size in report.files.items()]
+    return files + [("left out", f"{reason}: {some(keys, 1)}") for reason, keys in left_out.items()]
 
 
 def _inspection(report: InspectReport, tensors: bool) -> Lines:

@@ -36,6 +36,8 @@ def plan_resume(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptio
     sinks, files = [weights, *extra_sinks(skeleton)], _side_files(checkpoint, skeleton, options, notes)
     if skeleton.adapter is None:
         files["config.json"] = json_bytes(final_config(skeleton.blueprint, dtype))
+    elif target != "trainer":
+        sinks.append(adapter_files(skeleton, skeleton.adapter.tensors)[0])
     optimizer = None if options.weights_only else plan_optimizer(checkpoint, parameters, loader, notes)
     if optimizer is None:
         notes.add("note", "without the optimizer's state, its moments and the schedule start afresh")
@@ -74,8 +76,12 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
     skeleton, adapter = parameters.skeleton, parameters.skeleton.adapter
     assert adapter is not None
     if loader.is_trainer:
-        # FSDP2 wants the names in memory and FSDP1 those of PEFT's files. Each skips the other's without a word.
-        return adapter.tensors | load_adapter(parameters.model, adapter.tensors).tensors
+        notes.add(
+            "note",
+            "load the adapter from this folder, as shown: FSDP1 and older versions of accelerate name its tensors "
+            "otherwise, and would skip those of pytorch_model_fsdp.bin without a word",
+        )
+        return load_adapter(parameters.model, adapter.tensors).tensors
     skeleton.require_frozen_weights("a whole state dict")
     state, others = whole_state(parameters.model, skeleton.weights, adapter.tensors), set()
     for key, tensor in checkpoint.tensors.items():

@@ -1,6 +1,6 @@
 """The lines of Python that continue a run from a prepared checkpoint. `{output}` stands for its path."""
 
-from fsdp_convert.plan.model import _loading_line, base_loading_lines
+from fsdp_convert.plan.model import base_loading_lines, loading_line
 from fsdp_convert.plan.optimizer import GROUPS_FILE, Loader, OptimizerPlan
 from fsdp_convert.skeleton.parameters import Parameters
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -28,12 +28,9 @@ def _model_lines(skeleton: Skeleton, read_weights: str, loader: Loader) -> list[
     if skeleton.adapter is None:
         # Not from the base, whose config lacks what training changed, such as a broken tie.
         source = f"None, config={{output}}, state_dict={read_weights}" if loader.target == "fsdp" else "{output}"
-        return [_loading_line(skeleton, source, typed)]
+        return [loading_line(skeleton, source, typed)]
     lines, name = base_loading_lines(skeleton, typed), skeleton.adapter.name
-    if loader.target == "trainer":
-        return [*lines, f"model = peft.PeftModel.from_pretrained(model, {{output}}, {name!r}, is_trainable=True)"]
-    config = "peft.PeftConfig.from_pretrained({output}, inference_mode=False)"
-    return [*lines, f"config = {config}", f"model = peft.get_peft_model(model, config, {name!r})"]
+    return [*lines, f"model = peft.PeftModel.from_pretrained(model, {{output}}, {name!r}, is_trainable=True)"]
 
 
 def _group_lines(names: list[list[str]], is_default: bool, parameters: Parameters) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 
-from fsdp_convert.checkpoint.layouts import find_layouts, find_optimizer
+from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.findings import Check
@@ -13,20 +13,24 @@ from fsdp_convert.skeleton.positions import fits, slot_shapes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.store import Place
-from fsdp_convert.verification.output import read_output
 from fsdp_convert.wording import counted, some
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
+_OPTIMIZER = ("optimizer.pt", "optimizer.bin")
 
 
 def check_resume(folder: Place, skeleton: Skeleton) -> Check:
     """Trainer loads weights non-strictly and torch loads moments unchecked, so a wrong file would pass for right."""
-    parameters, layout = Parameters(skeleton), find_layouts(folder)[0]
-    if (folder / "adapter_model.safetensors").is_file():
-        faults = list(read_output(folder, skeleton).faults)
-    else:
-        faults = _weight_faults(layout.read().tensors, parameters)
+    parameters, faults = Parameters(skeleton), []
+    for file in (folder / name for name in _WEIGHTS if (folder / name).is_file()):
+        faults += _weight_faults(read_files([file]).tensors, parameters)
+    if skeleton.adapter:
+        from fsdp_convert.skeleton.peft_model import load_adapter
+
+        faults += load_adapter(parameters.model, read_files([folder / "adapter_model.safetensors"]).tensors).faults()
     detail = "names and shapes of the weights"
-    if (read := find_optimizer(layout)) and (folder / GROUPS_FILE).is_file():
-        saved = OptimizerState(read(), "")
+    if (folder / GROUPS_FILE).is_file():
+        saved = OptimizerState(read_files([folder / name for name in _OPTIMIZER if (folder / name).is_file()]), "")
         faults += _state_faults(saved, json.loads((folder / GROUPS_FILE).read()), parameters)
         detail += f", and of the optimizer's state for {counted(len(saved.slots()), 'parameter')}"
     if faults:
