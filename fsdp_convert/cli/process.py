@@ -20,7 +20,7 @@ from fsdp_convert.tensors.interrupt import INTERRUPT
 from fsdp_convert.wording import cause
 
 LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first must have its say
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _tune() -> None:
@@ -30,6 +30,7 @@ def _tune() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_ARENA_MAX, 2)  # otherwise each reading thread keeps its own freed buffers
 
 
 def is_first_rank() -> bool:
@@ -49,6 +50,9 @@ def run(action: Callable[[], object], display: Display) -> NoReturn:
     _tune()
     if display.quiet:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if under_torchrun() and not display.verbose:
+        # When a node is lost, every rank would log a C++ stack for each request to the store there.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     status = 1
     with INTERRUPT.on((signal.SIGTERM, signal.SIGINT) if under_torchrun() else (signal.SIGTERM,)):
         try:

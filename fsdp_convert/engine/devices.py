@@ -36,19 +36,11 @@ def choose_device(choice: str, group: Group, needed: int | None = None) -> torch
     return device
 
 
-def common_device(choice: str, group: Group, needed: int) -> torch.device:
+def common_device(group: Group, choice: str, needed: int) -> torch.device:
     """Within a task: each rank's GPU if all ranks can use theirs. Ranks that differed would wait for each other."""
-    outcome: torch.device | ModelError | UsageError
-    try:
-        outcome = choose_device(choice, group, needed)
-    except (ModelError, UsageError) as error:
-        outcome = error
-    outcomes = group.gather(outcome)
-    for other in outcomes:
-        if isinstance(other, Exception):
-            raise other
-    assert isinstance(outcome, torch.device)
-    return CPU if CPU in outcomes else outcome
+    with group.in_step():
+        device = choose_device(choice, group, needed)
+    return CPU if CPU in group.gather(device) else device
 
 
 def _obstacle(device: torch.device, needed: int | None) -> str | None:

@@ -6,7 +6,6 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
-from fsdp_convert.engine.devices import choose_device as choose_device
 from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
@@ -46,8 +45,22 @@ def load_live(
     tie: bool = True,
 ) -> Model:
     """Every rank calls this. The weights beneath any adapter take `dtype`, or else the one that most of them have."""
-    weights = set(assembly.weights.values())
-    dtype = dtype or main_dtype(weights) or torch.float32
+    dtype = dtype or main_dtype(set(assembly.weights.values())) or torch.float32
+    with group.in_step():
+        model, state = _build(assembly, dtype, is_sharded=group.size > 1, tie=tie)
+    device = common_device(group, choice, sum(parameter.nbytes for parameter in model.parameters()) // group.size)
+    with group.in_step():
+        if group.size > 1:
+            from fsdp_convert.engine.sharding import shard
+
+            shard(model, device)
+        _allocate(model, device)
+    _fill(model, state, group, threads)
+    return model
+
+
+def _build(assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: bool) -> tuple[Model, dict[str, Lazy]]:
+    """The model on the meta device, with the checkpoint's ties, and the dtypes that `from_pretrained` would give."""
     model, state = assembly.build(dtype)
     wide = [pattern.replace("*", ".*") for pattern in assembly.blueprint.shared()._get_dtype_plan(dtype)]
     made: dict[Lazy, torch.Tensor] = {}
@@ -60,7 +73,7 @@ def load_live(
             is_parameter = isinstance(old, torch.nn.Parameter)
             if tensor.dtype not in FLOATS:
                 wanted = tensor.dtype
-            elif is_parameter and group.size > 1:  # FSDP needs one dtype in a unit
+            elif is_parameter and is_sharded:  # FSDP needs one dtype in a unit
                 wanted = dtype
             elif any(re.search(pattern, name) for pattern in wide):
                 wanted = torch.float32
@@ -69,15 +82,7 @@ def load_live(
             empty = torch.empty(tensor.shape, dtype=wanted, device="meta")
             made[tensor] = torch.nn.Parameter(empty, old.requires_grad) if is_parameter else empty
         install(model, name, made[tensor])
-    size = sum(parameter.nbytes for parameter in model.parameters())
-    device = common_device(choice, group, size // group.size)
-    if group.size > 1:
-        from fsdp_convert.engine.sharding import shard
-
-        shard(model, device)
-    _allocate(model, device)
-    _fill(model, state, group, threads)
-    return model
+    return model, state
 
 
 def _allocate(model: Model, device: torch.device) -> None:

@@ -3,7 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from fsdp_convert.errors import ConversionError
@@ -36,7 +37,7 @@ class Group:
     local_rank = 0
     local_size = 1
     kept: Any = None  # what the last task left on this rank
-    control: Any = None  # the gloo process group, if there is one
+    control: Any = None  # the gloo process group for collectives within a task, if there is one
 
     def __init__(self) -> None:
         self.store: Store = LocalStore()
@@ -56,6 +57,17 @@ class Group:
     def gather(self, value: Result) -> list[Result]:
         """Within a task: every rank's value, on every rank."""
         return [value]
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Within a task: if this block fails on any rank, none goes on to a collective that it would wait in."""
+        try:
+            yield
+        except Exception:
+            self.gather(False)
+            raise
+        if not all(self.gather(True)):
+            raise Stopped("Another rank failed.")
 
     def leave_will(self, action: Callable[..., object], *arguments: Any) -> None:
         """Have another rank call `action(*arguments)` if the first is killed."""

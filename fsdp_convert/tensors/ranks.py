@@ -25,23 +25,35 @@ from fsdp_convert.wording import cause
 PATIENCE = timedelta(days=7)  # ranks wait for the slowest disk; a death is noticed by other means
 
 
+def _current_gpu() -> int | None:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def _use_gpu(index: int | None) -> None:
+    if index not in (None, _current_gpu()):
+        torch.cuda.set_device(index)
+
+
 def _aside(function: Callable[[], Result], broken: threading.Event) -> Result:
     """Wait for another thread to do it, since neither a signal nor bad news can end a wait inside gloo."""
-    outcome: Future[Result] = Future()
+    outcome: Future[tuple[Result, int | None]] = Future()
 
-    def call() -> None:
+    def call(gpu: int | None) -> None:
         try:
-            outcome.set_result(function())
+            _use_gpu(gpu)
+            outcome.set_result((function(), _current_gpu()))
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=call, daemon=True)
+    thread = threading.Thread(target=call, args=(_current_gpu(),), daemon=True)
     thread.start()
     while not outcome.done():
         if broken.is_set():
             raise Broken
         thread.join(0.05)
-    return outcome.result()
+    result, gpu = outcome.result()
+    _use_gpu(gpu)  # each thread has its own, and a sharded model runs only on the one that it was made for
+    return result
 
 
 def _keep_will(group: "Ranks", will: Callable[[], object]) -> None:
@@ -73,18 +85,19 @@ class Ranks(Group):
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._groups = [dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(3)]
-        self.control, lifeline, traffic = self._groups
+        # Apart, so that a rank that has left a task is never paired with one that is still in it.
+        self._orders, self.control, traffic = self._groups
         self._board = dist.PrefixStore(self._share(uuid.uuid4().hex), dist.distributed_c10d._get_default_store())
         self._peers = self.store = PeerStore(checkpoint, self.gather, traffic)
         # The first rank may be busy alone, and the others must outlive torchrun's SIGTERM to tidy up after it.
         on_break = INTERRUPT.disarm if self.rank else INTERRUPT.fire
-        self._watch = Watch(self._board, lifeline, self.stopping, self._post_progress, on_break)
+        self._watch = Watch(self._board, self._orders, self.stopping, self._post_progress, on_break)
         self._watch.start()
 
     def lead(self, work: Callable[[Group], Result]) -> Result:
         """Run `work` on the first rank while the others serve it. All return its result, or raise its error."""
         try:
-            outcome: Result | ConversionError = self.follow() if self.rank else self._do(work)
+            outcome: Result | ConversionError = self._follow() if self.rank else self._do(work)
         except (Broken, KeyboardInterrupt) as error:
             self._give_up(error)
             if not self._watch.is_heir:
@@ -100,9 +113,9 @@ class Ranks(Group):
         try:
             outcome = work(self)
         except Exception as error:
-            self.close(self._as_known(error))
+            self._close(self._as_known(error))
             raise
-        self.close(outcome)
+        self._close(outcome)
         return outcome
 
     def run(self, task: Callable[..., Result], *arguments: Any) -> list[Result]:
@@ -117,7 +130,7 @@ class Ranks(Group):
             raise next((failure for failure in failures if not isinstance(failure, Stopped)), failures[0])
         return outcomes
 
-    def follow(self) -> Any:
+    def _follow(self) -> Any:
         """Serve the first rank's tasks until it closes the group, and return what it closed with."""
 
         def perform(message: bytes) -> Any:
@@ -132,7 +145,7 @@ class Ranks(Group):
 
         return self._together(serve)
 
-    def close(self, outcome: Any) -> None:
+    def _close(self, outcome: Any) -> None:
         def dismiss() -> None:
             self._share((outcome,))
             self._leave()
@@ -172,7 +185,7 @@ class Ranks(Group):
         except Exception as error:
             outcome = self._as_known(error)
             self.abort(outcome)
-        outcomes = self.gather(outcome)
+        outcomes = self._gather(outcome, self._orders)
         self._watch.next_turn()
         return outcomes
 
@@ -186,12 +199,15 @@ class Ranks(Group):
 
     def _share(self, value: Any) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self.control)
+        dist.broadcast_object_list(box, src=0, group=self._orders)
         return box[0]
 
     def gather(self, value: Result) -> list[Result]:
+        return self._gather(value, self.control)
+
+    def _gather(self, value: Any, group: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
+        dist.all_gather_object(values, value, group=group)
         return values
 
     def _leave(self) -> None:

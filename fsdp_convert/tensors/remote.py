@@ -42,8 +42,8 @@ class RemoteStore(Store):
             return {}
         try:
             found = self._files.ls(folder, detail=True)
-        except (FileNotFoundError, NotADirectoryError, NotImplementedError):
-            return {}
+        except (FileNotFoundError, NotADirectoryError, NotImplementedError, ValueError):
+            return {}  # the last two are how the Hub refuses to list an owner, which is a repo's parent
         except PermissionError as error:
             if self._listings:
                 return {}  # access can be limited to the checkpoint's own prefix
@@ -58,8 +58,10 @@ class RemoteStore(Store):
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         end = offset + sum(map(len, buffers))
+        # The others open a buffered file for each request, which would read megabytes ahead and throw them away.
+        settings = {} if self._files.async_impl else {"cache_type": "none"}
         try:
-            data = self._files.cat_file(path, start=offset, end=end)
+            data = self._files.cat_file(path, start=offset, end=end, **settings)
         except Exception as error:
             raise self._failure(path, error) from error
         scatter(data, buffers, self.label(path))

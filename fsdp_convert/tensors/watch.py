@@ -14,7 +14,7 @@ _ADVICE = "It may have run out of memory or time: see its node's log, then run a
 
 
 class Watch:
-    """`board` is the rendezvous store, and `lifeline` a process group that carries nothing else."""
+    """`board` is the rendezvous store, and `lifeline` a process group on which nothing else sends or receives."""
 
     def __init__(
         self,

@@ -1,0 +1,1 @@
+"""Bases and checkpoints that are not on this machine."""
