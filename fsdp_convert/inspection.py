@@ -11,6 +11,7 @@ import torch
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.damage import read_json
+from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.findings import Notes
@@ -20,15 +21,22 @@ from fsdp_convert.reports import InspectReport
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.stored import Stored
-from fsdp_convert.wording import some
+from fsdp_convert.wording import size_text, some
+
+# An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
+_QUICK_INDEX_BYTES = 64 << 20
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
 
 
-def _optimizer(checkpoint: Checkpoint) -> tuple[dict[str, Any] | None, list[str]]:
+def _optimizer(checkpoint: Checkpoint, notes: Notes) -> tuple[dict[str, Any] | None, list[str]]:
     """Its description, and the names of the parameters that it trained."""
+    folder = optimizer_folder(checkpoint.layout)
+    if folder and (size := (folder / ".metadata").size) > _QUICK_INDEX_BYTES:
+        notes.add("note", f"the optimizer's index takes {size_text(size)}, so its state and groups are not checked")
+        return {"size": sum((folder / name).size for name in folder.files()), "slots": [], "groups": []}, []
     try:
         if (state := read_optimizer(checkpoint)) is None:
             return None, []
@@ -118,7 +126,7 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
         checkpoint, notes = job.only_checkpoint()
     except CheckpointError as error:
         return replace(report, problem=str(error))
-    optimizer, trained = _optimizer(checkpoint)
+    optimizer, trained = _optimizer(checkpoint, notes)
     sizes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         sizes[dtype_name(tensor.dtype)] += tensor.nbytes

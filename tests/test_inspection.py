@@ -121,3 +121,11 @@ def test_a_damaged_optimizer_does_not_hide_a_whole_model(tmp_path):
     report = fsdp_convert.inspect(tmp_path)
     assert report.complete and "optimizer.pt is empty" in report.optimizer["problem"]
     assert report.resuming[-1].endswith("--weights-only")
+
+
+def test_an_optimizer_with_a_huge_index_is_only_sized(case, monkeypatch):
+    monkeypatch.setattr("fsdp_convert.inspection._QUICK_INDEX_BYTES", 0)
+    saved = case("llama-full")
+    report = fsdp_convert.inspect(saved.checkpoint)
+    assert report.optimizer["size"] == sum(file.stat().st_size for file in (saved.checkpoint / "optimizer_0").iterdir())
+    assert "not checked" in texts(report.notes)

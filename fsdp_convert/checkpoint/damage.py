@@ -9,7 +9,7 @@ from fsdp_convert.errors import CheckpointError, ConversionError
 from fsdp_convert.tensors.store import Place
 from fsdp_convert.wording import cause, size_text, spans
 
-MAX_INDEX_BYTES = 16 << 30
+MAX_INDEX_BYTES = 64 << 30
 MAX_RANKS = 1 << 20
 COPY_AGAIN = "Copy it again from where it was written, or use another step."
 

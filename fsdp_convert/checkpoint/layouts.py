@@ -21,7 +21,7 @@ OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 NOT_WEIGHTS = re.compile(
     r"(optim|(lr_)?scheduler|scaler|sampler|rng|random_states|training_args|extra_state|custom_checkpoint|dl_state"
-    r"|meta\.pt|data\.pt).*"
+    r"|dataloader|train_state|meta\.pt|data\.pt).*"
 )
 MAIN_LABELS = ("0", "actor", "model", "policy")
 _ROLES = (*MAIN_LABELS[1:], "critic", "ref")
@@ -161,7 +161,7 @@ def _adapter(folder: Place) -> Iterator[Layout]:
 def _own_rank_files(folder: Place) -> Iterator[Layout]:
     """A script's own name for its per-rank files, such as `ckpt_rank_0.pt`."""
     sets = [read for names, read in _rank_sets(folder, ".*").items() if not NOT_WEIGHTS.match(names)]
-    if len(sets) == 1:
+    if len(sets) == 1 and _matches(r".*rank[-_]?0*[1-9]\d*\.\w+", folder.files()):
         yield Layout("0", folder, sets[0])
 
 
@@ -171,7 +171,7 @@ def _roles(folder: Place) -> Iterator[Layout]:
 
 
 # Master weights come first: a FULL_STATE_DICT save also holds a save_pretrained copy, which may be rounded.
-_LAYOUTS = (_sharded, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights, _own_rank_files, _roles)
+_LAYOUTS = (_sharded, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights, _roles, _own_rank_files)
 
 
 def find_layouts(folder: Place) -> list[Layout]:
@@ -186,15 +186,24 @@ def single_file(file: Place) -> Layout:
     return Layout("0", file.parent, partial(read_files, [file]))
 
 
+def _numbering(layout: Layout) -> tuple[str, str]:
+    """The model's index, and the suffix that accelerate gives to the files of that index."""
+    index = layout.label if layout.label.isdigit() else "0"
+    return index, "" if index == "0" else f"_{index}"
+
+
+def optimizer_folder(layout: Layout) -> Place | None:
+    index, suffix = _numbering(layout)
+    names = (f"optimizer_{index}", f"optimizer{suffix}", f"optim{suffix}")
+    owners = (layout.folder, layout.folder.parent) if layout.label == "model" else (layout.folder,)
+    return next((owner / name for owner in owners for name in names if is_dcp(owner / name)), None)
+
+
 def find_optimizer(layout: Layout) -> Reader | None:
     """The optimizer's own files. It may instead share the model's."""
-    folder, index = layout.folder, layout.label if layout.label.isdigit() else "0"
-    suffix = "" if index == "0" else f"_{index}"
-    names = (f"optimizer_{index}", f"optimizer{suffix}", f"optim{suffix}")
-    owners = (folder, folder.parent) if layout.label == "model" else (folder,)
-    for place in (owner / name for owner in owners for name in names):
-        if is_dcp(place):
-            return partial(read_dcp, place)
+    if place := optimizer_folder(layout):
+        return partial(read_dcp, place)
+    folder, (index, suffix) = layout.folder, _numbering(layout)
     for label, read in _per_rank(folder, "optimizer|optim"):
         if label == index:
             return read
