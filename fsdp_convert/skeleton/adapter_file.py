@@ -42,6 +42,8 @@ def fit_adapter_file(stored: StoredAdapter, settings: Settings, travelling: set[
             model = wrap(stored.fit.blueprint.build(), config)
             tensors = _own_tensors(stored, settings, model) | _model_tensors(stored, model, travelling)
             faults = load_adapter(model, tensors).faults()
+            if uncopied := sorted(stored.copies.keys() - copied_names(model)):
+                faults.append(f"its modules_to_save lacks {some(uncopied, 2)}")
         except PeftError as error:
             faults = [error.fault]
         if not faults:
@@ -123,7 +125,7 @@ def _own_tensors(stored: StoredAdapter, settings: Settings, model: Model) -> dic
 def _model_tensors(stored: StoredAdapter, model: Model, travelling: set[str]) -> dict[str, Lazy]:
     """The model's own tensors that the base cannot supply: the trained copies, then the other travelling ones."""
     fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
-    tensors = {PEFT_PREFIX + name: t for name, t in trained.items() if name in copied or name in stored.copies}
+    tensors = {PEFT_PREFIX + name: t for name, t in trained.items() if name in copied}
     originals = {name: stored.held[name] for name in travelling if name not in copied or name in stored.copies}
     base, keys = with_aliases(fit.from_base.tensors, fit.groups), frozen_keys(model)
     for name, tensor in with_aliases(originals, fit.groups).items():

@@ -26,11 +26,11 @@ _TASKS = {
 def task_type(model: Model) -> str | None:
     if task := next((task for end, task in _TASKS.items() if type(model).__name__.endswith(end)), None):
         return task
-    if model.base_model is model:
-        return "FEATURE_EXTRACTION" if model.main_input_name == "input_ids" else None
-    if not model.can_generate() or model.main_input_name != "input_ids":
+    if model.main_input_name != "input_ids":
         return None  # PEFT's task classes pass input_ids, which a speech or vision model does not take
-    return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    if model.can_generate():
+        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    return "FEATURE_EXTRACTION" if model.base_model is model else None
 
 
 def shortest_suffixes(wanted: Collection[str], everything: Collection[str], least: int = 1) -> list[str]:

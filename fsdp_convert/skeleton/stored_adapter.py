@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, plain_name
+from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.conversions import Renamer, shapes_of
@@ -50,6 +50,7 @@ def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None) -> St
     for module, parts in as_stored.items():
         _check_parts(module, parts)
         modules[module if plain_name(module) in known else _current_name(fit, rename, module)] = parts
+    _check_none_lost(as_stored, name, trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
     only_copied = _in_memory(rename, {name: t for name, t in all_copies.items() if name not in found.plain})
     packed, covered = _packed_names(fit), with_aliases(fit.placed.tensors, fit.groups)
@@ -73,6 +74,15 @@ def _check_parts(module: str, parts: Parts) -> None:
     refuse_flat(list(flat), flat)
     if len(factors) != 2 and not is_tokens_only(parts):
         raise ModelError(f"The adapter on {module} is incomplete: only {some(parts)} was saved. Use another step.")
+
+
+def _check_none_lost(saved: dict[str, Parts], name: str, trained: list[str]) -> None:
+    """Without a config, what is left of an adapter would pass for a smaller one."""
+    in_optimizer = {part[1] for key in trained if (part := lora_part(key)) and part[0] == name}
+    if in_optimizer & saved.keys() and (lost := sorted(in_optimizer - saved.keys())):
+        raise ModelError(
+            f"The optimizer trained an adapter on {some(lost)}, which the checkpoint lacks. Use another step."
+        )
 
 
 def _current_name(fit: Fit, rename: Renamer, module: str) -> str:

@@ -1,0 +1,1 @@
+"""Adapters: recovering them from shards, and merging them."""

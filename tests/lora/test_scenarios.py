@@ -1,0 +1,46 @@
+"""Every option comes back, as an adapter and merged, and computes what the live, unmerged model does."""
+
+import itertools
+import os
+
+import pytest
+
+from tests.lora.runs import STYLES, notes
+from tests.lora.scenarios import LORA, OTHER_METHODS
+
+# The keys of both heads are the same, so without a config only the frozen weights can tell them apart.
+_AMBIGUOUS = {("bert-tagger", "adapter-alone")}
+
+
+def _savings():
+    """All combinations take minutes, so by default each style of each scenario gets one, in rotation."""
+    for index, (name, scenario) in enumerate((LORA | OTHER_METHODS).items()):
+        for turn, style in enumerate(STYLES):
+            needs_config = scenario.needs_config or (name, style) in _AMBIGUOUS
+            options = list(itertools.product((False, True), (True,) if needs_config else (False, True)))
+            if os.environ.get("HYPOTHESIS_PROFILE") != "long":
+                usual = [pair for pair in options if pair[1] == needs_config]
+                options = [usual[(index + turn) % 2]]
+            for optimizer, config in options:
+                label = "-".join([name, style, *["optimizer"] * optimizer, *["config"] * config])
+                yield pytest.param(name, style, optimizer, config, id=label)
+
+
+@pytest.mark.parametrize(("name", "style", "optimizer", "config"), list(_savings()))
+def test_adapter_and_merge_compute_what_the_live_model_does(start, name, style, optimizer, config):
+    run = start(name)
+    checkpoint = run.save(style, optimizer=optimizer, config=config)
+    adapter, merged = run.convert(checkpoint), run.convert(checkpoint, merge=True)
+    run.assert_adapter(adapter)
+    run.assert_merged(merged)
+    assert "frozen weights" not in notes(adapter)
+    assert "LOST" not in notes(adapter)
+
+
+@pytest.mark.parametrize("name", ["rslora", "alpha-pattern", "pissa"])
+def test_what_the_keys_cannot_show_is_wrong_without_its_config_and_said_to_be_assumed(start, name):
+    run = start(name)
+    report = run.convert(run.save(), merge=True)
+    assert "plain LoRA" in notes(report, "assumption")
+    with pytest.raises(AssertionError, match="not close"):
+        run.assert_merged(report)

@@ -1,0 +1,180 @@
+"""What the shards cannot tell: the alpha, the config, and which adapter is meant."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+
+import fsdp_convert
+from fsdp_convert import ConversionError
+from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
+
+
+def _edit(folder, **fields):
+    file = Path(folder, "adapter_config.json")
+    config = json.loads(file.read_text()) | fields
+    file.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("plain", {"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", "modules_to_save": None}),
+        ("some-layers", {"target_modules": ["1.self_attn.q_proj", "1.self_attn.v_proj"]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("bias-all", {"bias": "all"}),
+        ("bias-lora-only", {"bias": "lora_only"}),
+        ("llama-classifier", {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}),
+        ("t5", {"task_type": "SEQ_2_SEQ_LM"}),
+        ("whisper", {"task_type": None}),
+        ("bare-llama", {"task_type": "FEATURE_EXTRACTION"}),
+    ],
+)
+def test_the_inferred_config_is_minimal_and_names_the_task_and_base(start, name, expected):
+    run = start(name)
+    config = written_config(run.convert(run.save("with-base")))
+    assert {field: config[field] for field in expected} == expected
+    assert config["base_model_name_or_path"] == str(run.base)
+
+
+def test_a_guessed_alpha_is_announced_and_never_merged_until_it_is_settled(start):
+    run = start()
+    checkpoint = run.save()
+    guess = run.convert(checkpoint, lora_alpha=None)
+    assert all(words in notes(guess) for words in ("GUESSED as 8", '"lora_alpha"', "SaveConfigCallback"))
+    with pytest.raises(AssertionError, match="not close"):
+        run.assert_adapter(guess)
+
+    folder = Path(guess.output)
+    again = Path(run.convert(folder).output)
+    for source, options in [
+        (checkpoint, {"merge": True}),
+        (checkpoint, {"strict": True}),
+        (checkpoint, {"merge": True, "adapter_config": folder}),
+        (folder, {"merge": True}),
+        (again, {"merge": True}),
+    ]:
+        with pytest.raises(ConversionError, match="lora_alpha is not stored"):
+            run.convert(source, lora_alpha=None, **options)
+
+    run.assert_merged(run.convert(folder, merge=True, lora_alpha=ALPHA))
+    _edit(folder, lora_alpha=ALPHA)
+    run.assert_adapter(guess)
+    run.assert_merged(run.convert(folder, merge=True))
+
+
+def test_correcting_a_guess_also_corrects_fused_experts(start):
+    run = start("experts-all-linear")
+    guess = run.convert(run.save(), lora_alpha=None)
+    _edit(guess.output, lora_alpha=ALPHA)
+    run.assert_adapter(guess)
+
+
+def test_a_config_without_an_alpha_does_not_get_pefts_default(start):
+    run = start("rslora")
+    checkpoint = run.save(config=True)
+    _edit(checkpoint, lora_alpha=...)
+    with pytest.raises(ConversionError, match="lora_alpha is not stored"):
+        run.convert(checkpoint, merge=True)
+    run.assert_merged(run.convert(checkpoint, merge=True, lora_alpha=ALPHA))
+
+
+def test_a_config_in_the_run_folder_is_found(start, tmp_path):
+    run = start("rslora")
+    run.model.peft_config["default"].save_pretrained(tmp_path / "run")
+    run.save().rename(tmp_path / "run" / "checkpoint-5")
+    run.assert_adapter(run.convert(tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"r": 8}, "it has r=8 on q_proj, v_proj, and the checkpoint has r=4 on q_proj, v_proj"),
+        ({"target_modules": ["q_proj"]}, "it has r=4 on q_proj, and the checkpoint has r=4 on q_proj, v_proj"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "the config needs .*k_proj"),
+        ({"target_modules": ["nothing"]}, "on nothing, and the checkpoint has"),
+        ({"use_dora": True}, "the config needs .*lora_magnitude_vector"),
+        ({"modules_to_save": ["lm_head"]}, "the config needs .*lm_head"),
+        ({"peft_type": "UNHEARD_OF"}, "PEFT rejects"),
+        ({"layer_replication": [[1, 2], [0, 1]]}, "layer_replication"),
+    ],
+)
+def test_a_config_that_contradicts_the_checkpoint_is_refused_showing_both(start, fields, message):
+    run = start()
+    file = _edit(run.save(config=True), **fields)
+    with pytest.raises(ConversionError, match=message):
+        run.convert(run.save(), adapter_config=file)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_config_that_omits_a_trained_module_never_drops_it(start, style):
+    run = start("saved-norms")
+    checkpoint = run.save(style, config=True)
+    _edit(checkpoint, modules_to_save=None)
+    if style == "with-base":
+        with pytest.raises(ConversionError, match="contradicts the checkpoint"):
+            run.convert(checkpoint, merge=True)
+    else:
+        run.assert_merged(run.convert(checkpoint, merge=True))
+
+
+def test_an_alpha_that_contradicts_the_saved_config_is_refused_showing_both(start):
+    run = start()
+    with pytest.raises(ConversionError, match=r"--lora-alpha is 5, but .* says lora_alpha is 12"):
+        run.convert(run.save(config=True), lora_alpha=5)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", ["tokens", "ia3", "loha", "adalora"])
+def test_what_is_not_plain_lora_needs_its_config(start, name, style):
+    run = start(name)
+    with pytest.raises(ConversionError, match="Pass --adapter-config"):
+        run.convert(run.save(style), merge=True)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_prompt_learning_is_refused_by_name(start, method, style):
+    run = start(Scenario(lambda: method(task_type="CAUSAL_LM", num_virtual_tokens=3)))
+    checkpoint = run.save(style, config=True)
+    with pytest.raises(ConversionError, match=r"holds a PEFT prompt.*--raw"):
+        run.convert(checkpoint)
+    assert fsdp_convert.convert(checkpoint, raw=True, output=run.new_folder("raw")).kind == "raw"
+
+
+def _with_second_adapter(start):
+    run = start(Scenario(lora(modules_to_save=["lm_head"]), adapter_name="policy"))
+    run.model.add_adapter("reference", lora(lora_alpha=3, modules_to_save=["norm"])())
+    run.model.set_adapter("reference")
+    train(run.model)
+    run.model.set_adapter("policy")
+    return run
+
+
+def test_of_several_adapters_the_trained_one_is_taken_unless_another_is_named(start):
+    run = _with_second_adapter(start)
+    checkpoint = run.save("with-base")
+    report = run.convert(checkpoint)
+    run.assert_adapter(report)
+    assert "--adapter-name takes reference" in notes(report, "note")
+    run.model.set_adapter("reference")
+    run.assert_adapter(run.convert(checkpoint, adapter_name="reference", lora_alpha=3))
+    run.assert_merged(run.convert(checkpoint, adapter_name="reference", lora_alpha=3, merge=True))
+
+
+def test_several_adapters_with_no_sign_of_which_need_a_name_that_exists(start):
+    run = _with_second_adapter(start)
+    checkpoint = run.save("with-base", optimizer=False)
+    with pytest.raises(ConversionError, match=r"several adapters: policy, reference\. Pass --adapter-name"):
+        run.convert(checkpoint)
+    with pytest.raises(ConversionError, match="other is not in the checkpoint, which holds policy, reference"):
+        run.convert(checkpoint, adapter_name="other")
+
+
+def test_one_adapters_alpha_is_not_taken_for_anothers(start):
+    run = start()
+    run.model.add_adapter("reference", lora(lora_alpha=3)())
+    with pytest.raises(ConversionError, match="lora_alpha is not stored"):
+        run.convert(run.save("with-base", config=True), adapter_name="reference", merge=True)
