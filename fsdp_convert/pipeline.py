@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
-from fsdp_convert.errors import ConversionError, ModelError, OutputError
+from fsdp_convert.errors import CheckpointError, ConversionError, ModelError, OutputError
 from fsdp_convert.findings import Check, Notes, enforce_strict
 from fsdp_convert.job import Job, describe
 from fsdp_convert.options import ConvertOptions, ResumeOptions, StrPath
@@ -100,7 +100,11 @@ class Pipeline:
         report = Report(status="skipped", output=str(output), source=describe(checkpoint), notes=notes)
         if options.skip_existing and self._can_skip(checkpoint, output):
             return self._push(report, checkpoint)
-        planned, checks = self._convert(checkpoint, output, notes)
+        try:
+            planned, checks = self._convert(checkpoint, output, notes)
+        except CheckpointError:
+            self.group.store.check_unchanged()  # a file that is being rewritten only looks damaged
+            raise
         plan, skeleton = planned.plan, planned.written
         report = replace(
             report,

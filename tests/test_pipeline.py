@@ -52,6 +52,7 @@ class TestSkipExisting:
         assert again(trained, tmp_path / "out", overwrite=True, **options) == "written"
         assert again(trained, tmp_path / "out", **options) == "skipped"
 
+    @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
     def test_a_save_that_differs_in_one_value_is_another_checkpoint(self, trained, tmp_path):
         weights = trained.state()
         write_trainer_checkpoint(weights, trained.checkpoint)

@@ -107,17 +107,17 @@ class _Merge:
     """Right merges differ in their last bit, by the order of the sums and by who rounded what first."""
 
     def __init__(self, merged: Lazy, frozen: Lazy | None) -> None:
-        is_sum = not any(isinstance(node, Rescaled | Held) for node in merged.nodes())
-        self.frozen = frozen if is_sum else None
+        self.frozen = frozen
+        self.is_sum = not any(isinstance(node, Rescaled | Held) for node in merged.nodes())
 
     def allows(self, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:
         """Whether `found` is the rounding of a value that `exact` could become, were the merge made in its dtype."""
         epsilon, slack = torch.finfo(found.dtype).eps, 1e-5 * exact.abs().max()
-        if self.frozen is None:
-            slack = slack + 2 * epsilon * exact.abs()
-        else:
+        if self.frozen:  # the weight and the update may each have been rounded before the sum
             before = self.frozen.read(box, exact.dtype)
             slack = slack + (before - before.to(found.dtype)).abs() + 2 * epsilon * (exact - before).abs().max()
+        if not self.is_sum:  # DoRA rounds a norm and a product too
+            slack = slack + 2 * epsilon * exact.abs()
         return bool(((found >= (exact - slack).to(found.dtype)) & (found <= (exact + slack).to(found.dtype))).all())
 
 

@@ -36,10 +36,7 @@ class Verification:
 
     def run(self, folder: Place, level: str, prompt: str | None = None) -> list[Check]:
         output = read_output(folder, self.expected)
-        checks = self._compare(output) if level == "full" else []  # first, since it names faults most exactly
-        checks.insert(0, check_names(output, self.expected))
-        if level == "full":
-            check_configs(output.assembly, self.expected.assembly, self.notes)
+        checks = self._check_fully(output) if level == "full" else [check_names(output, self.expected)]
         if level == "tensors":
             return checks
         if reason := self._cannot_run(self.expected):
@@ -77,6 +74,12 @@ class Verification:
             base.hub.download(["tokenizer.json"])
         files = [(place / "tokenizer.json").local for place in (folder, base.folder)]
         return make_probe(self.expected.model, [file.parent for file in files if file])
+
+    def _check_fully(self, output: Output) -> list[Check]:
+        compared = self._compare(output)  # first, since it names faults most exactly, and leaves none to sample
+        names = check_names(replace(output, converted=[]), self.expected)
+        check_configs(output.assembly, self.expected.assembly, self.notes)
+        return [names, *compared]
 
     def _compare(self, output: Output) -> list[Check]:
         expected, own = self.expected, set(self.checkpoint.tensors.values())

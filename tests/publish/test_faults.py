@@ -40,7 +40,8 @@ def _kill_at_random_moments(trained, overwrite: bool) -> None:
     assert_same_model(trained, output)
     new, outcomes = snapshot(output), set()
     reset()
-    for moment in random.Random(overwrite).sample(range(count_moments(run)), 25):
+    last = count_moments(run) - 1
+    for moment in [*random.Random(overwrite).sample(range(last), 25), last]:
         reset()
         assert signalled_at(moment, run)
         assert snapshot(output) in (old, new) and output.exists() == bool(snapshot(output)), moment
@@ -147,6 +148,7 @@ MOMENTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize("change", [_rewrite, _truncate, _rotate, _replace])
 def test_a_checkpoint_that_changes_gives_its_first_weights_or_an_error(case, tmp_path, monkeypatch, change, moment):

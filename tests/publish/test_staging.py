@@ -69,7 +69,7 @@ def test_a_failed_sync_keeps_the_old_output(tmp_path, monkeypatch):
 
     fill(tmp_path / "out", OLD)
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OutputError, match="out cannot be written: Dis. quota"):
+    with pytest.raises(OutputError, match=r"out cannot be written: Dis. quota"):
         publish(tmp_path / "out")
     assert held(tmp_path / "out") == OLD
 

@@ -63,7 +63,7 @@ def test_our_own_output_needs_no_options(case, tmp_path, name, options):
 def test_the_recorded_step_is_found_in_a_run_folder(case, tmp_path):
     convert(case("run-folder"), tmp_path / "out", step=8, verify="tensors")
     assert verify(case("run-folder"), tmp_path / "out").source.step == 8
-    with pytest.raises(VerificationError, match="does not hold the training in .*checkpoint-12"):
+    with pytest.raises(VerificationError, match=r"does not hold the training in .*checkpoint-12"):
         verify(case("run-folder"), tmp_path / "out", step=12)
 
 
@@ -211,7 +211,7 @@ def test_an_adapter_with_another_alpha_fails_even_if_it_cannot_run(case, tmp_pat
 
 
 def test_an_adapter_does_not_hold_a_full_fine_tune(case):
-    with pytest.raises(VerificationError, match="is an adapter, but .* holds a full model"):
+    with pytest.raises(VerificationError, match=r"is an adapter, but .* holds a full model"):
         verify(case("llama-full"), case("lora-bf16-base").truth / "adapter")
 
 
@@ -231,3 +231,16 @@ def test_weights_carried_from_the_base_pass_without_it(case, tmp_path):
     convert(trained, tmp_path / "out", base=base, verify="tensors")
     assert "mtp.weight" in load_file(tmp_path / "out/model.safetensors")
     assert "values" in passed(verify(trained, tmp_path / "out", base=None))
+
+
+def test_pefts_dora_merge_in_bfloat16_passes_only_with_the_trained_alpha(case, tmp_path):
+    base = case("llama-full")
+    model = peft.get_peft_model(base.untrained(), peft.LoraConfig(r=4, lora_alpha=12, use_dora=True))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(0))
+    options = {"against": checkpoint_of(peft.get_peft_model_state_dict(model), tmp_path), "base": base.base}
+    model.bfloat16().merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert "logits" in passed(fsdp_convert.verify(tmp_path / "merged", lora_alpha=12, **options))
+    with pytest.raises(VerificationError, match="another lora_alpha"):
+        fsdp_convert.verify(tmp_path / "merged", lora_alpha=16, **options)
