@@ -79,8 +79,10 @@ def _optimizer_sink(matched: MatchedState, groups: list[Group], loader: Loader) 
     if dropped := matched.state.keys() - set(members):
         raise refusal(f"{some(sorted(map(str, dropped)))} was trained, and is frozen in the model that Trainer gets")
     keys = {name: name if loader.target == "fsdp" else position for position, name in enumerate(members)}
+    # FSDP2 refuses a file that omits a parameter which never had a gradient, and takes an empty entry.
+    listed = members if loader.target == "fsdp" else [name for name in members if name in matched.state]
     document = {
-        "state": {keys[name]: nested(matched.state[name]) for name in members if name in matched.state},
+        "state": {keys[name]: nested(matched.state.get(name, {})) for name in listed},
         "param_groups": [group | {"params": [keys[name] for name in group["params"]]} for group in groups],
     }
     labels = {

@@ -19,7 +19,7 @@ from tests.training.ranks import run_on_ranks
 from tests.training.recipe import Recipe
 from tests.training.recipes.accelerator import make_scheduler
 from tests.training.recipes.trainer import make_trainer, with_trainer
-from tests.training.starting import Start, pretrained, with_lora
+from tests.training.starting import Start, pretrained, with_added_tokens, with_lora
 from tests.training.witness import Witness, gathered
 
 HALF, END = 2, 4
@@ -88,11 +88,17 @@ def _lora_classifier():
     return with_lora(pretrained(load_as=tf.LlamaForSequenceClassification, num_labels=5), task_type="SEQ_CLS")
 
 
+def _lora_with_added_tokens():
+    return with_lora(with_added_tokens(pretrained()), modules_to_save=["embed_tokens", "lm_head"])
+
+
 _with_trainer = partial(with_trainer, checkpoint=f"checkpoint-{HALF}", max_steps=END, save_steps=HALF)
 
 TRAINER_FULL = Recipe("resume-trainer-full", partial(_with_trainer, _tied))
 TRAINER_LORA = Recipe("resume-trainer-lora", partial(_with_trainer, _lora), "adapter")
 TRAINER_CLASSIFIER = Recipe("resume-trainer-classifier", partial(_with_trainer, _lora_classifier), "adapter")
+TRAINER_TOKENS = Recipe("resume-trainer-tokens", partial(_with_trainer, _lora_with_added_tokens), "adapter")
+TRAINER_VISION = Recipe("resume-trainer-vision", partial(_with_trainer, partial(pretrained, models.llava)))
 ACCELERATE_FULL = Recipe("resume-accelerate-full", partial(_with_accelerator, _tied))
 ACCELERATE_LORA = Recipe("resume-accelerate-lora", partial(_with_accelerator, _lora), "adapter")
 

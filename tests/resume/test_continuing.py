@@ -37,11 +37,11 @@ def on_two_ranks(function, *args, cwd):
 
 
 def trained(state):
-    """A classifier's first head is random, and never runs."""
+    """The module that `modules_to_save` replaces can be random, and never runs."""
     return {name: tensor for name, tensor in state.items() if ".original_module." not in name}
 
 
-@pytest.mark.parametrize("recipe", [*RUNS, runs.TRAINER_CLASSIFIER], ids=named)
+@pytest.mark.parametrize("recipe", [*RUNS, runs.TRAINER_CLASSIFIER, runs.TRAINER_TOKENS], ids=named)
 def test_one_process_reaches_the_uninterrupted_weights(case, recipe, tmp_path):
     weights = finish(prepare(case(recipe), tmp_path).usage, tmp_path)
     assert_same_tensors(trained(weights), trained(case(recipe).state()), tolerance=TOLERANCE)
@@ -51,6 +51,18 @@ def test_one_process_reaches_the_uninterrupted_weights(case, recipe, tmp_path):
 def test_two_fsdp_ranks_reach_the_uninterrupted_weights(case, recipe, tmp_path):
     weights = on_two_ranks(runs.finish, prepare(case(recipe), tmp_path, target="fsdp").usage, FULL, cwd=tmp_path)
     assert_same_tensors(weights, case(recipe).state(), tolerance=TOLERANCE)
+
+
+def test_two_ddp_ranks_reach_the_uninterrupted_weights(case, tmp_path):
+    saved = case(runs.TRAINER_FULL)
+    weights = on_two_ranks(runs.finish, prepare(saved, tmp_path).usage, cwd=tmp_path)
+    assert_same_tensors(weights, saved.state(), tolerance=TOLERANCE)
+
+
+def test_fsdp_continues_a_model_whose_unused_parameters_have_no_state(case, tmp_path):
+    saved = case(runs.TRAINER_VISION)
+    weights = on_two_ranks(runs.finish, prepare(saved, tmp_path, target="fsdp").usage, FULL, cwd=tmp_path)
+    assert_same_tensors(weights, saved.state(), tolerance=10 * TOLERANCE)
 
 
 @pytest.mark.parametrize("recipe", RUNS, ids=named)
