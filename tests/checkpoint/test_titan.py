@@ -105,3 +105,8 @@ def test_a_balancing_bias_is_kept_beside_the_model_with_a_warning(tmp_path):
 def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):
     with pytest.raises(ModelError, match="sinks"):
         convert("llama", True, tmp_path, **{"layers.0.attention.sinks": torch.ones(HEADS)})
+
+
+def test_the_rope_table_of_the_first_versions_is_named_as_unused(tmp_path):
+    report = convert("llama", False, tmp_path, freqs_cis=torch.ones(4, 4, dtype=torch.complex64))
+    assert "computes for itself" in report.unused["model.freqs_cis"]
