@@ -129,6 +129,20 @@ def test_under_torchrun_each_rank_holds_a_shard_of_a_model_that_runs(case, tmp_p
     assert all(torch.equal(tokens, live.generate(input_ids=IDS, **GREEDY)) for tokens in generated)
 
 
+def sharded_logits(checkpoint, base):
+    with torch.no_grad():
+        return load_model(checkpoint, base=base, device="cpu")(IDS).logits
+
+
+def test_layers_that_share_parameters_are_sharded_together(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    mamba = {"n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 4, "adapter_rank": 2, "use_mamba_kernels": False}
+    config = tf.Zamba2Config(vocab_size=67, num_hidden_layers=2, layers_block_type=["hybrid"] * 2, **sizes, **mamba)
+    live = models.randomized(tf.Zamba2ForCausalLM(config)).eval()
+    for logits in launch([tmp_path] * 2, sharded_logits, *saved(live, tmp_path)).succeeded().values:
+        torch.testing.assert_close(logits, live(IDS).logits)
+
+
 def refusal(trained):
     with pytest.raises(ConversionError) as caught:
         load(trained, base=None)

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.launcher import command, files_of
-from tests.training.assertions import assert_same_model
+from tests.training import models
+from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.case import Case
+from tests.training.synthetic import write_dcp
 
 WORDS = ["--base", "base", "--max-shard-size", "8KB", "-o", "out"]
 
@@ -93,3 +95,13 @@ def test_a_shard_of_an_earlier_run_is_refused(case, tmp_path):
     assert (nodes[0] / "run" / shard).stat().st_size == (nodes[1] / "run" / shard).stat().st_size
     command(nodes, "run", *WORDS).failed_once("__1_0.distcp", "different contents")
     assert not (nodes[0] / "out").exists()
+
+
+def test_many_bands_cross_in_both_directions_at_once(tmp_path):
+    weights = models.llama(hidden_size=512, intermediate_size=3000).state_dict()
+    shards = write_dcp(weights, tmp_path / "first/run", 2)
+    (tmp_path / "second/run").mkdir(parents=True)
+    (shards / "__1_0.distcp").rename(tmp_path / "second/run/__1_0.distcp")
+    words = ["run", "--raw", "--threads", 16, "--max-shard-size", "7MB", "-o", tmp_path / "out"]
+    command([tmp_path / "first", tmp_path / "second"], *words).succeeded()
+    assert_same_tensors(tensors_on_disk(tmp_path / "out"), weights)
