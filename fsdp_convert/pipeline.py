@@ -22,7 +22,7 @@ from fsdp_convert.publish.destination import (
 )
 from fsdp_convert.publish.staging import recover, staged, writing_to
 from fsdp_convert.reports import Report
-from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.dtypes import HALVES, dtype_name
 from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.store import Place
 from fsdp_convert.verification.checksums import report_checksums
@@ -206,9 +206,10 @@ class Pipeline:
 
             raise unknown_alpha("a guessed one is not published")
         written = self.job.merged(skeleton, notes) if options.merge else skeleton
-        return Planned(
-            (plan_adapter if written.adapter else plan_model)(checkpoint, written, options, notes), skeleton, written
-        )
+        plan = (plan_adapter if written.adapter else plan_model)(checkpoint, written, options, notes)
+        if options.merge and plan.dtype in HALVES and not plan.is_rounded:
+            notes.add("note", "the merge is rounded to 16 bits (--dtype float32 is exact)")
+        return Planned(plan, skeleton, written)
 
     def _verify(self, checkpoint: Checkpoint, planned: Planned, folder: Place, notes: Notes) -> list[Check]:
         options = self.options

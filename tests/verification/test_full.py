@@ -32,7 +32,7 @@ COMMON = {"checksums", "tensors", "values", "second reading", "forward", "logits
 def test_a_right_output_passes_every_check(case, tmp_path, name, options, more):
     report = convert(case(name), tmp_path / "out", verify="full", strict=True, **options)
     assert passed(report).keys() == COMMON | more
-    assert ("by rounding" in passed(report)["logits"]) == ("dtype" in options or "mixed" in name or "bf16" in name)
+    assert ("by rounding" in passed(report)["logits"]) == (report.rounded or "rounded" in noted(report, "note"))
 
 
 @pytest.mark.parametrize("dtype", ["keep", "bfloat16"])
