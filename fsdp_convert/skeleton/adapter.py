@@ -17,7 +17,7 @@ from fsdp_convert.skeleton.blueprint import Model
 from fsdp_convert.skeleton.conversions import shapes_of
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.frozen import Comparison, compare_with_base, unsaved_names
-from fsdp_convert.skeleton.peft_model import copied_names
+from fsdp_convert.skeleton.peft_model import copied_names, unknown_variants
 from fsdp_convert.skeleton.stored_adapter import StoredAdapter, read_adapter
 from fsdp_convert.skeleton.ties import with_aliases
 from fsdp_convert.tensors.lazy import Lazy
@@ -45,6 +45,11 @@ class Adapter:
     def require_mergeable(self) -> None:
         if self.guessed_alpha is not None:
             raise unknown_alpha("a merge with a guessed one could not be undone")
+        if unknown := unknown_variants(self.config):
+            raise ModelError(
+                f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know, so it cannot be "
+                "merged as plain LoRA. Upgrade peft, or use --peft."
+            )
         if self.needs_initialiser and _DATA_DRIVEN.fullmatch(start := _initialiser(self.config)):
             raise ModelError(
                 f"The adapter's initialiser, {start}, changed the base by way of training data, and the checkpoint "

@@ -59,11 +59,19 @@ def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
             yield config | {"target_modules": inferred["target_modules"]}
 
 
+def _beyond_inference(stored: StoredAdapter) -> str | None:
+    """What the checkpoint holds whose meaning only a config can give, if anything."""
+    if not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
+        return "a PEFT method other than LoRA"
+    if len(stored.layers) < len(stored.modules):
+        return "trainable tokens, whose ids are not stored"
+    if any(module.endswith(".base_layer.out_proj") for module in stored.modules):
+        return "LoRA on MultiheadAttention, whose scale depends on the version of PEFT that trained it"
+    return None
+
+
 def _inferred(stored: StoredAdapter, settings: Settings, travelling: set[str]) -> Iterator[Json]:
-    is_adalora = any("lora_A" in parts for parts in stored.modules.values())  # its factors are bare parameters
-    has_tokens = len(stored.layers) < len(stored.modules)
-    if has_tokens or is_adalora or not stored.modules:
-        what = "trainable tokens, whose ids are not stored" if has_tokens else "a PEFT method other than LoRA"
+    if what := _beyond_inference(stored):
         raise ModelError(
             f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
             "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."

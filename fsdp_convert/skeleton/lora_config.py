@@ -14,7 +14,7 @@ from fsdp_convert.checkpoint.adapters import Parts, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.blueprint import Model
 
-_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.modules.conv._ConvNd, torch.nn.MultiheadAttention, Conv1D)
+_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.modules.conv._ConvNd, Conv1D)
 _FUSED_HALVES = (("gate_proj", "up_proj"), ("w1", "w3"))
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",
@@ -98,8 +98,6 @@ def _ranks(model: Model, modules: dict[str, Parts]) -> tuple[dict[str, int], dic
     layers: dict[str, int] = {}
     parameters: dict[str, int] = {}
     for name, nested in nests.items():
-        if (parent := name.rpartition(".")[0]) in nests and isinstance(known.get(parent), torch.nn.MultiheadAttention):
-            continue  # PEFT adapts its out_proj along with it
         if name in known and not isinstance(known[name], _LAYERS):
             parameters |= _parameter_ranks(name, known[name], nested)
         else:

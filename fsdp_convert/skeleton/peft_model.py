@@ -31,15 +31,30 @@ class PeftError(ModelError):
         return f"{self.fault}. Check --base and --adapter-config."
 
 
+def _split_fields(document: Json) -> tuple[Any, Json, Json]:
+    """The config's class, the fields that it knows, and the others."""
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[document.get("peft_type", "LORA")]
+    names = {field.name for field in dataclasses.fields(config_class) if field.init}
+    known = {key: value for key, value in document.items() if key in names}
+    return config_class, known, {key: value for key, value in document.items() if key not in names}
+
+
+def unknown_variants(document: Json) -> list[str]:
+    """Features that are switched on, and that the installed PEFT would ignore."""
+    others = _split_fields(document)[2]
+    return [key for key, value in others.items() if value and (key.startswith("use_") or key.endswith("_config"))]
+
+
 def parse_config(document: Json) -> Any:
+    """As `from_pretrained` does, which allows for the ways in which older versions computed."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[document.get("peft_type", "LORA")]
-            known = {field.name for field in dataclasses.fields(config_class) if field.init}
-            config = config_class(**{key: value for key, value in document.items() if key in known})
+            config_class, known, _ = _split_fields(document)
+            config = config_class(**config_class.check_kwargs(**known))
     except Exception as error:
         raise PeftError(f"PEFT rejects the adapter's config ({cause(error)})") from error
+    config._peft_version_missing = "peft_version" not in document
     return config
 
 

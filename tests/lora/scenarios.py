@@ -110,7 +110,7 @@ LORA = {
     "experts-shared-only": Scenario(lora(target_modules=r".*shared_expert\.(gate|up)_proj"), qwen_moe),
     "scaled-embedding": Scenario(lora(target_modules=["q_proj", "embed_tokens"]), gemma),
     "scaled-tokens": Scenario(lora(trainable_token_indices=[30, 5, 66]), gemma, needs_config=True),
-    "torch-attention": Scenario(lora(target_modules=["head.attention", "q_proj"]), siglip),
+    "torch-attention": Scenario(lora(target_modules=["head.attention", "q_proj"]), siglip, needs_config=True),
     "experts-transposed": Scenario(lora(target_modules=["q_proj"], target_parameters=_EXPERTS), gpt_oss),
     "vision-and-text": Scenario(
         lora(target_modules=["q_proj"], modules_to_save=["multi_modal_projector"]), models.llava

@@ -127,7 +127,7 @@ def test_an_alpha_that_contradicts_the_saved_config_is_refused_showing_both(star
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("name", ["tokens", "ia3", "loha", "adalora"])
+@pytest.mark.parametrize("name", ["tokens", "ia3", "adalora", "torch-attention"])
 def test_what_is_not_plain_lora_needs_its_config(start, name, style):
     run = start(name)
     with pytest.raises(ConversionError, match="Pass --adapter-config"):
@@ -142,6 +142,23 @@ def test_prompt_learning_is_refused_by_name(start, method, style):
     with pytest.raises(ConversionError, match=r"holds a PEFT prompt.*--raw"):
         run.convert(checkpoint)
     assert fsdp_convert.convert(checkpoint, raw=True, output=run.new_folder("raw")).kind == "raw"
+
+
+def test_a_variant_that_the_installed_peft_does_not_know_is_not_merged(start):
+    run = start()
+    _edit(checkpoint := run.save(config=True), use_next_years_lora=True)
+    assert written_config(run.convert(checkpoint))["use_next_years_lora"]
+    with pytest.raises(ConversionError, match=r"use_next_years_lora.*Upgrade peft"):
+        run.convert(checkpoint, merge=True)
+
+
+def test_a_config_from_an_old_peft_merges_as_peft_loads_it(start):
+    run = start("torch-attention")
+    run.model.save_pretrained(folder := run.new_folder("peft"))
+    _edit(folder, peft_version=...)
+    with pytest.warns(UserWarning, match="doubled"):
+        run.model = peft.PeftModel.from_pretrained(run.untrained(), folder)
+    run.assert_merged(run.convert(folder, merge=True))
 
 
 def _with_second_adapter(start):

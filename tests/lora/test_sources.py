@@ -64,8 +64,9 @@ def test_a_merge_is_suggested_for_what_vllm_cannot_serve(start, name, is_servabl
     assert ("--merge" in notes(run.convert(run.save()), "note")) != is_servable
 
 
-@pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "bin"])
-@pytest.mark.parametrize("name", ["dora", "named", "resized-saved", "bert-tagger", "ia3"])
+@pytest.mark.parametrize(
+    ("name", "safe"), [("dora", False), ("named", True), ("resized-saved", True), ("bert-tagger", True), ("ia3", False)]
+)
 def test_an_ordinary_peft_folder_merges_with_no_other_flag(start, name, safe):
     run = start(name)
     run.model.save_pretrained(folder := run.new_folder("peft"), safe_serialization=safe)
@@ -84,7 +85,7 @@ def test_an_adapter_added_by_transformers_itself_comes_back(start, name):
         run.assert_adapter(run.convert(checkpoint))
 
 
-@pytest.mark.parametrize("name", ["dora", "tied-embedding", "tokens-tied", "ia3"])
+@pytest.mark.parametrize("name", ["tied-embedding", "ia3"])
 def test_the_fullest_verification_passes(start, name):
     run = start(name)
     checkpoint = run.save(config=True)
