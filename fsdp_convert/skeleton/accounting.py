@@ -8,7 +8,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.findings import Notes
 from fsdp_convert.skeleton.blueprint import named_class
 from fsdp_convert.skeleton.conversions import load_as_saved, shapes_of
-from fsdp_convert.skeleton.fit import Fit, stale_names
+from fsdp_convert.skeleton.fit import Fit, is_computed, stale_names
 from fsdp_convert.skeleton.ties import with_aliases
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.wording import counted, some
@@ -60,7 +60,7 @@ def full_weights(fit: Fit, checkpoint: Checkpoint, notes: Notes) -> dict[str, La
         if name in fit.from_base.tensors:
             weights[name] = fit.from_base.tensors[name]
             notes.add("warning", f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used")
-        elif not any(re.search(pattern, name) for pattern in optional):
+        elif not (is_computed(name) or any(re.search(pattern, name) for pattern in optional)):
             raise ModelError(
                 f"Neither the checkpoint nor the base holds the buffer {name}. Pass a --base with weights."
             )

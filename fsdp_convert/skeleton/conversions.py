@@ -10,6 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.blueprint import Model
+from fsdp_convert.tensors import views
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.proxy import Proxy, as_lazy, trace
 from fsdp_convert.wording import cause, some
@@ -24,6 +25,7 @@ class Placed:
     converted_from: dict[str, list[str]] = field(default_factory=dict)  # for the others
     unplaced: dict[str, Lazy] = field(default_factory=dict)
     transforms: list[Any] = field(default_factory=list)  # those that were needed
+    stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name on disk
 
 
 def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
@@ -51,7 +53,7 @@ class Renamer:
 
 def load_as_saved(model: Model, tensors: dict[str, Lazy]) -> Placed:
     """Place tensors as `from_pretrained` does."""
-    rename, placed = Renamer(model), Placed()
+    rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
     by_pattern = {pattern: item for item in rename.converters for pattern in item.source_patterns}
     groups: dict[str, tuple[Any, list[str]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
@@ -108,6 +110,13 @@ def _revert(model: Model, tensors: dict[str, Lazy], transforms: list[Any] | None
         ) from error
 
 
+def _oriented(tensor: Lazy, stored: tuple[int, ...] | None) -> Lazy:
+    """transformers loads some fused experts either way round, and so does not turn them back when it saves."""
+    if len(tensor.shape) == 3 and tensor.shape != stored and (turned := views.transpose(tensor, 1, 2)).shape == stored:
+        return turned
+    return tensor
+
+
 def name_for_disk(model: Model, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     if not base.tensors:
@@ -122,7 +131,8 @@ def name_for_disk(model: Model, tensors: dict[str, Lazy], base: Placed) -> dict[
     rename = Renamer(model)
     spellings = {rename.spelling_free(key): key for keys in base.converted_from.values() for key in keys}
     for key, tensor in _revert(model, rest, base.transforms).items():
-        named[spellings.get(rename.spelling_free(key), key)] = tensor
+        name = spellings.get(rename.spelling_free(key), key)
+        named[name] = _oriented(tensor, base.stored_shapes.get(name))
     return named
 
 

@@ -23,10 +23,15 @@ _STALE = re.compile(
 )
 
 
+def is_computed(name: str) -> bool:
+    """Whether a buffer of this name follows from the config alone."""
+    return bool(_STALE.fullmatch(name))
+
+
 def stale_names(model: Model, tensors: dict[str, Lazy]) -> set[str]:
     """Buffers that older versions stored, and that the model now computes for itself."""
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    return {name for name in tensors if name in computed or _STALE.fullmatch(name)}
+    return {name for name in tensors if name in computed or is_computed(name)}
 
 
 @dataclass
@@ -110,21 +115,15 @@ def _find_models(tensors: dict[str, Lazy], sections: set[str], model: Model, bas
     names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in tensors]
     known = {*shapes_of(model), *base.tensors}
     prefixes = model_prefixes(names, sections, known)
-    if sum(name.removeprefix(prefix) in known for prefix in prefixes for name in names) > 0.9 * len(names):
+    explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
+    if explained > 0.9 * len(names):
         return prefixes
     return model_prefixes(names, sections, known | default_disk_names(model))
 
 
-def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
-    model = blueprint.shared()
-    tensors = translate(checkpoint.tensors, model, checkpoint.contents.world_size)
-    prefixes = _find_models(tensors, set(checkpoint.sections.values()), model, base)
-    if not prefixes:
-        raise ModelError(
-            f"The checkpoint's tensors ({some(tensors, 2)}) are not those of {blueprint.class_name} from "
-            f"{base.name} ({some(shapes_of(model), 2)}). Pass the model that training started from as --base, "
-            "or --raw to consolidate the tensors under their own names."
-        )
+def _under(
+    prefixes: list[str], tensors: dict[str, Lazy], checkpoint: Checkpoint, blueprint: Blueprint, base: Base
+) -> Fit:
     prefix = choose_prefix(prefixes, checkpoint.select)
     others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
     own, outside = {}, {}
@@ -136,6 +135,24 @@ def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
             outside[key] = tensor
     is_peft = prefix.endswith(PEFT_PREFIX) or any(lora_part(key) for key in own)
     return Fit(blueprint, base, prefix, own, outside, others, is_peft, checkpoint.layout.is_pretrained)
+
+
+def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
+    model = blueprint.shared()
+    tensors = translate(checkpoint.tensors, model, checkpoint.contents.world_size)
+    sections = set(checkpoint.sections.values())
+    if not (prefixes := _find_models(tensors, sections, model, base)):
+        raise ModelError(
+            f"The checkpoint's tensors ({some(tensors, 2)}) are not those of {blueprint.class_name} from "
+            f"{base.name} ({some(shapes_of(model), 2)}). Pass the model that training started from as --base, "
+            "or --raw to consolidate the tensors under their own names."
+        )
+    fit, backbone = _under(prefixes, tensors, checkpoint, blueprint, base), f"{model.base_model_prefix}."
+    if fit.outside and not fit.is_peft and fit.prefix not in sections and f".{fit.prefix}".endswith(f".{backbone}"):
+        # Old names can match best inside the backbone, which would leave the head outside the model.
+        wider = _under([prefix.removesuffix(backbone) for prefix in prefixes], tensors, checkpoint, blueprint, base)
+        return wider if len(wider.placed.tensors) > len(fit.placed.tensors) else fit
+    return fit
 
 
 def _lost_its_head(fit: Fit, first: Fit) -> bool:

@@ -34,7 +34,8 @@ def alias_groups(model: Model, config: dict[str, Any] | None = None) -> list[lis
             joined = groups[owner] + groups[alias]
             groups.update(dict.fromkeys(joined, joined))
     # transformers 5 ties T5's head whatever the config says, and unties it when the files differ.
-    apart = embedding_names(model)[1] if config and config.get("tie_word_embeddings") is False else None
+    is_overruled = (config or {}).get("tie_word_embeddings") is False and model.config.get_text_config() is model.config
+    apart = embedding_names(model)[1] if is_overruled else None
     distinct = {id(group): [name for name in group if name != apart] for group in groups.values()}
     return [sorted(group, key=lambda name: name in tied) for group in distinct.values() if len(group) > 1]
 

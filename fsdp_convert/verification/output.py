@@ -62,6 +62,9 @@ def _read_adapter(folder: Place, tensors: dict[str, Lazy], skeleton: Skeleton) -
     from fsdp_convert.skeleton.peft_model import load_adapter, wrap
 
     config, known = read_json(folder / "adapter_config.json"), skeleton.adapter
+    # PEFT saves spare copies of a resized module, and ignores them when it loads.
+    spare = {key for key in tensors if {"modules_to_save", "original_module"} & set(key.split("."))}
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in spare or (known and key in known.tensors)}
     model = known.model if known and known.config == config else wrap(skeleton.blueprint.build(), config)
     faults = load_adapter(model, tensors).faults()
     return Output(folder, Assembly(skeleton.blueprint, skeleton.weights, config, tensors), faults, [])

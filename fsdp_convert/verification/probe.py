@@ -91,7 +91,8 @@ def make_probe(model: Model, folders: list[Path]) -> Probe:
     real = real if len(real) > 1 and max(real) < vocabulary else []
     ids = torch.tensor([real or [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(limit, 8))]])
     inputs = _main_inputs(model, ids)
-    settings = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    accepted = inspect.signature(model.forward).parameters
+    settings = {"use_cache": False} if model.can_generate() and {"use_cache", "kwargs"} & accepted.keys() else {}
     if not model.config.is_encoder_decoder:
         is_text_alone = real and model.can_generate() and inputs.keys() == {"input_ids"}
         return Probe(inputs, ids[0, 1:] if is_text_alone else None, settings)

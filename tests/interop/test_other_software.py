@@ -22,7 +22,8 @@ from tests.training.assertions import tensors_on_disk
 from tests.training.ranks import run_on_ranks
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OLD_TRANSFORMERS = "transformers==4.57.*"
+OLD_PACKAGES = ("transformers==4.57.*", "gguf", "sentencepiece")  # The last two are for llama.cpp's converter.
+LLAMA_CPP = "llama.cpp=8646=cpu*"  # Build 9222 comes without the converter.
 CHAT = [{"role": "user", "content": "What does a shard hold?"}, {"role": "assistant", "content": "Rows of a tensor."}]
 
 RUN_IN_VERSION_4 = """
@@ -39,8 +40,8 @@ with torch.no_grad():
 """
 
 
-def _run(*words: object, **options) -> None:
-    subprocess.run([str(word) for word in words], check=True, **options)
+def _run(*words: object, **options) -> str:
+    return subprocess.check_output([str(word) for word in words], text=True, **options)
 
 
 def _fine_tune(base: str) -> None:
@@ -81,7 +82,7 @@ def old_python(tmp_path_factory) -> Path:
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    _run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", OLD_TRANSFORMERS)
+    _run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *OLD_PACKAGES)
     return folder / "bin/python"
 
 
@@ -93,7 +94,7 @@ def llama_cpp(tmp_path_factory) -> Path:
     if not shutil.which("micromamba"):
         pytest.skip("needs llama.cpp's convert_hf_to_gguf.py on the PATH, or micromamba to install it")
     folder = tmp_path_factory.mktemp("llama-cpp") / "environment"
-    _run("micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", "llama.cpp=*=cpu*")
+    _run("micromamba", "create", "--yes", "--quiet", "--prefix", folder, "-c", "conda-forge", LLAMA_CPP)
     return folder / "bin"
 
 
@@ -110,3 +111,15 @@ def test_transformers_4_gives_the_live_tokens_and_logits(run, old_python, tmp_pa
     assert old["ids"].equal(live["ids"])
     torch.testing.assert_close(old["logits"], live["logits"], rtol=1e-3, atol=1e-3)
     assert (old["logits"] - live["untrained logits"]).abs().max() > 1
+
+
+def test_llama_cpp_converts_it_and_continues_as_transformers_does(run, old_python, llama_cpp, tmp_path):
+    gguf, prompt = tmp_path / "model.gguf", "The capital of France is"
+    _run(old_python, llama_cpp / "convert_hf_to_gguf.py", run / "auto", "--outfile", gguf, "--outtype", "f32")
+    greedy = ["--temp", 0, "-n", 8, "-no-cnv", "--no-display-prompt", "--special", "--threads", 1]
+    answer = _run(llama_cpp / "llama-completion", "-m", gguf, "-p", prompt, *greedy, stdin=subprocess.DEVNULL)
+    tokenizer = tf.AutoTokenizer.from_pretrained(run / "auto")
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    model = tf.AutoModelForCausalLM.from_pretrained(run / "auto", dtype=torch.float32)
+    expected = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+    assert answer.split() == tokenizer.decode(expected).split()

@@ -4,7 +4,9 @@ import pytest
 import torch
 import transformers as tf
 
+import fsdp_convert
 from tests.skeleton.bench import Bench, bert, gpt2, qwen2_vl, said, wav2vec2, whisper
+from tests.sweep.tiny import tiny_model
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
@@ -45,6 +47,39 @@ def test_an_old_base_s_spelling_is_kept(tmp_path, build, spellings):
     bench.convert(live, strict=True)
     bench.assert_gives(live)
     bench.assert_named_like_the_base()
+
+
+def _with_vision_model(tensors):
+    return {name.replace("vision_tower.", "vision_tower.vision_model."): tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_a_late_version_4_vision_language_model_keeps_its_head(tmp_path, sharded):
+    """From 4.52 on, its names in memory were neither those on disk nor those of version 5."""
+    bench = Bench(tmp_path).publish(models.llava())
+    bench.replace_base_weights(_with_vision_model(tensors_on_disk(bench.base)))
+    live = bench.train()
+    state = _with_vision_model(live.state_dict())
+    if sharded:
+        bench.convert(state, strict=True)
+    else:
+        bench.checkpoint.mkdir(parents=True)
+        torch.save(state, bench.checkpoint / "pytorch_model_fsdp.bin")
+        fsdp_convert.convert(bench.checkpoint, base=bench.base, output=bench.output, strict=True)
+    bench.assert_gives(live)
+    bench.assert_named_like_the_base()
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_fused_experts_are_written_the_way_round_that_the_base_has_them(tmp_path, version):
+    def turned(tensors):
+        return {name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}
+
+    bench = Bench(tmp_path).publish(tiny_model("Qwen3VLMoeForConditionalGeneration"))
+    bench.replace_base_weights(turned(tensors_on_disk(bench.base)))
+    state = bench.train().state_dict()
+    bench.convert(turned(state) if version == 4 else state)
+    assert_same_tensors(tensors_on_disk(bench.output), turned(state))
 
 
 def test_a_classifier_from_a_base_without_prefixes_gets_them(tmp_path):

@@ -65,6 +65,15 @@ def test_every_kind_of_model_is_run(tmp_path, build):
     assert ("vision" in checks) == (build in (clip, models.llava, qwen2_vl))
 
 
+@pytest.mark.usefixtures("everything_streams")
+def test_no_embedding_linear_layer_or_set_of_experts_is_read_whole(tmp_path, monkeypatch):
+    shapes, read_whole = set(), streaming._whole
+    monkeypatch.setattr(streaming, "_whole", lambda tensor: shapes.add(tensor.shape) or read_whole(tensor))
+    bench = Bench(tmp_path).publish(models.mixtral())
+    bench.convert(bench.train(), strict=True)
+    assert shapes == {(16,)}  # the norms
+
+
 def test_the_loss_is_the_live_model_s_and_stands_beside_training_s(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :32]
