@@ -154,7 +154,7 @@ def _search(folder: Place, wants_run: bool, notes: Notes, depth: int) -> tuple[l
     if numbered:
         notes += remarks
         if has_weights and not wants_run:
-            notes.add("note", f"{folder} also has weights of its own; to convert those, pass their file")
+            notes.add("warning", f"{folder} also has weights of its own, maybe later ones; for those, pass their file")
         return numbered, True
     refuse_foreign_files(folder)
     if len(loose := _loose_files(folder)) == 1:
