@@ -138,7 +138,7 @@ def _place_groups(groups: list[Group], names: Names, spellings: Spellings, notes
                 "note", f"left out of the optimizer, having no state and no place in the model: {some(strangers, 2)}"
             )
         members = dict.fromkeys(target for name in own for target in spellings.targets(name) if target not in taken)
-        order = members if _is_own_order(own, list(members), spellings) else spellings.parameters.shapes
+        order = list(members) if _is_own_order(own, list(members), spellings) else list(spellings.parameters.shapes)
         settings = {key: value for key, value in group.items() if key != "param_names"}
         placed.append(settings | {"params": [name for name in order if name in members]})
         taken.update(members)
@@ -160,17 +160,19 @@ def as_trainer_groups(groups: list[Group], parameters: Parameters, notes: Notes)
     settings = {repr(sorted((group | {"params": None, "weight_decay": None}).items())) for group in filled}
     if len(settings) > 1 or len({group.get("weight_decay") for group in filled} - {0, None}) > 1:
         return None
-    before = {name: group.get("weight_decay") or 0 for group in filled for name in group["params"]}
+    before = _decays(filled)
     members = [name for name in parameters.trainable if name in before]
     decaying = max(filled, key=lambda group: group.get("weight_decay") or 0)
-    result = [
+    result: list[Group] = [
         decaying | {"params": [name for name in members if name in parameters.decayed]},
         decaying | {"params": [name for name in members if name not in parameters.decayed], "weight_decay": 0.0},
     ]
-    if moved := [
-        name for group in result for name in group["params"] if before[name] != (group.get("weight_decay") or 0)
-    ]:
+    if moved := [name for name, decay in _decays(result).items() if decay != before[name]]:
         notes.add(
             "warning", f"weight decay changes for {some(moved, 2)}: this version of Trainer groups them otherwise"
         )
     return result
+
+
+def _decays(groups: list[Group]) -> dict[str, float]:
+    return {name: group.get("weight_decay") or 0 for group in groups for name in group["params"]}
