@@ -124,7 +124,8 @@ class Blueprint:
 
 
 def _built_in_classes(config: dict[str, Any]) -> list[str]:
-    kind, names = config.get("model_type"), []
+    kind = config.get("model_type")
+    names: list[str] = []
     for table, classes in vars(modeling_auto).items():
         if table.startswith("MODEL") and table.endswith("_MAPPING_NAMES"):
             found = classes.get(kind, ())
