@@ -6,7 +6,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_convert.errors import ConversionError
+from fsdp_convert.tensors.aside import aside
 from fsdp_convert.tensors.group import Broken, FirstRankLost, Group, RankFailed, Result, Stopped
 from fsdp_convert.tensors.interrupt import INTERRUPT
 from fsdp_convert.tensors.peers import PeerStore
@@ -23,37 +23,6 @@ from fsdp_convert.tensors.watch import Watch
 from fsdp_convert.wording import cause
 
 PATIENCE = timedelta(days=7)  # ranks wait for the slowest disk; a death is noticed by other means
-
-
-def _current_gpu() -> int | None:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-
-def _use_gpu(index: int | None) -> None:
-    if index not in (None, _current_gpu()):
-        torch.cuda.set_device(index)
-
-
-def _aside(function: Callable[[], Result], broken: threading.Event) -> Result:
-    """Wait for another thread to do it, since neither a signal nor bad news can end a wait inside gloo."""
-    outcome: Future[tuple[Result, int | None]] = Future()
-
-    def call(gpu: int | None) -> None:
-        try:
-            _use_gpu(gpu)
-            outcome.set_result((function(), _current_gpu()))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=call, args=(_current_gpu(),), daemon=True)
-    thread.start()
-    while not outcome.done():
-        if broken.is_set():
-            raise Broken
-        thread.join(0.05)
-    result, gpu = outcome.result()
-    _use_gpu(gpu)  # each thread has its own, and a sharded model runs only on the one that it was made for
-    return result
 
 
 def _keep_will(group: "Ranks", will: Callable[[], object]) -> None:
@@ -69,7 +38,7 @@ class Ranks(Group):
     def __init__(self, checkpoint: str | None) -> None:
         super().__init__()
         try:
-            _aside(partial(self._join, checkpoint), threading.Event())
+            aside(partial(self._join, checkpoint), threading.Event())
         except (RuntimeError, ValueError) as error:
             raise ConversionError(
                 f"The ranks cannot reach each other ({cause(error)}). Start them all with torchrun. On nodes with "
@@ -158,7 +127,7 @@ class Ranks(Group):
         if self._watch.broken.is_set():
             raise Broken
         try:
-            return _aside(function, self._watch.broken)
+            return aside(function, self._watch.broken)
         except (Broken, KeyboardInterrupt, RuntimeError) as error:  # the last is how gloo says that a peer is gone
             self._give_up(error)
             raise Broken from error

@@ -1,6 +1,7 @@
 """What torchrun does for its ranks, with forked processes that need no imports."""
 
 import dataclasses
+import faulthandler
 import multiprocessing.connection
 import pickle
 import runpy
@@ -109,6 +110,7 @@ def _wait(ranks: list, terminates: bool) -> bool:
 
 def _be_rank(log: Path, function: Callable, args: tuple) -> None:
     redirect_output(log / "stdout", log / "stderr")
+    faulthandler.enable(2)
     (log / "value").write_bytes(pickle.dumps(function(*args)))
     dist.barrier()  # A rank that left early would break the connections that others still use.
 

@@ -69,13 +69,13 @@ def hide_the_base() -> None:
     if os.environ["RANK"] != "0":
         decoy = Path("decoy")
         decoy.write_bytes(bytes(Path("../node-0/base/model.safetensors").stat().st_size))
-        for name in ("open", "stat"):
-            real = getattr(os, name)
+        for owner, name in ((os, "open"), (Path, "stat")):
+            real = getattr(owner, name)
 
             def redirected(path, *args, real=real, **kwargs):
                 return real(decoy if str(path).endswith("base/model.safetensors") else path, *args, **kwargs)
 
-            setattr(os, name, redirected)
+            setattr(owner, name, redirected)
 
 
 def test_a_shard_that_no_node_has_is_named(case, tmp_path):

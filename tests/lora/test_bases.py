@@ -11,6 +11,7 @@ from fsdp_convert import ConversionError
 from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train
 from tests.training import models
 from tests.training.assertions import tensors_on_disk
+from tests.training.versions import needs
 
 
 def _other_base(run) -> Path:
@@ -149,7 +150,15 @@ def test_an_initialiser_that_needs_training_data_is_not_merged_without_the_froze
 
 
 @pytest.mark.parametrize(
-    ("name", "halves"), [("experts", "w1 w2 w3"), ("experts-all-linear", "gate_proj up_proj down_proj")]
+    ("name", "halves"),
+    [
+        ("experts", "w1 w2 w3"),
+        pytest.param(
+            "experts-all-linear",
+            "gate_proj up_proj down_proj",
+            marks=needs("peft", "0.22", "earlier versions cannot load Qwen2-MoE's separate experts"),
+        ),
+    ],
 )
 @pytest.mark.parametrize("config", [False, True])
 def test_one_adapter_for_each_expert_as_transformers_4_had_merges(start, name, halves, config):

@@ -9,6 +9,7 @@ import pytest
 import fsdp_convert
 from fsdp_convert import ConversionError
 from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
+from tests.training.versions import needs
 
 
 def _edit(folder, **fields):
@@ -152,6 +153,7 @@ def test_a_variant_that_the_installed_peft_does_not_know_is_not_merged(start):
         run.convert(checkpoint, merge=True)
 
 
+@needs("peft", "0.22", "earlier versions scale MultiheadAttention in one way only")
 def test_a_config_from_an_old_peft_merges_as_peft_loads_it(start):
     run = start("torch-attention")
     run.model.save_pretrained(folder := run.new_folder("peft"))

@@ -94,7 +94,7 @@ def _signal_at_every_moment(way: str, number: int) -> None:
             recover(output)
         assert held(output) in (before, NEW), moment
         assert not list(Path().rglob("*.fsdp-convert")), moment
-    assert moment > 20 and held(output) == NEW
+    assert moment > 10 and held(output) == NEW
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.training import loop, models
 from tests.training.assertions import assert_same_tensors
 from tests.training.ranks import RankFailed, run_on_ranks
 from tests.training.recipes.trainer import make_trainer
+from tests.training.versions import needs
 from tests.training.witness import gathered
 
 TOLERANCE = 2e-5
@@ -53,12 +54,14 @@ def test_two_fsdp_ranks_reach_the_uninterrupted_weights(case, recipe, tmp_path):
     assert_same_tensors(weights, case(recipe).state(), tolerance=TOLERANCE)
 
 
+@needs("transformers", "5.27", "5.17 cannot load any optimizer on several CPU ranks")
 def test_two_ddp_ranks_reach_the_uninterrupted_weights(case, tmp_path):
     saved = case(runs.TRAINER_FULL)
     weights = on_two_ranks(runs.finish, prepare(saved, tmp_path).usage, cwd=tmp_path)
     assert_same_tensors(weights, saved.state(), tolerance=TOLERANCE)
 
 
+@needs("accelerate", "1.16", "1.15 cannot wrap LLaVA without a list of its layers")
 def test_fsdp_continues_a_model_whose_unused_parameters_have_no_state(case, tmp_path):
     saved = case(runs.TRAINER_VISION)
     weights = on_two_ranks(runs.finish, prepare(saved, tmp_path, target="fsdp").usage, FULL, cwd=tmp_path)

@@ -29,7 +29,12 @@ def make_trainer(model: torch.nn.Module, layout: str | None = "SHARDED_STATE_DIC
         "disable_tqdm": True,
     }
     if layout:
-        defaults |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": layout}}
+        settings = {"version": 2, "state_dict_type": layout}
+        # Older versions of accelerate fail on a declared layer class that the model lacks, as LLaVA does.
+        present = {type(module).__name__ for module in model.modules()}
+        if (declared := set(getattr(model, "_no_split_modules", None) or ())) - present:
+            settings["transformer_layer_cls_to_wrap"] = sorted(declared & present)
+        defaults |= {"fsdp": True, "fsdp_config": settings}
     return tf.Trainer(model, tf.TrainingArguments(**defaults | arguments), train_dataset=training_dataset(model))
 
 
