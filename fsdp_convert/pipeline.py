@@ -220,6 +220,7 @@ class Pipeline:
             return [check_resume(folder, planned.written)]
         if options.raw and options.verify in (None, "tensors"):
             return []
+        from fsdp_convert.engine.files import DirectStore, is_on_local_disk
         from fsdp_convert.plan.raw import raw_tensors
         from fsdp_convert.verification.levels import Verification, verify_raw
 
@@ -228,6 +229,8 @@ class Pipeline:
             return compared or [Check("forward", "not run", "--raw builds no model")]
         level = options.verify or ("tensors" if planned.written.adapter and not options.prompt else "forward")
         verification = Verification(checkpoint, planned.trained, planned.written, self.group, options.device, notes)
+        if level == "forward" and not options.prompt and is_on_local_disk(Path(folder.path)):
+            folder = Place(DirectStore(), folder.path)
         return verification.run(folder, level, options.prompt)
 
     def _push(self, report: Report, checkpoint: Checkpoint) -> Report:

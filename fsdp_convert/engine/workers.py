@@ -15,7 +15,7 @@ _IN_FLIGHT_BYTES = 256 << 20
 _SAMPLE_SECONDS = 0.1
 
 # The memory that a job takes, and its reading, which returns the rest of its work.
-Job = tuple[int, Callable[[], Callable[[], None]]]
+Job = tuple[int, Callable[[], Callable[[], object]]]
 
 
 class _Workers:
@@ -71,11 +71,11 @@ class _Workers:
 
 
 def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
-    """Without a given number of threads, start with one for each core, and double them while all wait for reads."""
+    """Without a given number of threads, start with about one a core, and double them while all wait for reads."""
     workers, torch_threads = _Workers(jobs, group), torch.get_num_threads()
     cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
     try:
-        workers.add(threads or max(2, cores))
+        workers.add(threads or cores + 2)  # two more keep the cores busy while others wait for the disk
         wall, busy = time.monotonic(), workers.demand()
         while not workers.drained.wait(_SAMPLE_SECONDS):
             waited, worked = time.monotonic() - wall, workers.demand() - busy

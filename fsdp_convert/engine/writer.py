@@ -1,6 +1,5 @@
 """Writing a plan's files: the planner that takes each band from the reader and puts it at its final offset."""
 
-import ctypes
 import os
 import threading
 from collections import Counter
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from fsdp_convert.engine.files import CachedFile, aligned_buffer, create, is_on_local_disk
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import OutputError
@@ -24,8 +24,6 @@ from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.group import Group
 
 Progress = Callable[[int, int], None]  # bytes written, of how many
-_WRITEBACK_BYTES = 32 << 20
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
 @dataclass
@@ -41,60 +39,53 @@ def _joined(parts: Sequence[tuple[int, int, int]]) -> int:
     return total
 
 
-class _File:
-    """Open from its first band to its last, so that any number of files can be written."""
+class _Filling:
+    """A sink's file. It is open from its first band to its last, so that any number of files can be written."""
 
-    def __init__(self, folder: Path, sink: Sink, sync: bool) -> None:
-        self.path, self.sink, self.sync = folder / sink.path, sink, sync
-        self.remaining, self.unflushed = sum(entry.tensor.nbytes for entry in sink.entries), 0
+    def __init__(self, folder: Path, sink: Sink, *, direct: bool, sync: bool) -> None:
+        self.path, self.sink, self.direct, self.sync = folder / sink.path, sink, direct, sync
+        self.remaining = sum(entry.tensor.nbytes for entry in sink.entries)
         self.parts: list[list[tuple[int, int, int]]] = [[] for _ in sink.entries]
-        self.number: int | None = None
+        self.file: CachedFile | None = None
         self.checksum: int | None = None
         self.lock = threading.Lock()
 
-    def _put(self, offset: int, data: bytes | memoryview) -> int:
+    def _opened(self) -> CachedFile:
         with self.lock:
-            if self.number is None:
-                self.path.parent.mkdir(exist_ok=True)
-                self.number = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        while len(data):
-            count = os.pwrite(self.number, data, offset)
-            data, offset = data[count:], offset + count
-        return self.number
+            self.file = self.file or create(self.path, self.sink.size, direct=self.direct)
+            return self.file
 
     def write(self, index: int, offset: int, data: memoryview) -> None:
-        checksum, number = crc32(data), self._put(offset, data)
-        self.unflushed += len(data)
-        if self.unflushed >= _WRITEBACK_BYTES and _sync_file_range:
-            self.unflushed = 0
-            _sync_file_range(number, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # start writeback, without waiting
+        checksum = crc32(data)
+        self._opened().write(offset, data)
         with self.lock:
-            parts = self.parts[index]
-            parts.append((offset, len(data), checksum))
+            self.parts[index].append((offset, len(data), checksum))
             self.remaining -= len(data)
             is_last = not self.remaining
         if is_last:
             self.finish()
 
     def finish(self) -> None:
-        checksums = [_joined(parts) for parts in self.parts]
+        checksums, file = [_joined(parts) for parts in self.parts], self._opened()
         pieces = [(entry.offset, entry.tensor.nbytes, found) for entry, found in zip(self.sink.entries, checksums)]
         for offset, data in self.sink.frame(checksums):
-            number = self._put(offset, data)
+            buffer = raw_bytes(aligned_buffer(len(data), offset))
+            buffer[:] = data
+            file.write(offset, buffer)
             pieces.append((offset, len(data), crc32(data)))
         if self.sync:
-            os.fsync(number)
+            os.fsync(file.number)
         self.checksum, self.parts = _joined(pieces), []
         self.close()
 
     def close(self) -> None:
-        number, self.number = self.number, None
-        if number is not None:
-            os.close(number)
+        file, self.file = self.file, None
+        if file is not None:
+            file.close()
 
 
 class _WritingPlanner(DefaultLoadPlanner):
-    def __init__(self, files: list[_File], report: Callable[[int], None]) -> None:
+    def __init__(self, files: list[_Filling], report: Callable[[int], None]) -> None:
         super().__init__()
         self.report = report
         self.places = {
@@ -112,14 +103,19 @@ class _WritingPlanner(DefaultLoadPlanner):
             items.append(ReadItem(LoadItemType.TENSOR, MetadataIndex(key), origin, MetadataIndex(key), origin, sizes))
         return LoadPlan(items)
 
+    def _offset(self, band: ReadItem) -> int:
+        entry = self.entries[band.dest_index.fqn]
+        return entry.offset + dot(band.dest_offsets, row_major(entry.tensor.shape)) * entry.tensor.dtype.itemsize
+
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return torch.empty(read_item.lengths, dtype=self.entries[read_item.dest_index.fqn].tensor.dtype, device="cpu")
+        dtype = self.entries[read_item.dest_index.fqn].tensor.dtype
+        buffer = aligned_buffer(read_item.lengths.numel() * dtype.itemsize, self._offset(read_item))
+        return buffer.view(dtype).view(read_item.lengths)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         (file, index), entry = self.places[read_item.dest_index.fqn], self.entries[read_item.dest_index.fqn]
         check_values(entry, tensor)
-        offset = entry.offset + dot(read_item.dest_offsets, row_major(entry.tensor.shape)) * tensor.itemsize
-        file.write(index, offset, raw_bytes(tensor))
+        file.write(index, self._offset(read_item), raw_bytes(tensor))
         self.report(tensor.nbytes)
 
 
@@ -128,8 +124,9 @@ def _sees(group: Group, folder: Path) -> bool:
 
 
 def _write_share(group: Group, shares: dict[int, list[Sink]], folder: Path, threads: int | None) -> Written:
+    direct = is_on_local_disk(folder)
     # The first rank's files are synced when they are published, so that their writeback overlaps verification.
-    files = [_File(folder, sink, sync=group.rank > 0) for sink in shares.get(group.rank, [])]
+    files = [_Filling(folder, sink, direct=direct, sync=group.rank > 0) for sink in shares.get(group.rank, [])]
     planner = _WritingPlanner(files, group.add_progress)
     reader = LazyReader({key: entry.tensor for key, entry in planner.entries.items()}, group, threads)
     try:

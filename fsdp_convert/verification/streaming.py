@@ -1,20 +1,24 @@
 """Running a model whose weights stay on disk: each is read when an operation needs it, and then dropped."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fsdp_convert.engine.workers import run_jobs
 from fsdp_convert.skeleton.assembly import Assembly, install
 from fsdp_convert.skeleton.blueprint import Model
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS
+from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.lazy import Lazy, cast
 from fsdp_convert.tensors.proxy import Proxy
 from fsdp_convert.wording import size_text
 
-_ROWS_NUMEL = 2 << 20
+_ROWS_NUMEL = 1 << 19
 _SMALL = 1 << 14  # tensors up to this size are simply loaded
 
 
@@ -33,11 +37,17 @@ def _whole(tensor: Lazy) -> torch.Tensor:
 
 def _linear(inputs: torch.Tensor, weight: "Streamed", bias: torch.Tensor | None = None) -> torch.Tensor:
     rows, columns = weight.shape
-    step, flat = max(1, _ROWS_NUMEL // columns), inputs.reshape(-1, columns).T.contiguous()
+    step, flat = max(1, _ROWS_NUMEL // columns), inputs.reshape(-1, columns).T.contiguous().detach()
     result = inputs.new_empty(rows, flat.shape[1])
-    for row in range(0, rows, step):
+
+    def read(row: int) -> Callable[[], object]:
         band = weight.lazy.read(Box((row, 0), (min(step, rows - row), columns)))
-        torch.mm(band.to(weight.device), flat, out=result[row : row + step])
+        return partial(torch.mm, band.to(result.device), flat, out=result[row : row + step])
+
+    if rows <= step:
+        read(0)()
+    else:
+        run_jobs(((8 * step * columns, partial(read, row)) for row in range(0, rows, step)), Group(), None)
     result = result.T.reshape(*inputs.shape[:-1], rows).contiguous()
     return result if bias is None else result + bias
 
