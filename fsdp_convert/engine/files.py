@@ -27,6 +27,11 @@ def aligned_buffer(size: int, offset: int) -> torch.Tensor:
     return spare.narrow(0, (offset - spare.data_ptr()) % _BLOCK, size)
 
 
+def _zero_block() -> memoryview:
+    """Mapped, not taken from the heap, where a long-lived block would keep a band's worth of memory from reuse."""
+    return memoryview(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE))
+
+
 class CachedFile:
     def __init__(self, path: Path, flags: int = os.O_CREAT | os.O_EXCL) -> None:
         self.number = os.open(path, os.O_WRONLY | flags, 0o666)
@@ -58,7 +63,7 @@ class DirectFile(CachedFile):
         self._edges: dict[int, tuple[memoryview, int]] = {}  # the blocks that are filled in part, and how far
         try:
             os.posix_fallocate(self.number, 0, size)  # writes that extend a file cannot run side by side
-            self._put(0, raw_bytes(aligned_buffer(_BLOCK, 0).zero_()))  # fails if the disk's blocks are larger
+            self._put(0, _zero_block())  # fails if the disk's blocks are larger
         except OSError:
             self.close()
             raise
@@ -74,7 +79,7 @@ class DirectFile(CachedFile):
     def _add_to_edge(self, offset: int, data: memoryview) -> None:
         start, within = offset - offset % _BLOCK, offset % _BLOCK
         with self._lock:
-            block, filled = self._edges.pop(start, None) or (raw_bytes(aligned_buffer(_BLOCK, 0).zero_()), 0)
+            block, filled = self._edges.pop(start) if start in self._edges else (_zero_block(), 0)
             block[within : within + len(data)] = data
             if filled + len(data) < min(_BLOCK, self._size - start):
                 self._edges[start] = (block, filled + len(data))
