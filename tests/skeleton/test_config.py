@@ -6,7 +6,8 @@ import pytest
 import transformers as tf
 
 from fsdp_convert.errors import ModelError
-from tests.skeleton.bench import Bench, bert, edit_json, qwen2_vl, said
+from tests.skeleton.bench import Bench, bert, edit_json, said
+from tests.skeleton.flat_config import resized_from_flat_base
 from tests.training import models
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
@@ -49,11 +50,7 @@ def test_without_the_checkpoint_s_config_trained_rope_settings_are_lost(tmp_path
 
 
 def test_a_flat_multimodal_config_takes_a_nested_one_s_changes(tmp_path):
-    bench = Bench(tmp_path).publish(model := qwen2_vl())
-    text = {key: value for key, value in model.config.text_config.to_dict().items() if key != "model_type"}
-    edit_json(bench.base / "config.json", without=("text_config",), **text | {"architectures": [type(model).__name__]})
-    live = bench.train()
-    live.resize_token_embeddings(80, mean_resizing=False)
+    bench, live = resized_from_flat_base(tmp_path)
     live.config.save_pretrained(bench.checkpoint)
     bench.convert(live)
     bench.assert_gives(live)

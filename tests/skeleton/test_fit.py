@@ -8,7 +8,8 @@ import transformers as tf
 from safetensors.torch import load_file
 
 from fsdp_convert.errors import ModelError
-from tests.skeleton.bench import STACK, TOKENS, Bench, bert, edit_json, gpt2, qwen2_vl, said, wav2vec2, whisper
+from tests.skeleton.bench import STACK, TOKENS, Bench, bert, edit_json, gpt2, said, wav2vec2, whisper
+from tests.skeleton.flat_config import resized_from_flat_base
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
@@ -29,11 +30,7 @@ def test_resized_embeddings_set_the_vocabulary_size(tmp_path, build, rows):
 
 
 def test_a_flat_multimodal_config_stays_flat_when_resized(tmp_path):
-    bench = Bench(tmp_path).publish(model := qwen2_vl())
-    text = {key: value for key, value in model.config.text_config.to_dict().items() if key != "model_type"}
-    edit_json(bench.base / "config.json", without=("text_config",), **text | {"architectures": [type(model).__name__]})
-    live = bench.train()
-    live.resize_token_embeddings(80, mean_resizing=False)
+    bench, live = resized_from_flat_base(tmp_path)
     bench.convert(live)
     bench.assert_gives(live)
     assert bench.written()["vocab_size"] == 80
