@@ -12,8 +12,7 @@ from fsdp_convert.errors import (
     UsageError,
     VerificationError,
 )
-from fsdp_convert.findings import Check, Note
-from fsdp_convert.reports import InspectReport, PushReport, Report, Source, VerifyReport
+from fsdp_convert.reports import Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
 from fsdp_convert.version import VERSION as __version__
 
 if TYPE_CHECKING:

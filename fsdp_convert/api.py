@@ -12,7 +12,7 @@ from fsdp_convert.options import ConvertOptions, LoadOptions, ResumeOptions, Sou
 from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
 
 if TYPE_CHECKING:
-    from fsdp_convert.pipeline import Watcher
+    from fsdp_convert.commands.convert import Watcher
 
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
@@ -46,8 +46,8 @@ def write(
     checkpoint: StrPath, options: ConvertOptions | ResumeOptions, watcher: "Watcher | None" = None
 ) -> list[Report]:
     """Run the pipeline, for the verbs below and for the command line."""
-    from fsdp_convert.job import lead
-    from fsdp_convert.pipeline import Pipeline, Unwatched
+    from fsdp_convert.commands.convert import Pipeline, Unwatched
+    from fsdp_convert.commands.run import lead
 
     watcher = watcher or Unwatched()
     reports, _ = lead(
@@ -81,8 +81,8 @@ def prepare_resume(checkpoint: StrPath, options: ResumeOptions) -> Report:
 @_taking(LoadOptions)
 def load_model(checkpoint: StrPath, options: LoadOptions) -> Any:
     """Return the live model, a `PeftModel` for an adapter. Under torchrun every rank calls this, and gets its shard."""
-    from fsdp_convert.job import lead
-    from fsdp_convert.loading import load
+    from fsdp_convert.commands.load import load
+    from fsdp_convert.commands.run import lead
 
     distributed = under_torchrun() if options.distributed is None else options.distributed
     return lead(checkpoint, distributed, lambda group: load(checkpoint, options, group))[1].kept
@@ -91,7 +91,7 @@ def load_model(checkpoint: StrPath, options: LoadOptions) -> Any:
 @_taking(SourceOptions)
 def inspect(checkpoint: StrPath, options: SourceOptions) -> InspectReport:
     """Say what a checkpoint is, and whether it is whole."""
-    from fsdp_convert.inspection import inspect_path
+    from fsdp_convert.commands.inspect import inspect_path
 
     return inspect_path(checkpoint, options)
 
@@ -99,14 +99,14 @@ def inspect(checkpoint: StrPath, options: SourceOptions) -> InspectReport:
 @_taking(VerifyOptions)
 def verify(output: StrPath, options: VerifyOptions) -> VerifyReport:
     """Check a converted folder against its checksums and, with `against`, its checkpoint."""
-    from fsdp_convert.auditing import audit
+    from fsdp_convert.commands.verify import audit
 
     return audit(output, options)
 
 
 def push(output: StrPath, repo: str, *, private: bool | None = None, branch: str | None = None) -> PushReport:
     """Upload a converted folder to the Hub, as one commit."""
-    from fsdp_convert.publish.hub import push_folder
+    from fsdp_convert.publish.hub.push import push_folder
 
     url = push_folder(Path(output).expanduser(), repo, private=private, branch=branch)
     return PushReport(output=os.fspath(output), repo=repo, url=url)

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fsdp_convert.checkpoint.contents import Contents, KeyPath, digest_of
-from fsdp_convert.checkpoint.damage import COPY_AGAIN, Unfinished
 from fsdp_convert.checkpoint.foreign import refuse_foreign_keys
+from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_of
+from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished
+from fsdp_convert.checkpoint.formats.unpickle import refusal
 from fsdp_convert.checkpoint.layouts import MAIN_LABELS, Layout, Reader, find_optimizer
 from fsdp_convert.checkpoint.records import Records, find_records, writer_of
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
-from fsdp_convert.checkpoint.unpickle import refusal
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.findings import Notes
+from fsdp_convert.messages import some
+from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.store import Place
 from fsdp_convert.tensors.stored import Stored
-from fsdp_convert.wording import some
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
 _TRAINING_STATE = re.compile(

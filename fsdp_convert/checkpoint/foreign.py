@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.tensors.store import Place
+from fsdp_convert.storage.store import Place
 
 _MEGATRON = ("a Megatron-LM or NeMo checkpoint", "Megatron Bridge, or Megatron-LM's tools/checkpoint/convert.py")
 _BY_FILE = {

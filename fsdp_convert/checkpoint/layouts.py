@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fsdp_convert.checkpoint.archive import LEGACY_MAGIC, ZIP_MAGIC
-from fsdp_convert.checkpoint.contents import Contents
-from fsdp_convert.checkpoint.damage import MAX_RANKS, inside, missing_files, parsing, read_json
-from fsdp_convert.checkpoint.dcp import is_dcp, read_dcp
-from fsdp_convert.checkpoint.safetensors_files import RANK_FILE, read_safetensors
-from fsdp_convert.checkpoint.torch_files import check_ranks, read_torch_files
+from fsdp_convert.checkpoint.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
+from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.formats.damage import MAX_RANKS, inside, missing_files, parsing, read_json
+from fsdp_convert.checkpoint.formats.dcp import is_dcp, read_dcp
+from fsdp_convert.checkpoint.formats.safetensors_files import RANK_FILE, read_safetensors
+from fsdp_convert.checkpoint.formats.torch_files import check_ranks, read_torch_files
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.tensors.store import Place
-from fsdp_convert.wording import some
+from fsdp_convert.messages import some
+from fsdp_convert.storage.store import Place
 
 Reader = Callable[[], Contents]
 MODEL_FOLDER = re.compile(r"pytorch_model(?:_fsdp)?_(\d+)")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, optimizer_roots, without_wrappers
-from fsdp_convert.checkpoint.contents import Contents
-from fsdp_convert.checkpoint.damage import parsing
+from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.formats.damage import parsing
 from fsdp_convert.errors import CheckpointError
 
 Parameter = str | int  # its name, or its position where the optimizer kept no names

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
-from fsdp_convert.checkpoint.contents import Contents
-from fsdp_convert.checkpoint.damage import parsing, read_json
+from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.checkpoint.layouts import MODEL_FOLDER
 from fsdp_convert.checkpoint.steps import step_number, trainer_state
-from fsdp_convert.tensors.store import Place
+from fsdp_convert.storage.store import Place
 
 
 @dataclass(frozen=True)

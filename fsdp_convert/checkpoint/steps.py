@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.damage import Unfinished, read_json
 from fsdp_convert.checkpoint.foreign import refuse_foreign_files, refuse_foreign_names
+from fsdp_convert.checkpoint.formats.damage import Unfinished, read_json
 from fsdp_convert.checkpoint.layouts import (
     MODEL_FOLDER,
     NOT_WEIGHTS,
@@ -16,9 +16,9 @@ from fsdp_convert.checkpoint.layouts import (
     single_file,
 )
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.findings import Notes
-from fsdp_convert.tensors.store import Place
-from fsdp_convert.wording import some
+from fsdp_convert.messages import some
+from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
 
 _STEP = re.compile(r"(?:steps?|checkpoint|ckpt|(?<![a-z])(?:iter|ba))[-_=]?(\d+)(?![\dbm])", re.IGNORECASE)
 _NUMBERED = re.compile(r"(?:(?:epoch|ep)[-_=]?)?(\d+)")

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from fsdp_convert.cli.summary import summary
+from fsdp_convert.messages import size_text
 from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
-from fsdp_convert.wording import size_text
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw on
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

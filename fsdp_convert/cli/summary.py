@@ -1,8 +1,7 @@
 """Reports as a few lines of text."""
 
-from fsdp_convert.findings import Check, Note
-from fsdp_convert.reports import InspectReport, PushReport, Report, Source, VerifyReport
-from fsdp_convert.wording import counted, size_text, some
+from fsdp_convert.messages import counted, size_text, some
+from fsdp_convert.reports import Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
 
 Lines = list[tuple[str, str]]
 _WIDTH = 100  # of the text beside a label

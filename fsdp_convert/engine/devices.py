@@ -5,8 +5,8 @@ from contextlib import suppress
 import torch
 
 from fsdp_convert.errors import ModelError, UsageError
-from fsdp_convert.tensors.group import Group
-from fsdp_convert.wording import cause, size_text
+from fsdp_convert.messages import cause, size_text
+from fsdp_convert.ranks.group import Group
 
 CPU = torch.device("cpu")
 _USABLE = 0.9  # of the free memory; the rest is for activations and the libraries' work space

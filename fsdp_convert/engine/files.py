@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from fsdp_convert.storage.store import LocalStore
 from fsdp_convert.tensors.dtypes import raw_bytes
-from fsdp_convert.tensors.store import LocalStore
 
 DIRECT_FROM_BYTES = 64 << 20
 _BLOCK = max(4096, mmap.PAGESIZE)

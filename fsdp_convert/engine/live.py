@@ -10,11 +10,11 @@ from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.assembly import Assembly, install
+from fsdp_convert.libraries.transformers.blueprint import Model
 from fsdp_convert.plan.plan import Entry
-from fsdp_convert.skeleton.assembly import Assembly, install
-from fsdp_convert.skeleton.blueprint import Model
+from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.dtypes import FLOATS
-from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 
 
@@ -111,7 +111,7 @@ def load_with_peft(
     assembly: Assembly, initialise: bool, choice: str, threads: int | None, *, in_float32: bool
 ) -> Model:
     """For adapters that PEFT must set up on real weights: other methods, and initialisers that change the base."""
-    from fsdp_convert.skeleton.peft_model import attach
+    from fsdp_convert.libraries.peft.model import attach
 
     assert assembly.adapter_config is not None
     bare = Assembly(assembly.blueprint, assembly.weights)

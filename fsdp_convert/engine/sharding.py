@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-from fsdp_convert.skeleton.assembly import layers_of
-from fsdp_convert.skeleton.blueprint import Model
+from fsdp_convert.libraries.assembly import layers_of
+from fsdp_convert.libraries.transformers.blueprint import Model
 
 
 def _mesh(device: torch.device) -> DeviceMesh:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from fsdp_convert.tensors.group import Group
+from fsdp_convert.ranks.group import Group
 
 MOST_THREADS = 32
 _IN_FLIGHT_BYTES = 256 << 20

@@ -19,9 +19,9 @@ from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import OutputError
 from fsdp_convert.plan.plan import Plan, Sink
+from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.boxes import Box, dot, row_major
 from fsdp_convert.tensors.dtypes import raw_bytes
-from fsdp_convert.tensors.group import Group
 
 Progress = Callable[[int, int], None]  # bytes written, of how many
 

@@ -5,16 +5,16 @@ import re
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.findings import Notes
+from fsdp_convert.libraries.transformers.config import config_dtype, final_config
+from fsdp_convert.libraries.transformers.conversions import name_for_disk
+from fsdp_convert.libraries.transformers.ties import alias_groups, with_aliases
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.dtypes import cast_all, output_dtype
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.plan.safetensors_sink import safetensors_sink, sharded_sinks
-from fsdp_convert.skeleton.config import config_dtype, final_config
-from fsdp_convert.skeleton.conversions import name_for_disk
-from fsdp_convert.skeleton.side_files import json_bytes, model_files, tokenizer_files
+from fsdp_convert.plan.side_files import json_bytes, model_files, tokenizer_files
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.skeleton.ties import alias_groups, with_aliases
 from fsdp_convert.tensors.dtypes import is_lossy
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 

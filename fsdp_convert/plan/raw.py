@@ -2,14 +2,14 @@
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.findings import Notes
+from fsdp_convert.messages import some
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.dtypes import cast_all
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.plan.safetensors_sink import sharded_sinks
+from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name, is_lossy
 from fsdp_convert.tensors.lazy import Lazy, main_dtype
-from fsdp_convert.wording import some
 
 
 def raw_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], dict[str, str]]:

@@ -11,8 +11,8 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import VerificationError
+from fsdp_convert.messages import cause, some
 from fsdp_convert.version import VERSION
-from fsdp_convert.wording import cause, some
 
 RECORD = "conversion.json"
 FORMAT_VERSION = 1

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fsdp_convert.errors import ConversionError, OutputError
+from fsdp_convert.messages import some
 from fsdp_convert.publish.record import RECORD, Record, file_faults
-from fsdp_convert.wording import some
 
 WORK_SUFFIX = ".fsdp-convert"
 _KEYSTONES = (RECORD, "adapter_config.json", "config.json")  # no loader takes a folder without its config

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import CheckpointError, ModelError
-from fsdp_convert.findings import Notes
-from fsdp_convert.skeleton.blueprint import named_class
-from fsdp_convert.skeleton.conversions import load_as_saved, shapes_of
+from fsdp_convert.libraries.transformers.blueprint import named_class
+from fsdp_convert.libraries.transformers.conversions import load_as_saved, shapes_of
+from fsdp_convert.libraries.transformers.ties import with_aliases
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import Fit, is_computed, stale_names
-from fsdp_convert.skeleton.ties import with_aliases
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.wording import counted, some
 
 
 def refuse_flat(names: list[str], tensors: dict[str, Lazy]) -> None:

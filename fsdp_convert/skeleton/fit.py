@@ -5,17 +5,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, Sorted, lora_part, plain_name, sort_tensors
+from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import ModelError
-from fsdp_convert.skeleton.base import Base
-from fsdp_convert.skeleton.blueprint import Blueprint, Model
-from fsdp_convert.skeleton.conversions import Placed, default_disk_names, load_as_saved, load_state, shapes_of
+from fsdp_convert.libraries.transformers.blueprint import Blueprint, Model
+from fsdp_convert.libraries.transformers.conversions import (
+    Placed,
+    default_disk_names,
+    load_as_saved,
+    load_state,
+    shapes_of,
+)
+from fsdp_convert.libraries.transformers.ties import alias_groups, embedding_names, with_aliases
+from fsdp_convert.messages import some
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
+from fsdp_convert.skeleton.namings.titan import from_titan, titan_prefixes
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes
-from fsdp_convert.skeleton.ties import alias_groups, embedding_names, with_aliases
-from fsdp_convert.skeleton.titan import from_titan, titan_prefixes
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.wording import some
 
 _STALE = re.compile(
     r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"

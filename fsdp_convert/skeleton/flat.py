@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from math import prod
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.skeleton.blueprint import Model
-from fsdp_convert.skeleton.ties import alias_groups
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.transformers.ties import alias_groups
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow, reshape

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
 from fsdp_convert.errors import ModelError
-from fsdp_convert.wording import some
+from fsdp_convert.messages import some
 
 _SECONDARY = re.compile(
     r"(?<![a-z])(ema|swa|avg|average[sd]?|shadow|ref|reference|teacher|target|critic|reward|old)(?![a-z])"

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fsdp_convert.checkpoint.adapters import plain_name
-from fsdp_convert.findings import Notes
-from fsdp_convert.skeleton.config import with_labels, with_text_field
-from fsdp_convert.skeleton.conversions import Renamer, shapes_of
+from fsdp_convert.libraries.transformers.config import with_labels, with_text_field
+from fsdp_convert.libraries.transformers.conversions import Renamer, shapes_of
+from fsdp_convert.libraries.transformers.ties import embedding_names
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import Fit
-from fsdp_convert.skeleton.ties import embedding_names
 
 
 def _adapted_shapes(fit: Fit) -> Iterator[tuple[str, tuple[int, ...]]]:

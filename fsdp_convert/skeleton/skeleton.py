@@ -3,26 +3,26 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.damage import read_json
+from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
-from fsdp_convert.findings import Notes
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.blueprint import Blueprint, Model, named_class
+from fsdp_convert.libraries.transformers.config import adopt_own_config
+from fsdp_convert.libraries.transformers.conversions import Placed
+from fsdp_convert.libraries.transformers.ties import settle_ties
+from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton import accounting
-from fsdp_convert.skeleton.adapter_settings import task_class
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.skeleton.base import Base
-from fsdp_convert.skeleton.blueprint import Blueprint, Model, named_class
-from fsdp_convert.skeleton.config import adopt_own_config
-from fsdp_convert.skeleton.conversions import Placed
 from fsdp_convert.skeleton.fit import Fit, fit_class
+from fsdp_convert.skeleton.lora.settings import task_class
 from fsdp_convert.skeleton.sizes import correct_sizes
-from fsdp_convert.skeleton.ties import settle_ties
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.wording import some
 
 if TYPE_CHECKING:
-    from fsdp_convert.skeleton.adapter import Adapter
+    from fsdp_convert.skeleton.lora.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def build_skeleton(checkpoint: Checkpoint, base: Base, options: SourceOptions, n
     if base.fault:
         notes.add("warning", f"the base's weights are not consulted for names and dtypes: {base.fault}")
     if fit.is_peft:
-        from fsdp_convert.skeleton.adapter import recover_adapter  # peft takes long to import
+        from fsdp_convert.skeleton.lora.adapter import recover_adapter  # peft takes long to import
 
         adapter = recover_adapter(fit, checkpoint, options, notes)
         weights, strays, unused = adapter.weights, adapter.strays, adapter.unused | unused

@@ -1,1 +1,1 @@
-"""The vocabulary of every stage: boxes, lazy tensors, stores and the group."""
+"""Tensors that are described but not yet read: boxes, lazy tensors and proxies."""

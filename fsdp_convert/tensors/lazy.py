@@ -7,8 +7,8 @@ from math import prod
 
 import torch
 
+from fsdp_convert.storage.store import BAND_BYTES
 from fsdp_convert.tensors.boxes import Box, Shape, bands
-from fsdp_convert.tensors.store import BAND_BYTES
 
 
 class Lazy(ABC):

@@ -12,10 +12,10 @@ import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import BAND_BYTES, Place
 from fsdp_convert.tensors.boxes import Box, Indices, Shape, dot, is_row_major, reach, row_major, tiles
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.store import BAND_BYTES, Place
 
 MAX_DIMENSIONS = 12
 MAX_ELEMENTS = 1 << 48

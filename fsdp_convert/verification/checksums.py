@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from fsdp_convert.findings import Check
-from fsdp_convert.wording import counted
+from fsdp_convert.messages import counted
+from fsdp_convert.reports import Check
 
 
 def report_checksums(chunks: Counter[str], has_checksums: bool) -> Check:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.findings import Check, Notes
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.computed import LowRank, Rescaled
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Held, Lazy
-from fsdp_convert.wording import counted, some
 
 
 @dataclass

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.findings import Notes
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.wording import some
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.messages import some
+from fsdp_convert.reports import Notes
 
 _SCALE_FIELDS = ("lora_alpha", "use_rslora")
 # Scripts and tools set these freely, and a tie that matters shows in the tensors.

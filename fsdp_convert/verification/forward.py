@@ -11,12 +11,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fsdp_convert.errors import ConversionError, VerificationError
-from fsdp_convert.findings import Check, Notes
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.skeleton.blueprint import Model, quietly
-from fsdp_convert.verification.probe import Probe, image_inputs
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.blueprint import Model, quietly
+from fsdp_convert.libraries.transformers.probe import Probe, image_inputs
+from fsdp_convert.messages import cause
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.verification.streaming import streamed_model
-from fsdp_convert.wording import cause
 
 _NEW_TOKENS = 16
 Value = TypeVar("Value")

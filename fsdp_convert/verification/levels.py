@@ -6,19 +6,19 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.engine.devices import choose_device
 from fsdp_convert.errors import ModelError
-from fsdp_convert.findings import Check, Notes
-from fsdp_convert.skeleton.assembly import Assembly
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.probe import Probe, make_probe
+from fsdp_convert.libraries.transformers.ties import alias_groups, with_aliases
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.skeleton.ties import alias_groups, with_aliases
-from fsdp_convert.tensors.group import Group
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.store import Place
 from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.configs import check_configs
 from fsdp_convert.verification.forward import check_forward, continue_prompt
 from fsdp_convert.verification.logits import check_logits
 from fsdp_convert.verification.output import Output, read_output, read_tensors
-from fsdp_convert.verification.probe import Probe, make_probe
 from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.tensors import check_names
 

@@ -5,14 +5,14 @@ import torch
 from fsdp_convert.engine.devices import choose_device
 from fsdp_convert.engine.live import load_live
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.findings import Check
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.tensors.group import Group, RankFailed
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.probe import Probe
+from fsdp_convert.messages import some
+from fsdp_convert.ranks.group import Group, RankFailed
+from fsdp_convert.reports import Check
 from fsdp_convert.verification.configs import config_changes
 from fsdp_convert.verification.forward import attempt
-from fsdp_convert.verification.probe import Probe
 from fsdp_convert.verification.streaming import require_memory, streamed_model
-from fsdp_convert.wording import some
 
 
 def _has_room(group: Group, size: int, choice: str) -> bool:

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from fsdp_convert.checkpoint.damage import read_json
+from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.skeleton.blueprint import named_class
-from fsdp_convert.skeleton.conversions import load_as_saved, shapes_of
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.blueprint import named_class
+from fsdp_convert.libraries.transformers.conversions import load_as_saved, shapes_of
+from fsdp_convert.libraries.transformers.ties import alias_groups, with_aliases
 from fsdp_convert.skeleton.fit import stale_names
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.skeleton.ties import alias_groups, with_aliases
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.store import Place
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def read_output(folder: Place, skeleton: Skeleton) -> Output:
 
 
 def _read_adapter(folder: Place, tensors: dict[str, Lazy], skeleton: Skeleton) -> Output:
-    from fsdp_convert.skeleton.peft_model import load_adapter, wrap
+    from fsdp_convert.libraries.peft.model import load_adapter, wrap
 
     config, known = read_json(folder / "adapter_config.json"), skeleton.adapter
     # PEFT saves spare copies of a resized module, and ignores them when it loads.

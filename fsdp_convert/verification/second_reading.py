@@ -6,13 +6,13 @@ from functools import partial
 import torch
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.findings import Check
+from fsdp_convert.messages import counted
+from fsdp_convert.reports import Check
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.forward import attempt
 from fsdp_convert.verification.streaming import require_memory
-from fsdp_convert.wording import counted
 
 
 def _read_again(leaf: Stored) -> torch.Tensor | None:

@@ -9,14 +9,14 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.engine.workers import run_jobs
-from fsdp_convert.skeleton.assembly import Assembly, install
-from fsdp_convert.skeleton.blueprint import Model
+from fsdp_convert.libraries.assembly import Assembly, install
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.messages import size_text
+from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS
-from fsdp_convert.tensors.group import Group
 from fsdp_convert.tensors.lazy import Lazy, cast
 from fsdp_convert.tensors.proxy import Proxy
-from fsdp_convert.wording import size_text
 
 _ROWS_NUMEL = 1 << 19
 _SMALL = 1 << 14  # tensors up to this size are simply loaded

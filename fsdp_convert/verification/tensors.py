@@ -4,13 +4,13 @@ import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.findings import Check, Notes
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.output import Output
-from fsdp_convert.wording import counted, some
 
 
 def check_names(output: Output, skeleton: Skeleton) -> Check:

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.findings import Notes
-from fsdp_convert.job import Job
+from fsdp_convert.commands.run import Job
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.plan.raw import raw_tensors
-from fsdp_convert.tensors.group import Group
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.reports import Notes
 from tests.training.synthetic import write_trainer_checkpoint
 
 Tensors = dict[str, torch.Tensor]

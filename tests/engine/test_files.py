@@ -7,8 +7,8 @@ import pytest
 
 import fsdp_convert
 from fsdp_convert.engine import files
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import raw_bytes
-from fsdp_convert.tensors.store import Place
 
 
 @pytest.fixture(autouse=True)

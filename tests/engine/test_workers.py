@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsdp_convert.engine.workers import run_jobs
-from fsdp_convert.tensors.group import Group, Stopped
+from fsdp_convert.ranks.group import Group, Stopped
 
 
 def jobs_of(count, read, size=1):

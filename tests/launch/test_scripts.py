@@ -11,8 +11,8 @@ import pytest
 import yaml
 from torch.distributed.run import get_args_parser
 
-from tests.cluster.launcher import free_port
-from tests.cluster.test_node_local import spread
+from tests.ranks.launcher import free_port
+from tests.ranks.test_node_local import spread
 from tests.training.assertions import assert_same_model
 
 LAUNCH = Path(__file__).parents[2] / "launch"

@@ -136,7 +136,7 @@ def running_hub(home: Path) -> Iterator[Hub]:
             patch.setattr(constants, name, value, raising=False)
         patch.setattr(hf_api.api, "endpoint", hub.url)
         patch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-        patch.setattr("fsdp_convert.publish.hub_faults.RETRY_WAITS", (0, 0))
+        patch.setattr("fsdp_convert.publish.hub.faults.RETRY_WAITS", (0, 0))
         HfFileSystem.clear_instance_cache()
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:

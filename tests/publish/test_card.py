@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from fsdp_convert.publish.card import model_card
+from fsdp_convert.publish.hub.card import model_card
 from fsdp_convert.publish.record import RECORD, Record, file_entry
 from tests.publish.hub_server import running_hub
 

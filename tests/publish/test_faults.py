@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fsdp_convert
-from fsdp_convert import pipeline
+from fsdp_convert.commands import convert as pipeline
 from fsdp_convert.engine import writer
 from fsdp_convert.errors import CheckpointError, OutputError
 from tests.publish.faults import count_moments, in_own_process, signalled_at, snapshot

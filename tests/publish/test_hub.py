@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from transformers import AutoModelForCausalLM
 
 from fsdp_convert.errors import HubError, VerificationError
-from fsdp_convert.publish.hub import check_access, push_folder
+from fsdp_convert.publish.hub.push import check_access, push_folder
 from fsdp_convert.publish.record import check_files, read_record
 from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, running_hub
 from tests.publish.test_card import IDS, tiny_model, write_record

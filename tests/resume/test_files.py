@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fsdp_convert import VerificationError
-from fsdp_convert.findings import Notes
-from fsdp_convert.job import Job
+from fsdp_convert.commands.run import Job
 from fsdp_convert.options import SourceOptions
-from fsdp_convert.tensors.group import Group
-from fsdp_convert.tensors.remote import open_place
-from fsdp_convert.verification.resume import check_resume
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.reports import Notes
+from fsdp_convert.resume.check import check_resume
+from fsdp_convert.storage.remote import open_place
 from tests.resume.live import Live
 from tests.training import models
 from tests.training.assertions import assert_same_tensors

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import LocalStore, Place
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.store import LocalStore, Place
 from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, same_values
 from tests.tensors.strategies import boxes, numbered, shapes, tilings
 

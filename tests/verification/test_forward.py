@@ -7,11 +7,11 @@ import torch
 import transformers as tf
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.skeleton.assembly import Assembly
-from fsdp_convert.skeleton.blueprint import Blueprint
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.transformers.blueprint import Blueprint
+from fsdp_convert.libraries.transformers.probe import TEXT
 from fsdp_convert.tensors.lazy import Held
 from fsdp_convert.verification import streaming
-from fsdp_convert.verification.probe import TEXT
 from tests.skeleton.bench import STACK, TOKENS, Bench, bert, gpt2, inputs_for, qwen2_vl, said, wav2vec2, whisper
 from tests.training import models
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import fsdp_convert
 from fsdp_convert.engine import writer
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.skeleton import merge
+from fsdp_convert.libraries.peft import merge
 from fsdp_convert.tensors.stored import Stored
 from tests.verification.outputs import QUERY, checkpoint_of, convert, edit_json, edit_weights, noted, passed
 

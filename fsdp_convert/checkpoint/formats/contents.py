@@ -1,0 +1,44 @@
+"""What every file format is read into."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.lazy import Lazy
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass
+class Contents:
+    """A nested state dict, flattened to dotted keys."""
+
+    place: Place
+    format: str
+    world_size: int = 1
+    digest: str = ""  # of the format's index
+    tensors: dict[str, Lazy] = field(default_factory=dict)
+    values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # all that is no tensor, read on demand
+    paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
+    foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
+    opaque: set[str] = field(default_factory=set)  # those of them that are tensors of some other kind
+    divergent: set[str] = field(default_factory=set)  # unsharded tensors that differ between ranks
+    ragged: set[str] = field(default_factory=set)  # those of them that differ even in shape
+
+    def path(self, key: str) -> KeyPath:
+        return self.paths.get(key, (key,))
+
+
+def digest_of(parts: Iterable[bytes | str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode(errors="replace") if isinstance(part, str) else part)
+    return digest.hexdigest()
+
+
+def integers(values: Sequence[Any]) -> tuple[int, ...]:
+    if not isinstance(values, list | tuple) or not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
+        raise ValueError("a size or an offset is not a natural number")
+    return tuple(values)

@@ -1,0 +1,85 @@
+"""Turning a file that cannot be parsed into a message that says what it really is."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fsdp_convert.errors import CheckpointError, ConversionError
+from fsdp_convert.messages import cause, size_text, spans
+from fsdp_convert.storage.store import Place
+
+MAX_INDEX_BYTES = 64 << 30
+MAX_RANKS = 1 << 20
+COPY_AGAIN = "Copy it again from where it was written, or use another step."
+
+
+class Unfinished(CheckpointError):
+    """A save that never got as far as its index."""
+
+
+def damaged(place: Place, fault: str, offset: int = 0) -> CheckpointError:
+    start = place.read(0, min(place.size, 64))
+    if start.startswith(b"version https://git-lfs"):
+        return CheckpointError(f"{place} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    if not start:
+        return CheckpointError(f"{place} is empty: the save or the copy did not finish. {COPY_AGAIN}")
+    if offset < place.size and not any(place.read(offset, min(place.size - offset, 512))):
+        return CheckpointError(
+            f"{place} is zero-filled: its space was reserved but its data never reached the disk, "
+            f"as after a crash or an unfinished copy. {COPY_AGAIN}"
+        )
+    return CheckpointError(f"{place} is damaged: {fault}. {COPY_AGAIN}")
+
+
+@contextmanager
+def parsing(place: Place, offset: int = 0) -> Iterator[None]:
+    """The edge at which untrusted bytes are validated: whatever goes wrong inside is the file's fault."""
+    try:
+        yield
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise damaged(place, f"it cannot be parsed ({cause(error)})", offset) from error
+
+
+def read_index(place: Place, offset: int = 0, length: int | None = None) -> bytes:
+    length = place.size if length is None else length
+    if offset < 0 or length < 0 or offset + length > place.size:
+        raise damaged(place, f"it ends at byte {place.size:,}, but its index needs {offset + length:,}")
+    if length > MAX_INDEX_BYTES:
+        raise CheckpointError(f"{place} has an index of {size_text(length)}, beyond what any real run writes.")
+    return place.read(offset, length)
+
+
+def read_json(place: Place) -> dict[str, Any]:
+    with parsing(place):
+        document = json.loads(read_index(place))  # from bytes, json detects a BOM and UTF-16 by itself
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+        return document
+
+
+def missing_files(folder: Place, names: list[str], total: int, ranks: list[int]) -> CheckpointError:
+    listed = ", ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]}"
+    block = len(set(ranks)) > 1 and max(ranks) - min(ranks) + 1 == len(set(ranks))
+    reason = (
+        "A whole block of ranks is absent, which usually means that another node saved to its own disk."
+        if block
+        else "The save or the copy did not finish, or another node saved to its own disk."
+    )
+    of_ranks = f"; rank{'s' * (len(set(ranks)) > 1)} {spans(ranks)}" if ranks else ""
+    return CheckpointError(
+        f"{folder} is incomplete: {len(names)} of {total} shard files are missing ({listed}{of_ranks}). "
+        f"{reason} Copy those files here, or run under torchrun on the training nodes."
+    )
+
+
+def inside(folder: Place, name: str, index: Place) -> Place:
+    """A file that an index names, which must not lead out of the index's folder."""
+    if name.startswith("/") or "\0" in name or {"..", ""} & set(name.split("/")):
+        raise CheckpointError(
+            f"{index} names the file {name!r}, which lies outside its folder. No trainer writes that, "
+            "so the checkpoint is damaged or was tampered with. Get it again from a source that you trust."
+        )
+    return folder / name

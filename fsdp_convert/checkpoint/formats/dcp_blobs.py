@@ -1,0 +1,194 @@
+"""The chunks inside `.distcp` files: `torch.save` archives, zstd frames around them, or safetensors."""
+
+import struct
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from fsdp_convert.checkpoint.formats.archive import Archive, dense, plain
+from fsdp_convert.checkpoint.formats.damage import damaged, parsing
+from fsdp_convert.checkpoint.formats.safetensors_files import Piece, read_header
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import Listing, Place, Store, scatter
+from fsdp_convert.tensors.boxes import Indices, Shape, is_row_major
+from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, corrupt, plain_extent
+
+_MAX_FRAME = 16 << 10  # of the zip's own bytes around a tensor, for them to be worth remembering
+_DESCRIPTOR = b"PK\x07\x08"  # follows a zip member's bytes, and holds their checksum
+
+
+class _Frame(NamedTuple):
+    """What surrounds the data in an archive. Chunks of one shape share it, which saves parsing each."""
+
+    head: bytes
+    size: int
+    offset: int
+    strides: Shape
+    is_exact: bool  # the storage is the chunk's elements, in order, and no more
+
+
+class _Unpacked(Store):
+    """One decompressed blob, kept on disk if it is large."""
+
+    def __init__(self, place: Place, offset: int, length: int, limit: int) -> None:
+        import zstandard
+
+        super().__init__()
+        self._origin, self._lock = place, threading.Lock()
+        self._file = tempfile.SpooledTemporaryFile(1 << 16)  # noqa: SIM115
+        stream, step = zstandard.ZstdDecompressor().decompressobj(), 1 << 12  # a block can grow 30,000-fold
+        for at in range(offset, offset + length, 1 << 20):
+            block = place.read(at, min(1 << 20, offset + length - at))
+            for start in range(0, len(block), step):
+                self._file.write(stream.decompress(block[start : start + step]))
+                if self._file.tell() > limit:
+                    raise ValueError("a chunk decompresses to far more than its tensor's size")
+        self._size = self._file.tell()
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def scan(self, folder: str) -> Listing:
+        return {"blob": self._size}
+
+    def label(self, path: str) -> str:
+        return str(self._origin)
+
+    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(sum(map(len, buffers)))
+        scatter(data, buffers, str(self._origin))
+
+
+@dataclass
+class ShardFiles:
+    """The files of one DCP folder, and what has been learnt about them."""
+
+    places: list[Place] = field(default_factory=list)
+    compressed: bool = False
+    frames: dict[tuple[int, Shape, torch.dtype], _Frame] = field(default_factory=dict)
+    headers: dict[int, dict[str, Piece]] = field(default_factory=dict)
+    tensor_starts: dict[int, int] = field(default_factory=dict)  # where each file's first tensor is said to be
+    is_safetensors: bool | None = None
+
+    def holds_safetensors(self, file: int) -> bool:
+        """`.metadata` does not name the format, and one save has only one."""
+        if self.is_safetensors is None:
+            place, start = self.places[file], self.tensor_starts[file]
+            self.is_safetensors = place.read(start, min(10, place.size - start))[8:] == b'{"'
+        return self.is_safetensors
+
+    def archive(self, file: int, offset: int, length: int, limit: int, lenient: bool) -> Archive:
+        place = self.places[file]
+        if self.compressed:
+            return Archive(Place(_Unpacked(place, offset, length, limit), "blob"), lenient=lenient)
+        return Archive(place, offset, length, lenient=lenient)
+
+    def read_value(self, file: int, offset: int, length: int) -> Any:
+        with parsing(self.places[file], offset):
+            return plain(self.archive(file, offset, length, 1 << 30, lenient=True).root)
+
+
+class Blobs(Chunks):
+    def __init__(self, files: ShardFiles, name: str, dtype: torch.dtype, table: Indices) -> None:
+        """`table` has a row for each chunk: its file's number, its offset and its length."""
+        self.files, self.name, self.dtype, self.table = files, name, dtype, table
+        self.band_bytes = files.places[0].store.band_bytes if files.places else Chunks.band_bytes
+
+    def read_whole(self, index: int, sizes: Shape, buffer: memoryview) -> bool:
+        file, offset, length = self.table[index].tolist()
+        frame = self.files.frames.get((length, sizes, self.dtype))
+        if frame is None or not frame.is_exact:
+            return False
+        place, head, tail = self.files.places[file], bytearray(len(frame.head)), bytearray(8)
+        place.store.read_into(place.path, offset, (memoryview(head), buffer, memoryview(tail)))
+        if head != frame.head or not (checksum := _described_checksum(tail)):
+            return False
+        if crc32(buffer) != checksum:
+            raise corrupt(place, self.name)
+        return True
+
+    def locate(self, index: int, sizes: Shape) -> Extent:
+        file, offset, length = self.table[index].tolist()
+        place = self.files.places[file]
+        with parsing(place, offset):
+            if self.files.holds_safetensors(file):
+                return self._by_key(file, sizes)
+            frame = self.files.frames.get((length, sizes, self.dtype))
+            if frame and place.read(offset, len(frame.head)) == frame.head:
+                start = offset + len(frame.head)
+                if checksum := _described_checksum(place.read(start + frame.size, 8)):
+                    return Extent(Storage(place, start, frame.size, checksum), frame.offset, frame.strides)
+            return self._parse(file, offset, length, sizes)
+
+    def _by_key(self, file: int, sizes: Shape) -> Extent:
+        if file not in self.files.headers:
+            self.files.headers[file], _ = read_header(self.files.places[file], self.files.tensor_starts[file])
+        piece = self.files.headers[file][self.name]
+        self._compare(piece.place, piece.box.sizes, piece.dtype, sizes)
+        return plain_extent(piece.place, piece.start, sizes, self.dtype)
+
+    def _parse(self, file: int, offset: int, length: int, sizes: Shape) -> Extent:
+        place, nbytes = self.files.places[file], prod(sizes) * self.dtype.itemsize
+        saved = dense(self.files.archive(file, offset, length, 16 * nbytes + (1 << 20), lenient=False).root)
+        if saved is None:
+            raise damaged(place, f"the chunk of {self.name} is not a plain tensor", offset)
+        self._compare(place, saved.sizes, saved.dtype, sizes)
+        extent = saved.extent()
+        storage = extent.storage
+        if not self.files.compressed and storage.start - offset < _MAX_FRAME:
+            head = place.read(offset, storage.start - offset)
+            exact = storage.size == nbytes and is_row_major(sizes, saved.strides)
+            self.files.frames[length, sizes, self.dtype] = _Frame(
+                head, storage.size, saved.offset, saved.strides, exact
+            )
+        return extent
+
+    def _compare(self, place: Place, found: Shape, dtype: torch.dtype, sizes: Shape) -> None:
+        if (found, dtype) != (sizes, self.dtype):
+            raise CheckpointError(
+                f"{place} does not match .metadata: it holds {list(found)} {dtype} for {self.name}, where "
+                f"{list(sizes)} {self.dtype} is expected. The files come from different saves, or were renamed. "
+                "Copy the whole folder again."
+            )
+
+    def second_reading(self, tensor: Stored) -> torch.Tensor | None:
+        """Stock `dcp.load`, given metadata that was parsed safely. It loads each chunk with `weights_only`."""
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint import metadata as stock
+        from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+        rows = self.table[tensor.indices].tolist()
+        paths = [self.files.places[file].local for file, _, _ in rows]
+        if not rows or None in paths or self.files.holds_safetensors(rows[0][0]):
+            return None
+        chunks = [stock.ChunkStorageMetadata(*map(torch.Size, box)) for box in tensor.boxes()]
+        entry = stock.TensorStorageMetadata(stock.TensorProperties(self.dtype), torch.Size(tensor.shape), chunks)
+        transforms = ["stream.zstd/1"] if self.files.compressed else None
+        places = {
+            stock.MetadataIndex("tensor", chunk.offsets): _StorageInfo(str(path), offset, length, transforms)
+            for chunk, path, (_, offset, length) in zip(chunks, paths, rows)
+        }
+
+        class Reader(dcp.FileSystemReader):  # type: ignore[name-defined, misc, unused-ignore]
+            def read_metadata(self, *args: Any, **kwargs: Any) -> stock.Metadata:
+                return stock.Metadata({"tensor": entry}, storage_data=places)
+
+        state = {"tensor": torch.empty(tensor.shape, dtype=self.dtype)}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dcp.load(state, storage_reader=Reader("/"), no_dist=True)  # type: ignore[attr-defined, unused-ignore]
+        return state["tensor"]
+
+
+def _described_checksum(tail: bytes | bytearray) -> int:
+    magic, checksum = struct.unpack("<4sI", tail)
+    return int(checksum) if magic == _DESCRIPTOR else 0

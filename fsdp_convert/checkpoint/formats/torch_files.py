@@ -1,0 +1,149 @@
+"""State dicts written by `torch.save`: one whole file, the files of an index, or one file for each rank."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from fsdp_convert.checkpoint.formats.archive import Archive, Saved, plain, unwrapped
+from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_of
+from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, MAX_RANKS, missing_files, parsing
+from fsdp_convert.checkpoint.formats.meshes import Pieces, pieces_of, subclass_name
+from fsdp_convert.checkpoint.formats.unpickle import Foreign, Inert, collector_paused, refusal
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.boxes import Shape
+from fsdp_convert.tensors.stored import Chunks, Extent, Stored
+
+_MAX_ENTRIES = 10_000_000
+
+
+class _SavedChunks(Chunks):
+    def __init__(self, parts: list[Saved], path: KeyPath | None, band_bytes: int) -> None:
+        self.parts, self.path, self.band_bytes = parts, path, band_bytes
+
+    def locate(self, index: int, sizes: Shape) -> Extent:
+        return self.parts[index].extent()
+
+    def second_reading(self, tensor: Stored) -> torch.Tensor | None:
+        if self.path is None or (file := self.parts[0].entry.place.local) is None:
+            return None
+        try:
+            value = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        except Exception:
+            return None  # torch's safe loader takes fewer files than we do
+        for step in self.path:
+            value = value[step]
+        result: torch.Tensor = value.detach()
+        return result
+
+
+def _holds_tensors(value: Any) -> bool:
+    value = unwrapped(value)
+    return isinstance(value, dict) or getattr(value, "kind", "").startswith("_rebuild")
+
+
+def _stands_for_weight(path: KeyPath, value: Any) -> bool:
+    """An object under a parameter's dotted name, such as a NumPy array, must not pass for a mere setting."""
+    return isinstance(value, Inert) and "." in str(path[-1])
+
+
+def _leaves(root: Any) -> Iterator[tuple[KeyPath, Any]]:
+    waiting: list[tuple[KeyPath, Any]] = [((), root)]
+    for _ in range(_MAX_ENTRIES):
+        if not waiting:
+            return
+        path, value = waiting.pop()
+        if len(path) > 32:
+            break
+        if isinstance(value, dict):
+            waiting += reversed([((*path, key), item) for key, item in value.items()])
+        elif isinstance(value, list | tuple) and any(map(_holds_tensors, value)):
+            waiting += reversed([((*path, index), item) for index, item in enumerate(value)])
+        else:
+            yield path, unwrapped(value)
+    raise ValueError("it is nested without end")
+
+
+def _read_value(place: Place, value: Any) -> Any:
+    with parsing(place):
+        return plain(value)
+
+
+def _read_file(place: Place) -> tuple[Contents, dict[str, Pieces]]:
+    with parsing(place):
+        archive = Archive(place)
+        if isinstance(archive.root, Foreign):
+            raise refusal(place, f"{archive.root.module}.{archive.root.kind}")
+        if not isinstance(archive.root, dict):
+            raise CheckpointError(f"{place} holds no state dict. Save `model.state_dict()`, not the model itself.")
+        contents, tensors = Contents(place, "torch.save", digest=archive.digest), {}
+        for path, value in _leaves(archive.root):
+            key = ".".join(map(str, path))
+            contents.paths[key] = path
+            if pieces := pieces_of(value):
+                tensors[key] = pieces
+            elif isinstance(value, Foreign) or _holds_tensors(value) or _stands_for_weight(path, value):
+                contents.foreign[key] = subclass_name(value) or f"{value.module}.{value.kind}"
+                if _holds_tensors(value):
+                    contents.opaque.add(key)
+            else:
+                contents.values[key] = partial(_read_value, place, value)
+        return contents, tensors
+
+
+def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
+    """Join files that hold different tensors, or different shards of the same ones.
+
+    `names` is the pattern of per-rank files, with `{}` for the rank.
+    """
+    with collector_paused(), ThreadPoolExecutor(1 if files[0].local else 16) as pool:
+        read = list(pool.map(_read_file, files))
+    where = files[0] if len(files) == 1 else files[0].parent
+    contents = Contents(where, "torch.save", digest=digest_of(own.digest for own, _ in read))
+    shares: dict[str, list[Pieces]] = {}
+    for own, _ in reversed(read):  # the first rank's values prevail
+        contents.values |= own.values
+        contents.paths |= own.paths
+        contents.foreign |= own.foreign
+        contents.opaque |= own.opaque
+    for _, tensors in read:
+        for key, pieces in tensors.items():
+            shares.setdefault(key, []).append(pieces)
+    needed = max((pieces[0].world_size or 1 for pieces in shares.values()), default=1)
+    if names:
+        contents.format, contents.world_size = "per-rank torch.save", max(needed, len(files))
+        check_ranks(files[0].parent, names, contents.world_size)
+    for key, pieces_by_rank in shares.items():
+        with parsing(files[0]):
+            contents.tensors[key] = _join(key, pieces_by_rank, contents)
+    return contents
+
+
+def check_ranks(folder: Place, names: str, world_size: int) -> None:
+    if world_size > MAX_RANKS:
+        raise CheckpointError(f"The files in {folder} claim {world_size:,} ranks, which no run has. {COPY_AGAIN}")
+    if absent := [rank for rank in range(world_size) if names.format(rank) not in folder.entries]:
+        raise missing_files(folder, [names.format(rank) for rank in absent], world_size, absent)
+
+
+def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
+    first, sharded = shares[0], shares[0].world_size is not None
+    if not sharded:
+        if len({(share.shape, *(saved.entry.checksum for _, saved in share.parts)) for share in shares}) > 1:
+            contents.divergent.add(key)
+        if any(share.shape != first.shape for share in shares):
+            contents.ragged.add(key)
+        shares = [first]
+    elif any((share.shape, share.dtype) != (first.shape, first.dtype) for share in shares):
+        raise CheckpointError(
+            f"The ranks in {contents.place} disagree on the shape or dtype of {key}, so their files come from "
+            "different runs. Put one save's files in a folder of their own."
+        )
+    parts = [part for share in shares for part in share.parts]
+    path = None if sharded else contents.paths[key]
+    chunks = _SavedChunks([saved for _, saved in parts], path, contents.place.store.band_bytes)
+    starts, sizes = [starts for starts, _ in parts], [saved.sizes for _, saved in parts]
+    return Stored(key, first.shape, first.dtype, starts, sizes, chunks, contents.place)

@@ -1,0 +1,1 @@
+"""One file for each verb, and `produce`, in which every verb that writes ends."""

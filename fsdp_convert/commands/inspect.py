@@ -1,0 +1,178 @@
+"""The `inspect` verb: what a folder is, whether it is whole, and which command converts it."""
+
+import os
+import shlex
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, plain_name, sort_tensors
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.formats.damage import read_json
+from fsdp_convert.checkpoint.layouts import optimizer_folder
+from fsdp_convert.checkpoint.optimizer import read_optimizer
+from fsdp_convert.commands.run import Job, describe
+from fsdp_convert.errors import CheckpointError, ModelError
+from fsdp_convert.messages import size_text, some
+from fsdp_convert.options import SourceOptions, StrPath
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.reports import InspectReport, Notes
+from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.stored import Stored
+
+# An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
+_QUICK_INDEX_BYTES = 64 << 20
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def _optimizer(checkpoint: Checkpoint, notes: Notes) -> tuple[dict[str, Any] | None, list[str]]:
+    """Its description, and the names of the parameters that it trained."""
+    folder = optimizer_folder(checkpoint.layout)
+    if folder and (size := (folder / ".metadata").size) > _QUICK_INDEX_BYTES:
+        notes.add("note", f"the optimizer's index takes {size_text(size)}, so its state and groups are not checked")
+        return {"size": sum((folder / name).size for name in folder.files()), "slots": [], "groups": []}, []
+    try:
+        if (state := read_optimizer(checkpoint)) is None:
+            return None, []
+        slots, tensors = state.slots(), state.contents.tensors
+        groups = [
+            {"parameters": len(group["params"])}
+            | {key: float(group[key]) for key in ("lr", "weight_decay") if _is_number(group.get(key))}
+            for group in state.groups()
+        ]
+    except CheckpointError as error:
+        return {"problem": str(error)}, []
+    size = sum(tensors[key].nbytes for own in slots.values() for key in own.values() if key in tensors)
+    kinds = sorted({slot for own in slots.values() for slot in own})
+    return {"size": size, "slots": kinds, "groups": groups}, [name for name in slots if isinstance(name, str)]
+
+
+def _adapters(checkpoint: Checkpoint, trained: list[str]) -> list[dict[str, Any]]:
+    adapters = []
+    for name, modules in sort_tensors(checkpoint.tensors).lora.items():
+        name = name if name != UNNAMED else next(iter(adapter_names(trained)), "") or "default"
+        place = checkpoint.records.adapter_config(name) or checkpoint.records.find("lora_train_meta.json")
+        downs = [
+            parts[key] for parts in modules.values() for key in ("lora_A.weight", "lora_embedding_A") if key in parts
+        ]
+        adapters.append(
+            {
+                "name": name,
+                "ranks": sorted({tensor.shape[0] for tensor in downs if tensor.shape}),
+                "targets": sorted({plain_name(module).rpartition(".")[2] for module in modules}),
+                "lora_alpha": read_json(place).get("lora_alpha") if place else None,
+            }
+        )
+    return adapters
+
+
+def _models(checkpoint: Checkpoint) -> list[str]:
+    """What --select can choose between."""
+    if checkpoint.other_models:
+        return [checkpoint.layout.label, *checkpoint.other_models]
+    sections = sorted({section.strip(".") or "model" for section in checkpoint.sections.values()})
+    return sections if len(sections) > 1 else []
+
+
+def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: list[str], prepare: str) -> list[str]:
+    advice = []
+    if report.adapters or any(PEFT_PREFIX in key for key in checkpoint.tensors):
+        advice.append(
+            "load the adapter with is_trainable=True, or the new optimizer's groups are empty (\"parameter group "
+            "that doesn't match the size of optimizer's group\"); no conversion cures that"
+        )
+    if absent_aliases:
+        advice.append(
+            f"tied aliases are absent ({some(absent_aliases)}), so a strict load fails with "
+            '"Missing key(s) in state_dict"'
+        )
+    if report.optimizer is None:
+        return [*advice, "there is no optimizer state, so training can only restart from the weights"]
+    if "problem" in report.optimizer:
+        return [*advice, f"to restart from the weights alone: {prepare} --weights-only"]
+    if checkpoint.contents.world_size > 1:
+        advice.append(
+            "as it is, this resumes only under FSDP with the same state_dict_type; "
+            "FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
+        )
+    return [*advice, f"to resume anywhere: {prepare}"]
+
+
+def _needs_base(checkpoint: Checkpoint, options: SourceOptions) -> bool:
+    return options.base is None and not (checkpoint.records.base_name() or checkpoint.records.config_folder())
+
+
+def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: SourceOptions, needs_alpha: bool) -> str:
+    words = ["fsdp-convert", *verb, os.fspath(path)]
+    for name, value in vars(options).items():
+        if value is not None and value is not False:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+    if _needs_base(checkpoint, options):
+        words += ["--base", "BASE_MODEL"]
+    return shlex.join([*words, *(["--lora-alpha", "ALPHA"] if needs_alpha else [])])
+
+
+def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
+    job = Job(path, options, Group())
+    report = InspectReport(path=str(job.place), complete=False, steps=job.step_numbers())
+    try:
+        checkpoint, notes = job.only_checkpoint()
+    except CheckpointError as error:
+        return replace(report, problem=str(error))
+    optimizer, trained = _optimizer(checkpoint, notes)
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        sizes[dtype_name(tensor.dtype)] += tensor.nbytes
+    report = replace(
+        report,
+        complete=True,
+        source=describe(checkpoint),
+        models=_models(checkpoint),
+        parameters=sum(tensor.numel for tensor in checkpoint.tensors.values()),
+        dtypes=dict(sizes.most_common()),
+        adapters=_adapters(checkpoint, trained),
+        optimizer=optimizer,
+        tensors={
+            name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "chunks": len(tensor.indices)}
+            for name, tensor in checkpoint.tensors.items()
+            if isinstance(tensor, Stored)
+        },
+    )
+    report, absent = _with_base(job, checkpoint, report, notes) if options.base is not None else (report, [])
+    given = options.lora_alpha or options.adapter_config
+    needs_alpha = not given and any(adapter["lora_alpha"] is None for adapter in report.adapters)
+    command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
+    if _needs_base(checkpoint, options):
+        notes.add(
+            "note", "the checkpoint does not name its base; for a model that is not transformers', use --raw instead"
+        )
+    command += " --peft" * bool(report.adapters)
+    return replace(
+        report,
+        notes=list(notes),
+        resuming=_resuming(checkpoint, report, absent, prepare),
+        command=None if report.problem else command,
+    )
+
+
+def _with_base(
+    job: Job, checkpoint: Checkpoint, report: InspectReport, notes: Notes
+) -> tuple[InspectReport, list[str]]:
+    """What differs from the base, and the tied names that the checkpoint leaves out."""
+    from fsdp_convert.libraries.transformers.ties import alias_groups
+
+    try:
+        skeleton = job.skeleton(checkpoint, notes)
+    except (ModelError, CheckpointError) as error:
+        return replace(report, problem=str(error)), []
+    absent = []
+    for group in [] if skeleton.adapter else alias_groups(skeleton.model, skeleton.blueprint.config):
+        lacking = [name for name in group if skeleton.prefix + name not in checkpoint.tensors]
+        absent += lacking if len(lacking) < len(group) else []
+    return replace(report, model_class=skeleton.blueprint.class_name), absent

@@ -1,0 +1,1 @@
+"""PEFT's adapters, around a model of any library."""

@@ -1,0 +1,171 @@
+"""PEFT's model around a skeleton, and the tensors that PEFT would load into it."""
+
+import copy
+import dataclasses
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import peft
+import torch
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.transformers.blueprint import Model, quietly
+from fsdp_convert.messages import cause, some
+from fsdp_convert.tensors.lazy import Cast, Lazy
+from fsdp_convert.tensors.proxy import trace
+
+Json = dict[str, Any]
+_NEVER_SAVED = {"trainable_tokens_original", "ranknum"}  # PEFT makes these when it adds the adapter
+
+
+class PeftError(ModelError):
+    """PEFT's refusal of a config or of its tensors."""
+
+    @property
+    def fault(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"{self.fault}. Check --base and --adapter-config."
+
+
+def _split_fields(document: Json) -> tuple[Any, Json, Json]:
+    """The config's class, the fields that it knows, and the others."""
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[document.get("peft_type", "LORA")]
+    names = {field.name for field in dataclasses.fields(config_class) if field.init}
+    known = {key: value for key, value in document.items() if key in names}
+    return config_class, known, {key: value for key, value in document.items() if key not in names}
+
+
+def unknown_variants(document: Json) -> list[str]:
+    """Features that are switched on, and that the installed PEFT would ignore."""
+    others = _split_fields(document)[2]
+    return [key for key, value in others.items() if value and (key.startswith("use_") or key.endswith("_config"))]
+
+
+def parse_config(document: Json) -> Any:
+    """As `from_pretrained` does, which allows for the ways in which older versions computed."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            config_class, known, _ = _split_fields(document)
+            config = config_class(**config_class.check_kwargs(**known))
+    except Exception as error:
+        raise PeftError(f"PEFT rejects the adapter's config ({cause(error)})") from error
+    config._peft_version_missing = "peft_version" not in document
+    return config
+
+
+def wrap(model: Model, document: Json, name: str = "default", *, real: bool = False, initialise: bool = False) -> Model:
+    """Add the adapter, on the meta device unless `real`. Only if `initialise` may its initialiser change the base."""
+    if not initialise and "init_lora_weights" in document:
+        document = document | {"init_lora_weights": True}
+    config = parse_config(copy.deepcopy(document) | {"inference_mode": False})
+    try:
+        with warnings.catch_warnings(), quietly():
+            warnings.simplefilter("ignore")
+            return peft.get_peft_model(model, config, name, low_cpu_mem_usage=not real).eval()
+    except Exception as error:
+        raise PeftError(f"PEFT cannot add this adapter to {type(model).__name__} ({cause(error)})") from error
+
+
+def attach(model: Model, document: Json, saved: dict[str, Lazy], initialise: bool) -> Model:
+    """Add an adapter to a live model, and load it."""
+    model = wrap(model, document, real=True, initialise=initialise)
+    peft.set_peft_model_state_dict(model, {key: tensor.read() for key, tensor in saved.items()})
+    for tensor in saved.values():
+        tensor.release_all()
+    return model
+
+
+@dataclass
+class Loading:
+    """What loading an adapter's file would do."""
+
+    tensors: dict[str, Lazy]  # by PEFT's names in memory
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: list[str]
+
+    def faults(self) -> list[str]:
+        kinds = {"the config needs": self.missing, "the config has no place for": self.unexpected}
+        listed = [f"{kind} {some(map(_short, names), 2)}" for kind, names in kinds.items() if names]
+        return listed + ([some(self.misshapen, 2)] if self.misshapen else [])
+
+
+def _short(key: str) -> str:
+    return key.removeprefix(PEFT_PREFIX).replace(".default", "")
+
+
+def load_adapter(model: Model, saved: dict[str, Lazy]) -> Loading:
+    """Run PEFT's own loader on proxies, and catch what it hands to `load_state_dict`."""
+    name, state = model.active_adapter, model.state_dict(keep_vars=True)
+
+    def catch(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        caught: dict[str, torch.Tensor] = {}
+        model.load_state_dict = lambda tensors, **_: caught.update(tensors)
+        try:
+            peft.set_peft_model_state_dict(model, tensors, name)
+        finally:
+            del model.load_state_dict
+        return caught
+
+    try:
+        loaded = trace(catch, saved)
+    except KeyError as error:
+        return Loading({}, [str(error.args[0])], [], [])
+    except Exception as error:
+        raise PeftError(f"PEFT cannot load this adapter ({cause(error)})") from error
+    by_identity = {id(state[key]): tensor for key, tensor in loaded.items() if key in state}
+    own = [key for key in state if name in key.split(".") and not _NEVER_SAVED & set(key.split("."))]
+    loaded |= {key: by_identity[id(state[key])] for key in own if key not in loaded and id(state[key]) in by_identity}
+    return Loading(
+        loaded,
+        missing=[key for key in own if key not in loaded],
+        unexpected=[key for key in loaded if key not in state],
+        misshapen=[
+            f"{_short(key)} is {list(tensor.shape)}, where the config and the base give {list(state[key].shape)}"
+            for key, tensor in loaded.items()
+            if key in state and tensor.shape != tuple(state[key].shape)
+        ],
+    )
+
+
+def frozen_keys(model: Model) -> dict[str, str]:
+    """For each tensor of the base model, its name under PEFT."""
+    own = model.active_adapter
+    return {plain_name(key.removeprefix(PEFT_PREFIX)): key for key in model.state_dict() if own not in key.split(".")}
+
+
+def copied_names(model: Model) -> list[str]:
+    """The tensors of the base model that `modules_to_save` replaces."""
+    marker = f".modules_to_save.{model.active_adapter}."
+    return [
+        plain_name(key.removeprefix(PEFT_PREFIX).replace(marker, ".")) for key in model.state_dict() if marker in key
+    ]
+
+
+def tied_token_modules(model: Model) -> set[str]:
+    """The heads that share an embedding's trainable tokens. An adapter's file does not repeat those."""
+    return {
+        name.removeprefix(PEFT_PREFIX).removesuffix(".token_adapter")
+        for name, module in model.named_modules(remove_duplicate=False)
+        if getattr(module, "tied_adapter", None) is not None
+    }
+
+
+def method_prefix(model: Model) -> str:
+    """How the names of the method's own attributes begin, such as `ia3_`."""
+    return str(model.base_model.prefix)
+
+
+def whole_state(model: Model, weights: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:
+    """The frozen weights and the adapter, by PEFT's names in memory."""
+    keys = frozen_keys(model)
+    state = {key: weights[name] for name, key in keys.items() if name in weights}
+    for name in copied_names(model):  # an original that nothing holds, such as a new head's, is never run
+        if keys[name] not in state:
+            state[keys[name]] = Cast(copied := saved[PEFT_PREFIX + name], copied.dtype)  # a node of its own, so untied
+    return state | load_adapter(model, saved).tensors

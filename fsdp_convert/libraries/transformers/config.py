@@ -1,0 +1,123 @@
+"""Corrections to the base's config. They are made in its own JSON, so that whatever read that reads the result."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.transformers.blueprint import Blueprint
+from fsdp_convert.reports import Notes
+from fsdp_convert.tensors.dtypes import dtype_name, named_float
+
+Json = dict[str, Any]
+_INCIDENTAL = {
+    *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "architectures", "auto_map", "use_cache"),
+    *("gradient_checkpointing", "quantization_config", "output_router_logits", "return_dict", "attn_implementation"),
+}
+_ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
+
+
+def _differences(blueprint: Blueprint, wanted: Json) -> list[tuple[tuple[str, ...], Any, Any]]:
+    def walk(path: tuple[str, ...], old: Json, new: Json) -> Any:
+        for key, value in new.items():
+            if isinstance(value, dict) and "model_type" in value and isinstance(old.get(key), dict):
+                yield from walk((*path, key), old[key], value)
+            elif key not in _INCIDENTAL and not key.startswith("_") and old.get(key) != value:
+                yield (*path, key), old.get(key), value
+
+    return list(walk((), blueprint.parse().to_dict(), wanted))
+
+
+def _is_flat(document: Json) -> bool:
+    """Version 4 wrote some language models' fields at the top, where a `text_config` would hide them all."""
+    return "hidden_size" in document and not document.get("text_config")
+
+
+def _assign(document: Json, path: tuple[str, ...], value: Any) -> None:
+    if path[0] == "text_config" and path[1:] and _is_flat(document):
+        path = path[1:]
+    for step in path[:-1]:
+        document = document.setdefault(step, {})
+    if path[-1] == "rope_parameters" and "rope_parameters" not in document and "rope_type" in (value or {}):
+        # Keep the spelling of transformers 4, which other engines read.
+        document.update({key: value[key] for key in _ROPE_FIELDS if key in value})
+        scaling = {key: item for key, item in value.items() if key not in _ROPE_FIELDS}
+        if value["rope_type"] != "default" or document.get("rope_scaling"):
+            document["rope_scaling"] = None if value["rope_type"] == "default" else scaling
+    else:
+        document[path[-1]] = value
+
+
+def adopt_own_config(base: Blueprint, own: Json, notes: Notes) -> Blueprint:
+    """Take over what the checkpoint's own config says differently in meaning."""
+    trained = replace(base, config={**own, "auto_map": base.config["auto_map"]} if "auto_map" in base.config else own)
+    ours, theirs = trained.parse(), base.parse()
+    texts = [config.get_text_config() for config in (ours, theirs)]
+    widths = [getattr(text, "hidden_size", None) for text in texts]
+    if texts[0].model_type != texts[1].model_type or widths[0] != widths[1]:
+        raise ModelError(
+            f"The checkpoint's config.json describes a {ours.model_type} model with hidden_size {widths[0]}, but "
+            f"{base.origin} is a {theirs.model_type} model with hidden_size {widths[1]}. Pass the model that "
+            "training started from as --base."
+        )
+    if ours.model_type != theirs.model_type:
+        notes.add("correction", f"model_type {theirs.model_type} -> {ours.model_type} (the checkpoint's own config)")
+        return trained
+    wanted, document = ours.to_dict(), copy.deepcopy(base.config)
+    for path, old, new in _differences(base, wanted):
+        _assign(document, path, new)
+        if path[-1] != "label2id":
+            notes.add("correction", f"{'.'.join(path)} {_brief(old)} -> {_brief(new)} (the checkpoint's own config)")
+    corrected = replace(base, config=document)
+    return trained if _differences(corrected, wanted) else corrected
+
+
+def _brief(value: Any) -> str:
+    return text if len(text := str(value)) <= 80 else f"{text[:77]}..."
+
+
+def with_text_field(blueprint: Blueprint, field: str, value: Any) -> Blueprint:
+    """Set a field of the language model, at each level of a nested config that has it."""
+    config, document = blueprint.parse(), copy.deepcopy(blueprint.config)
+    text = config.get_text_config()
+    nested = next((key for key in config.sub_configs if getattr(config, key, None) is text), None)
+    field = getattr(text, "attribute_map", {}).get(field, field)
+    if nested:
+        _assign(document, (nested, field), value)
+    if not nested or field in document or (field == "tie_word_embeddings" and hasattr(config, field)):
+        document[field] = value
+    return replace(blueprint, config=document)
+
+
+def with_labels(blueprint: Blueprint, count: int) -> Blueprint:
+    document = {key: value for key, value in blueprint.config.items() if key not in ("num_labels", "_num_labels")}
+    document["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
+    document["label2id"] = {f"LABEL_{index}": index for index in range(count)}
+    return replace(blueprint, config=document)
+
+
+def config_dtype(config: Json) -> torch.dtype | None:
+    levels = [config, config.get("text_config") or {}]
+    found = (named_float(level.get(key)) for level in levels for key in ("dtype", "torch_dtype"))
+    return next(filter(None, found), None)
+
+
+def final_config(blueprint: Blueprint, dtype: torch.dtype | None) -> Json:
+    document = copy.deepcopy(blueprint.config)
+    document["architectures"] = [blueprint.class_name]
+    if dtype is not None:
+        if not {"dtype", "torch_dtype"} & document.keys():
+            is_old = str(document.get("transformers_version", "4")).startswith("4")
+            document["torch_dtype" if is_old else "dtype"] = None
+        _set_dtype(document, dtype_name(dtype))
+    return document
+
+
+def _set_dtype(document: Json, name: str) -> None:
+    for key, value in document.items():
+        if key in ("dtype", "torch_dtype"):
+            document[key] = name
+        elif isinstance(value, dict) and key.endswith(("config", "encoder", "decoder")):
+            _set_dtype(value, name)

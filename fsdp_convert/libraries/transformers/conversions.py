@@ -1,0 +1,145 @@
+"""Between names on disk and names in memory, by tracing transformers' own conversion tables."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.messages import cause, some
+from fsdp_convert.tensors import views
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.proxy import Proxy, as_lazy, trace
+
+
+@dataclass
+class Placed:
+    """Tensors as a model would load them."""
+
+    tensors: dict[str, Lazy] = field(default_factory=dict)  # by name in memory
+    renamed_from: dict[str, str] = field(default_factory=dict)  # for those whose values are as they were stored
+    converted_from: dict[str, list[str]] = field(default_factory=dict)  # for the others
+    unplaced: dict[str, Lazy] = field(default_factory=dict)
+    transforms: list[Any] = field(default_factory=list)  # those that were needed
+    stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name on disk
+
+
+def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(value.shape) for name, value in model.state_dict().items() if torch.is_tensor(value)}
+
+
+class Renamer:
+    def __init__(self, model: Model) -> None:
+        self.transforms = get_model_conversion_mapping(model)
+        self.renamings = [item for item in self.transforms if isinstance(item, loading.WeightRenaming)]
+        self.converters = [item for item in self.transforms if isinstance(item, loading.WeightConverter)]
+        self.prefix, self.expected = model.base_model_prefix, shapes_of(model)
+
+    def __call__(self, key: str) -> tuple[str, str | None]:
+        """The name in memory, and the pattern of the converter that must run, if any."""
+        name, pattern = loading.rename_source_key(key, self.renamings, self.converters, self.prefix, self.expected)
+        return (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+
+    def spelling_free(self, key: str) -> str:
+        """Equal for all the ways to spell one tensor on disk."""
+        for renaming in self.renamings:
+            key, _ = renaming.rename_source_key(key)
+        return key.removeprefix(f"{self.prefix}.")
+
+
+def load_as_saved(model: Model, tensors: dict[str, Lazy]) -> Placed:
+    """Place tensors as `from_pretrained` does."""
+    rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
+    by_pattern = {pattern: item for item in rename.converters for pattern in item.source_patterns}
+    groups: dict[str, tuple[Any, list[str]]] = {}
+    for key in sorted(tensors, key=loading.dot_natural_key):
+        name, pattern = rename(key)
+        if name not in rename.expected or name in placed.tensors:
+            placed.unplaced[key] = tensors[key]
+        elif pattern is None:
+            placed.tensors[name], placed.renamed_from[name] = tensors[key], key
+        else:
+            if name not in groups:
+                groups[name] = (copy.deepcopy(by_pattern[pattern]), [])
+            groups[name][0].add_tensor(name, key, pattern, Proxy(tensors[key]))
+            groups[name][1].append(key)
+    for first, (converter, keys) in groups.items():
+        try:
+            with torch.no_grad():
+                results = converter.convert(first, model=model, config=model.config)
+        except Exception:  # the pieces do not fit together, which the caller reports as it sees fit
+            placed.unplaced |= {key: tensors[key] for key in keys}
+            continue
+        for name, result in results.items():
+            placed.tensors[name] = as_lazy(result[0] if isinstance(result, list) else result)
+            placed.converted_from[name] = keys
+    placed.transforms = [item for item in rename.transforms if item.was_used()]
+    return placed
+
+
+def load_state(model: Model, tensors: dict[str, Lazy]) -> Placed:
+    """Place a live model's state dict, whose names are this version's, or an older version's and so those on disk."""
+    expected = shapes_of(model)
+    direct = Placed(
+        {name: tensor for name, tensor in tensors.items() if name in expected},
+        {name: name for name in tensors if name in expected},
+        unplaced={name: tensor for name, tensor in tensors.items() if name not in expected},
+    )
+
+    def fitting(placed: Placed) -> tuple[int, int]:
+        return len(placed.tensors), sum(tensor.shape == expected.get(name) for name, tensor in placed.tensors.items())
+
+    if fitting(direct)[1] in (len(tensors), len(expected)):
+        return direct
+    return max(direct, load_as_saved(model, tensors), key=fitting)
+
+
+def _revert(model: Model, tensors: dict[str, Lazy], transforms: list[Any] | None) -> dict[str, Lazy]:
+    stand_in = copy.copy(model)
+    stand_in._weight_conversions = transforms
+    try:
+        return trace(lambda state: loading.revert_weight_conversion(stand_in, state), tensors)
+    except Exception as error:
+        raise ModelError(
+            f"transformers cannot turn {some(tensors, 2)} into their form on disk ({cause(error)}). "
+            "Use --raw to keep the checkpoint's own names."
+        ) from error
+
+
+def _oriented(tensor: Lazy, stored: tuple[int, ...] | None) -> Lazy:
+    """transformers loads some fused experts either way round, and so does not turn them back when it saves."""
+    if len(tensor.shape) == 3 and tensor.shape != stored and (turned := views.transpose(tensor, 1, 2)).shape == stored:
+        return turned
+    return tensor
+
+
+def name_for_disk(model: Model, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+    """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
+    if not base.tensors:
+        return _revert(model, tensors, None)
+    prefix = f"{model.base_model_prefix}."
+    is_headless = any(name == prefix + key for name, key in base.renamed_from.items())
+    has_head = any(key == prefix + name for name, key in base.renamed_from.items())
+    if has_head or (is_headless and not tensors.keys() <= base.tensors.keys()):
+        return _revert(model, tensors, base.transforms)  # the base's names belong to a class with another head
+    named = {base.renamed_from[name]: tensor for name, tensor in tensors.items() if name in base.renamed_from}
+    rest = {name: tensor for name, tensor in tensors.items() if name not in base.renamed_from}
+    rename = Renamer(model)
+    spellings = {rename.spelling_free(key): key for keys in base.converted_from.values() for key in keys}
+    for key, tensor in _revert(model, rest, base.transforms).items():
+        name = spellings.get(rename.spelling_free(key), key)
+        named[name] = _oriented(tensor, base.stored_shapes.get(name))
+    return named
+
+
+def default_disk_names(model: Model) -> set[str]:
+    stand_in = copy.copy(model)
+    stand_in._weight_conversions = None
+    try:
+        return set(loading.revert_weight_conversion(stand_in, model.state_dict()))
+    except Exception:
+        return set()  # they only help to find a prefix

@@ -1,0 +1,1 @@
+"""Pushing an output to the Hugging Face Hub."""

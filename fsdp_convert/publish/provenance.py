@@ -1,0 +1,130 @@
+"""The record of where an output came from, and whether an existing output is still the wanted one."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.formats.contents import digest_of
+from fsdp_convert.errors import VerificationError
+from fsdp_convert.messages import some
+from fsdp_convert.options import OutputOptions, ResumeOptions, StrPath
+from fsdp_convert.plan.plan import Plan
+from fsdp_convert.publish.record import (
+    RECORD,
+    Record,
+    file_entry,
+    file_faults,
+    library_versions,
+    read_record,
+    without_folders,
+)
+from fsdp_convert.reports import Check, Notes
+from fsdp_convert.tensors.dtypes import dtype_name
+
+if TYPE_CHECKING:
+    from fsdp_convert.skeleton.skeleton import Skeleton
+
+_PATHS = ("base", "tokenizer", "adapter_config")
+_DECISIVE = (
+    *("base_revision", "select", "model_class", "adapter_name", "lora_alpha", "trust_remote_code", "strict"),
+    *("merge", "raw", "dtype", "max_shard_size", "verify", "target", "weights_only"),
+)
+_SETTINGS = (
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def identify(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The record's `source`. It is taken before the weights are read, since training may replace them afterwards."""
+    records = checkpoint.records
+    configs = (records.find("config.json"), records.adapter_config(None))
+    return {
+        "name": checkpoint.name,
+        "writer": checkpoint.writer,
+        "format": checkpoint.contents.format,
+        "world_size": checkpoint.contents.world_size,
+        "step": checkpoint.step,
+        "fingerprint": checkpoint.fingerprint(),
+        "configs": digest_of(place.read() for place in configs if place)[:12],
+    }
+
+
+def _recorded_options(options: OutputOptions) -> dict[str, Any]:
+    """The options that decide what is written."""
+    given = {name: getattr(options, name, None) for name in _DECISIVE}
+    given["select"] = None if options.select is None else str(options.select)
+    given |= {name: _recorded_path(value) for name in _PATHS if (value := getattr(options, name)) is not None}
+    return {name: value for name, value in given.items() if value}
+
+
+def _recorded_path(value: StrPath) -> str:
+    """A Hub id as it is. A path or URL is private, so its name is kept with a digest of what it stands for."""
+    text, path = os.fspath(value), Path(value).expanduser()
+    if not path.exists():
+        name = Path(text.partition("?")[0]).name
+        return text if _HUB_ID.fullmatch(text) else f"{name} ({digest_of([text])[:12]})"
+    files = [path] if path.is_file() else [path / name for name in _SETTINGS]
+    parts = [file.read_bytes() for file in files if os.access(file, os.R_OK)]
+    if path.is_dir():  # two folders with the same settings can still hold other weights
+        parts.append(os.fsencode(path.resolve()))
+    return f"{path.resolve().name} ({digest_of(parts)[:12]})"
+
+
+def why_out_of_date(output: Path, checkpoint: Checkpoint, options: OutputOptions) -> str | None:
+    """Why `output` is not this checkpoint converted with these options, or None if it is."""
+    try:
+        record = read_record(output)
+    except VerificationError:
+        return f"its {RECORD} cannot be read"
+    if record is None:
+        return f"it has no {RECORD}"
+    source, wanted = identify(checkpoint), _recorded_options(options)
+    if any(record.source.get(key) != source[key] for key in ("fingerprint", "step")):
+        return "it was made from another checkpoint"
+    if record.source.get("configs", source["configs"]) != source["configs"]:
+        return "the checkpoint's config.json or adapter_config.json has changed"
+    if (record.kind == "resume") != isinstance(options, ResumeOptions):
+        return "it was written by another command"
+    if changed := sorted(name for name in {*wanted, *record.options} if wanted.get(name) != record.options.get(name)):
+        flags = ("--for" if name == "target" else f"--{name.replace('_', '-')}" for name in changed)
+        return f"it differs in {some(flags)}"
+    return some(file_faults(output, record, checksums=False)) or None
+
+
+def make_record(
+    checkpoint: Checkpoint,
+    source: dict[str, Any],
+    plan: Plan,
+    skeleton: "Skeleton | None",
+    checksums: dict[str, int],
+    options: OutputOptions,
+    notes: Notes,
+    checks: list[Check],
+) -> Record:
+    base = skeleton.base if skeleton and not skeleton.base.is_own_config else None
+    paths = [checkpoint.place.path, checkpoint.place.parent.path, *([base.name] if base else [])]
+    paths += [
+        str(Path(value).expanduser().absolute()) for name in _PATHS if (value := getattr(options, name)) is not None
+    ]
+
+    def published(finding: Any) -> dict[str, str]:
+        return {key: without_folders(text, paths) for key, text in asdict(finding).items()}
+
+    return Record(
+        kind=plan.kind,
+        source=source,
+        base=base.describe() if base else None,
+        model_class=skeleton.blueprint.class_name if skeleton else None,
+        dtype=dtype_name(plan.dtype) if plan.dtype else None,
+        options=_recorded_options(options),
+        guessed_lora_alpha=skeleton.adapter.guessed_alpha if skeleton and skeleton.adapter else None,
+        files={path: file_entry(size, checksums[path]) for path, size in plan.file_sizes().items()},
+        notes=[published(note) for note in notes],
+        checks=[published(check) for check in checks if check.name != "prompt"],
+        versions=library_versions(),
+    )

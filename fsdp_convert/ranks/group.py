@@ -1,0 +1,87 @@
+"""The group: one process or many. The first rank runs the pipeline, and hands tasks to all."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from fsdp_convert.errors import ConversionError
+from fsdp_convert.storage.store import LocalStore, Store
+
+Result = TypeVar("Result")
+
+
+class Stopped(ConversionError):
+    """Work was abandoned because of a failure elsewhere, which has its own message."""
+
+
+class RankFailed(ConversionError):
+    """A task met an unforeseen error on some rank. The group can still run another."""
+
+
+class FirstRankLost(ConversionError):
+    """Raised on the one rank that must report in the first's place."""
+
+
+class Broken(BaseException):
+    """The group can run nothing more. Like an interrupt, it passes every handler that would carry on."""
+
+
+class Group:
+    """A group of one. `Ranks` is the same thing over a process group."""
+
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
+    kept: Any = None  # what the last task left on this rank
+    control: Any = None  # the gloo process group for collectives within a task, if there is one
+
+    def __init__(self) -> None:
+        self.store: Store = LocalStore()
+        self.stopping = threading.Event()
+        self._progress: deque[int] = deque(maxlen=1 << 16)
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the node's processors."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, cores // self.local_size)
+
+    def run(self, task: Callable[..., Result], *arguments: Any) -> list[Result]:
+        """Run `task(group, *arguments)` on every rank, and return each one's result."""
+        return [task(self, *arguments)]
+
+    def gather(self, value: Result) -> list[Result]:
+        """Within a task: every rank's value, on every rank."""
+        return [value]
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Within a task: if this block fails on any rank, none goes on to a collective that it would wait in."""
+        try:
+            yield
+        except Exception:
+            self.gather(False)
+            raise
+        if not all(self.gather(True)):
+            raise Stopped("Another rank failed.")
+
+    def leave_will(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Have another rank call `action(*arguments)` if the first is killed."""
+
+    def abort(self, error: BaseException) -> None:
+        """Tell the other ranks to give up the current task."""
+
+    def check(self) -> None:
+        if self.stopping.is_set():
+            raise Stopped("Another rank failed.")
+
+    def add_progress(self, count: int) -> None:
+        self._progress.append(count)
+
+    def take_progress(self) -> int:
+        """The bytes that all ranks wrote since the last call."""
+        return sum(self._progress.popleft() for _ in range(len(self._progress)))

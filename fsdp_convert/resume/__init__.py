@@ -1,0 +1,1 @@
+"""`prepare-resume`: weights, optimizer and scheduler, in the form that training continues from."""

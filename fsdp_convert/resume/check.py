@@ -1,0 +1,68 @@
+"""A checkpoint that was prepared for resuming, read back from its files and held against the model."""
+
+import json
+
+from fsdp_convert.checkpoint.layouts import read_files
+from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
+from fsdp_convert.errors import VerificationError
+from fsdp_convert.libraries.transformers.conversions import shapes_of
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Check
+from fsdp_convert.resume.optimizer_files import GROUPS_FILE
+from fsdp_convert.resume.parameters import Parameters
+from fsdp_convert.resume.positions import fits, slot_shapes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.lazy import Lazy
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
+_OPTIMIZER = ("optimizer.pt", "optimizer.bin")
+
+
+def check_resume(folder: Place, skeleton: Skeleton) -> Check:
+    """Trainer loads weights non-strictly and torch loads moments unchecked, so a wrong file would pass for right."""
+    parameters, faults = Parameters(skeleton), []
+    for file in (folder / name for name in _WEIGHTS if (folder / name).is_file()):
+        faults += _weight_faults(read_files([file]).tensors, parameters)
+    if skeleton.adapter:
+        from fsdp_convert.libraries.peft.model import load_adapter
+
+        faults += load_adapter(parameters.model, read_files([folder / "adapter_model.safetensors"]).tensors).faults()
+    detail = "names and shapes of the weights"
+    if (folder / GROUPS_FILE).is_file():
+        saved = OptimizerState(read_files([folder / name for name in _OPTIMIZER if (folder / name).is_file()]), "")
+        faults += _state_faults(saved, json.loads((folder / GROUPS_FILE).read()), parameters)
+        detail += f", and of the optimizer's state for {counted(len(saved.slots()), 'parameter')}"
+    if faults:
+        raise VerificationError(
+            f"{folder} would not resume as the trained model: {some(faults, 6)}. The checkpoint is untouched. "
+            "Please report this as a bug."
+        )
+    return Check("tensors", "passed", detail)
+
+
+def _weight_faults(tensors: dict[str, Lazy], parameters: Parameters) -> list[str]:
+    expected = shapes_of(parameters.model)
+    has_adapter = parameters.skeleton.adapter is not None  # whose frozen weights may be left to the base
+    needed = parameters.trainable if has_adapter else [name for name in expected if name in parameters.skeleton.weights]
+    faults = [f"{name} is missing" for name in needed if name not in tensors]
+    for name, tensor in tensors.items():
+        if name not in expected and not has_adapter:
+            faults.append(f"{name} has no place in the model")
+        elif tensor.shape != expected.get(name, tensor.shape):
+            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name])}")
+    return faults
+
+
+def _state_faults(saved: OptimizerState, names: list[list[str]], parameters: Parameters) -> list[str]:
+    members: list[list[Parameter]] = [group["params"] for group in saved.groups()]
+    if (sizes := list(map(len, members))) != (wanted := list(map(len, names))):
+        return [f"the optimizer's groups hold {sizes} parameters, not {wanted}"]
+    named = {at: name for group, own in zip(members, names) for at, name in zip(group, own)}
+    if strangers := [name for name in named.values() if name not in parameters.shapes]:
+        return [f"the optimizer holds {some(strangers, 2)}, which the model lacks"]
+    return [
+        f"the state of {named.get(at, at)} is {list(shape)}, which does not fit it"
+        for at, shape in slot_shapes(saved)
+        if at not in named or not fits(shape, parameters.shapes[named[at]])
+    ]

@@ -1,0 +1,101 @@
+"""The parameters that a training script sees, and which of them each of a checkpoint's names stands for."""
+
+from functools import cached_property
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.transformers.conversions import load_state
+from fsdp_convert.libraries.transformers.ties import alias_groups
+from fsdp_convert.skeleton.fit import translate
+from fsdp_convert.skeleton.flat import has_flat_parameters
+from fsdp_convert.skeleton.prefixes import model_prefixes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.lazy import Cast, Lazy
+
+
+class Parameters:
+    """Those of the skeleton's model with its adapter added: in order, and each tied one under its first name."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton, self.model = skeleton, _with_adapter(skeleton)
+        self.first_names = _first_names(self.model, skeleton)
+        own = {name: value for name, value in self.model.named_parameters() if self.first_names[name] == name}
+        self.shapes = {name: tuple(value.shape) for name, value in own.items()}
+        self.trainable = [name for name, value in own.items() if value.requires_grad]
+
+    @cached_property
+    def decayed(self) -> set[str]:
+        """Those to which Trainer applies weight decay."""
+        from transformers import Trainer
+
+        return set(Trainer.get_decay_parameter_names(None, self.model))
+
+
+def _with_adapter(skeleton: Skeleton) -> Model:
+    if skeleton.adapter is None:
+        return skeleton.model
+    from fsdp_convert.libraries.peft.model import wrap
+
+    return wrap(skeleton.blueprint.build(), skeleton.adapter.config, skeleton.adapter.name)
+
+
+def _first_names(model: Model, skeleton: Skeleton) -> dict[str, str]:
+    """The weights decide what is tied, because training can break a tie."""
+    first = {name: name for name, _ in model.named_parameters(remove_duplicate=False)}
+    outer = PEFT_PREFIX if skeleton.adapter else ""
+    tied = {outer + name: tuple(group) for group in alias_groups(skeleton.model) for name in group}
+    owners: dict[object, str] = {}
+    for name in (name for name in first if name in tied):
+        first[name] = owners.setdefault((tied[name], skeleton.weights.get(name.removeprefix(outer))), name)
+    return first
+
+
+class Spellings:
+    """From the names under which a model was trained to those of its parameters now, as the weights went."""
+
+    def __init__(self, checkpoint: Checkpoint, parameters: Parameters) -> None:
+        self.parameters, skeleton = parameters, parameters.skeleton
+        self.weights = {
+            key.removeprefix(skeleton.prefix): tensor
+            for key, tensor in checkpoint.tensors.items()
+            if key.startswith(skeleton.prefix)
+        }
+        self._targets: dict[str, list[str]] = {}
+        self.converted: set[str] = set()  # whose values are laid out otherwise now, as fused experts are
+        if skeleton.adapter is None and not has_flat_parameters(self.weights):
+            self._trace()
+
+    def _trace(self) -> None:
+        marks = {name: Cast(tensor, tensor.dtype) for name, tensor in self.weights.items()}  # one node for each alias
+        names: dict[Lazy, str] = {mark: name for name, mark in marks.items()}
+        for target, tensor in self.place(dict(marks)).items():
+            for name in (names[node] for node in tensor.nodes() if node in names):
+                self._targets.setdefault(name, []).append(self.parameters.first_names[target])
+                if tensor not in names:
+                    self.converted.add(name)
+
+    def place(self, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+        """Treat tensors that are named and shaped like the weights as the weights were treated."""
+        model = self.parameters.skeleton.model
+        placed = load_state(model, translate(tensors, model, 1)).tensors
+        return {name: tensor for name, tensor in placed.items() if name in self.parameters.first_names}
+
+    def prefix_of(self, names: list[str]) -> str:
+        """An optimizer can be built around another wrapper than the one whose weights were saved."""
+        return next(iter(model_prefixes(names, [], {*self.weights, *self.parameters.first_names})), "")
+
+    def targets(self, name: str) -> list[str]:
+        """The parameters that hold what `name` held: several, if it was split since."""
+        if name in self._targets:
+            return self._targets[name]
+        first = self.parameters.first_names
+        spellings = (name, PEFT_PREFIX + name, f"{PEFT_PREFIX}{name}.weight")
+        return [first[spelling] for spelling in spellings if spelling in first][:1]
+
+    def saved_order(self) -> list[str]:
+        """The weights that were parameters, in the order of the checkpoint's keys, each tied one once."""
+        first: dict[str, str] = {}
+        for name in (name for name in self.weights if name in self._targets):
+            first.setdefault(name if name in self.converted else self._targets[name][0], name)
+        return list(first.values())

@@ -1,0 +1,128 @@
+"""The plan of a checkpoint from which training continues on other hardware."""
+
+import json
+import re
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, lora_part
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.libraries.transformers.config import final_config
+from fsdp_convert.messages import some
+from fsdp_convert.options import ResumeOptions
+from fsdp_convert.plan.model import adapter_files, extra_sinks
+from fsdp_convert.plan.plan import Plan, Sink
+from fsdp_convert.plan.safetensors_sink import safetensors_sink
+from fsdp_convert.plan.side_files import json_bytes, model_files, tokenizer_files
+from fsdp_convert.plan.torch_sink import torch_sink
+from fsdp_convert.reports import Notes
+from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer
+from fsdp_convert.resume.parameters import Parameters
+from fsdp_convert.resume.usage import usage_lines
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.lazy import Lazy, main_dtype
+
+_COPIED = re.compile(
+    r"custom_checkpoint_\d+\.pkl|scaler\.pt|trainer_state\.json|rng_state\.pth|random_states_0\.pkl"
+    r"|sampler(_\d+)?\.bin|scheduler_\d+\.bin"
+)
+
+
+def plan_resume(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptions, notes: Notes) -> Plan:
+    by_trainer = checkpoint.writer == "Trainer"
+    target = options.target or ("trainer" if by_trainer else "accelerate")
+    loader = Loader(target, is_trainer=target == "trainer" or (target == "fsdp" and by_trainer))
+    parameters = Parameters(skeleton)
+    weights = _weights_sink(checkpoint, parameters, loader, notes)
+    dtype = main_dtype(entry.tensor for entry in weights.entries)
+    sinks, files = [weights, *extra_sinks(skeleton)], _side_files(checkpoint, skeleton, options, notes)
+    if skeleton.adapter is None:
+        files["config.json"] = json_bytes(final_config(skeleton.blueprint, dtype))
+    elif target != "trainer":
+        sinks.append(adapter_files(skeleton, skeleton.adapter.tensors)[0])
+    optimizer = None if options.weights_only else plan_optimizer(checkpoint, parameters, loader, notes)
+    if optimizer is None:
+        notes.add("note", "without the optimizer's state, its moments and the schedule start afresh")
+    else:
+        sinks += filter(None, (optimizer.optimizer, optimizer.scheduler))
+        files |= {GROUPS_FILE: json.dumps(optimizer.names, indent=2).encode()} if optimizer.names else {}
+    if loader.is_trainer:
+        step = optimizer.step if optimizer else checkpoint.step or 0
+        files.setdefault("trainer_state.json", json_bytes({"global_step": step}))
+    _report_limits(checkpoint, bool(optimizer and optimizer.scheduler) and not loader.is_trainer, notes)
+    written = {node for sink in sinks for entry in sink.entries for node in entry.tensor.nodes()}
+    stored = checkpoint.contents.tensors | checkpoint.tensors
+    unused = {key: reason for key, reason in skeleton.unused.items() if stored.get(key) not in written}
+    usage = usage_lines(parameters, weights.path, optimizer, loader)
+    return Plan("resume", tuple(sinks), files, unused, dtype, usage=usage)
+
+
+def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> Sink:
+    """Under the names in memory, with every tied alias."""
+    skeleton = parameters.skeleton
+    if skeleton.adapter and loader.target == "trainer":
+        return adapter_files(skeleton, skeleton.adapter.tensors)[0]
+    if skeleton.adapter:
+        state = _peft_state(checkpoint, parameters, loader, notes)
+    else:
+        state = {name: skeleton.weights[name] for name in parameters.model.state_dict() if name in skeleton.weights}
+    labels = {state[name]: name for name in parameters.shapes if name in state}
+    if loader.target == "trainer":
+        return safetensors_sink("model.safetensors", state, labels)
+    return torch_sink("pytorch_model_fsdp.bin" if loader.target == "fsdp" else "pytorch_model.bin", state, labels)
+
+
+def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> dict[str, Lazy]:
+    from fsdp_convert.libraries.peft.model import load_adapter, whole_state
+
+    skeleton, adapter = parameters.skeleton, parameters.skeleton.adapter
+    assert adapter is not None
+    if loader.is_trainer:
+        notes.add(
+            "note",
+            "load the adapter from this folder, as shown: FSDP1 and older versions of accelerate name its tensors "
+            "otherwise, and would skip those of pytorch_model_fsdp.bin without a word",
+        )
+        return load_adapter(parameters.model, adapter.tensors).tensors
+    skeleton.require_frozen_weights("a whole state dict")
+    state, others = whole_state(parameters.model, skeleton.weights, adapter.tensors), set()
+    for key, tensor in checkpoint.tensors.items():
+        if key.startswith(skeleton.prefix) and (part := lora_part(key)) and part[0] not in (UNNAMED, adapter.name):
+            state[PEFT_PREFIX + key.removeprefix(skeleton.prefix)] = tensor
+            others.add(part[0])
+    if others:
+        notes.add(
+            "note", f"loading is strict, so add the other adapters first, as training did: {some(sorted(others))}"
+        )
+    return state
+
+
+def _side_files(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptions, notes: Notes) -> dict[str, bytes]:
+    if skeleton.adapter:
+        files = tokenizer_files(skeleton, checkpoint, options.tokenizer, notes, from_base=False)
+        files |= adapter_files(skeleton, {})[1]
+    else:
+        files = model_files(skeleton, checkpoint, options.tokenizer, notes)
+    folder = checkpoint.layout.folder
+    return files | {name: (folder / name).read() for name in folder.files() if _COPIED.fullmatch(name)}
+
+
+def _report_limits(checkpoint: Checkpoint, has_prepared_scheduler: bool, notes: Notes) -> None:
+    if checkpoint.other_models:
+        notes.add("warning", f"only model {checkpoint.layout.label} is carried over; --select prepares another")
+    # A FULL_STATE_DICT save shows its ranks only in their random states.
+    random_states = [
+        name for name in checkpoint.layout.folder.files() if re.match(r"(rng_state|random_states)_\d", name)
+    ]
+    if (ranks := max(checkpoint.contents.world_size, len(random_states))) == 1:
+        return
+    notes.add("note", "not carried over: each rank's random state, and the order of the data")
+    batch = checkpoint.records.json("trainer_state.json").get("train_batch_size")
+    samples = batch * ranks if isinstance(batch, int) else f"{ranks} x the old batch size"
+    notes.add(
+        "note",
+        f"for the same global batch: devices x batch size = {samples}, or make up the rest in accumulation steps",
+    )
+    if has_prepared_scheduler and checkpoint.writer == "accelerate":
+        notes.add(
+            "note",
+            f"accelerate steps a prepared scheduler once for each process: on other than {ranks}, its pace changes",
+        )

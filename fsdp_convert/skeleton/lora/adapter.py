@@ -1,0 +1,192 @@
+"""The adapter in a checkpoint: its config, the tensors of its file, and the weights beneath it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, lora_part, plain_name
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.optimizer import trained_names
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.peft.model import copied_names, unknown_variants
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.transformers.conversions import shapes_of
+from fsdp_convert.libraries.transformers.ties import with_aliases
+from fsdp_convert.messages import some
+from fsdp_convert.options import SourceOptions
+from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.accounting import check_shapes
+from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.lora.file import AdapterFile, fit_adapter_file
+from fsdp_convert.skeleton.lora.frozen import Comparison, compare_with_base, unsaved_names
+from fsdp_convert.skeleton.lora.settings import Settings, choose_adapter, find_settings
+from fsdp_convert.skeleton.lora.stored import StoredAdapter, read_adapter
+from fsdp_convert.tensors.lazy import Lazy
+
+# Initialisers that change the base. Only the first kind gives the same result again from the base alone.
+_REPEATABLE = re.compile(r"pissa|olora")
+_APPROXIMATE = re.compile(r"pissa_niter_\d+|loftq")
+_DATA_DRIVEN = re.compile(r"corda|astra|lora_ga")
+
+
+@dataclass
+class Adapter:
+    name: str  # as it was called in training
+    config: dict[str, Any]
+    tensors: dict[str, Lazy]  # as its file names them
+    model: Model  # PEFT's, on the meta device
+    weights: dict[str, Lazy]  # the model beneath it, as far as the checkpoint and the base hold it
+    lost: list[str]  # the parameters beneath it that neither holds
+    guessed_alpha: float | None
+    needs_initialiser: bool  # the weights beneath it are right only once its initialiser has changed them
+    strays: dict[str, Lazy]
+    unused: dict[str, str]
+
+    def require_mergeable(self) -> None:
+        if self.guessed_alpha is not None:
+            raise unknown_alpha("a merge with a guessed one could not be undone")
+        if unknown := unknown_variants(self.config):
+            raise ModelError(
+                f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know, so it cannot be "
+                "merged as plain LoRA. Upgrade peft, or use --peft."
+            )
+        if self.needs_initialiser and _DATA_DRIVEN.fullmatch(start := _initialiser(self.config)):
+            raise ModelError(
+                f"The adapter's initialiser, {start}, changed the base by way of training data, and the checkpoint "
+                "does not hold the changed weights. Pass the changed (residual) model as --base, with an "
+                '--adapter-config in which "init_lora_weights" is true.'
+            )
+
+
+def unknown_alpha(consequence: str) -> ModelError:
+    return ModelError(
+        f"The adapter's lora_alpha is not stored in the checkpoint, and {consequence}. Pass --lora-alpha with the "
+        "value from the training script, or --adapter-config. (fsdp_convert.SaveConfigCallback stores it.)"
+    )
+
+
+def recover_adapter(fit: Fit, checkpoint: Checkpoint, options: SourceOptions, notes: Notes) -> Adapter:
+    names = trained_names(checkpoint)
+    trained = None if names is None else [name.rpartition(PEFT_PREFIX)[2] for name in names]
+    key, name = choose_adapter(sorted(fit.sorted.lora), trained, options.adapter_name, notes)
+    settings = find_settings(checkpoint, name, options, notes, is_alone=len(fit.sorted.lora) < 2)
+    stored = read_adapter(fit, key, name, trained)
+    check_shapes(fit, checkpoint, stored.held | stored.copies)
+    comparison = compare_with_base(stored, (settings.config or {}).get("bias", "none"))
+    file = fit_adapter_file(stored, settings, comparison.travelling)
+    weights, lost = _weights_beneath(stored, file.model)
+
+    start = _initialiser(file.config)
+    changes_base = any(kind.fullmatch(start) for kind in (_REPEATABLE, _APPROXIMATE, _DATA_DRIVEN))
+    needs_initialiser = changes_base and (not stored.holds_base or bool(stored.packed))
+    guessed_alpha = _report_settings(stored, settings, file.config, notes)
+    _report_base(stored, comparison, start, notes)
+    _report_losses(stored, lost, start if needs_initialiser else "", notes)
+    base_name = None if fit.base.is_own_config else fit.base.name
+    return Adapter(
+        name=name,
+        config=file.config | {"base_model_name_or_path": base_name, "inference_mode": True},
+        tensors=file.tensors,
+        model=file.model,
+        weights=weights,
+        lost=lost,
+        guessed_alpha=guessed_alpha,
+        needs_initialiser=needs_initialiser,
+        strays=stored.strays if settings.is_lora else {},
+        unused=_unused(stored, file, comparison),
+    )
+
+
+def _initialiser(config: dict[str, Any]) -> str:
+    return str(config.get("init_lora_weights")).lower()
+
+
+def _weights_beneath(stored: StoredAdapter, model: Model) -> tuple[dict[str, Lazy], list[str]]:
+    """The checkpoint's tensors, else the base's; and the parameters that neither has."""
+    fit, copied, shapes = stored.fit, set(copied_names(model)), shapes_of(stored.fit.model)
+    # Trainer saves a trained copy under its original's name.
+    originals = {name: t for name, t in stored.held.items() if name not in copied or name in stored.copies}
+    base = {name: t for name, t in fit.from_base.tensors.items() if t.shape == shapes[name]}
+    weights = with_aliases(base, fit.groups) | with_aliases(originals, fit.groups)
+    parameters = (name for name, _ in fit.model.named_parameters(remove_duplicate=False))
+    return weights, [name for name in parameters if name not in weights and name not in copied]
+
+
+def _unused(stored: StoredAdapter, file: AdapterFile, comparison: Comparison) -> dict[str, str]:
+    written, reasons = set(file.tensors.values()), {}
+    frozen = "a frozen weight that differs from the base's" if comparison.changed else "a frozen weight, as in the base"
+    for key, tensor in stored.fit.tensors.items():
+        if tensor not in written and plain_name(key) not in stored.strays:
+            reasons[stored.fit.prefix + key] = f"part of the adapter {part[0]}" if (part := lora_part(key)) else frozen
+    return reasons
+
+
+def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str, Any], notes: Notes) -> float | None:
+    """Say what had to be assumed, and return the alpha if it is a guess."""
+    if settings.rank not in (None, config.get("r")):
+        raise ModelError(
+            f"{settings.origin} says r={settings.rank}, but the checkpoint's adapter has r={config['r']}. "
+            "Pass the config of this run as --adapter-config."
+        )
+    if settings.config is None:
+        notes.add(
+            "assumption",
+            "plain LoRA: the shards cannot show rsLoRA, alpha_pattern or a PiSSA-like start (--adapter-config can)",
+        )
+    if settings.alpha is not None or not settings.is_lora:
+        return None
+    notes.add(
+        "warning",
+        f"lora_alpha is not stored in the checkpoint, so it is GUESSED as {config['lora_alpha']} (2 x r). The "
+        'weights are exact, but a wrong alpha scales their effect wrongly. Correct "lora_alpha" in '
+        "adapter_config.json, or pass --lora-alpha; fsdp_convert.SaveConfigCallback stores it in future runs",
+    )
+    return float(config["lora_alpha"])
+
+
+def _report_base(stored: StoredAdapter, comparison: Comparison, start: str, notes: Notes) -> None:
+    base, changed = stored.fit.base, comparison.changed
+    if stored.packed:
+        notes.add("note", "the frozen weights in the checkpoint are quantised (QLoRA), so the base's are used")
+    if not stored.holds_base or not base.tensors:
+        lacking = "the base has no" if stored.holds_base else "the checkpoint has no frozen"
+        notes.add(
+            "assumption",
+            f"{base.name} is the model that the adapter was trained on (after SFT, not the pretrained one); "
+            f"it could not be checked, as {lacking} weights",
+        )
+    if not changed:
+        return
+    only_adapted = all(name.removesuffix(".weight") in stored.modules for name in changed)
+    if only_adapted and _REPEATABLE.fullmatch(start):
+        notes.add("note", f"{start} changed the adapted layers' frozen weights; PEFT repeats that on loading")
+        return
+    hint = " Only adapted layers differ, as after PiSSA, OLoRA or an earlier merge." if only_adapted else ""
+    notes.add(
+        "warning",
+        f"the frozen weights in the checkpoint differ from those of {base.name} ({len(changed)} of "
+        f"{comparison.sampled} sampled, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
+        "alone works only on the model that it was trained on, which is not this base",
+    )
+
+
+def _report_losses(stored: StoredAdapter, lost: list[str], start: str, notes: Notes) -> None:
+    """What the live model had and no file holds. `start` is an initialiser that has to be run again, if any."""
+    if lost and stored.fit.base.tensors:
+        notes.add(
+            "warning",
+            f"{some(lost)} were new or resized for training, but frozen and not saved. Loading the adapter "
+            "makes them up at random again",
+        )
+    if unsaved := unsaved_names(stored):
+        notes.add(
+            "warning",
+            f"{some(unsaved)} were trained, as the optimizer's state shows, but not saved: their training is LOST, "
+            "and the base's values stand in. PEFT saves such parameters only if `modules_to_save` lists them",
+        )
+    if start and not _REPEATABLE.fullmatch(start):
+        notes.add(
+            "warning",
+            f"the initialiser {start} changed the base in a way that cannot be repeated exactly, and the checkpoint "
+            "does not hold the changed weights. The adapter is exact only on that changed (residual) model",
+        )

@@ -1,0 +1,164 @@
+"""An adapter's config and tensors as its files hold them, proven by PEFT's own loader."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.peft.configs import inferred_configs, rank_of, whole_modules
+from fsdp_convert.libraries.peft.model import (
+    Json,
+    PeftError,
+    copied_names,
+    frozen_keys,
+    load_adapter,
+    method_prefix,
+    tied_token_modules,
+    wrap,
+)
+from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.transformers.ties import embedding_names, with_aliases
+from fsdp_convert.messages import some
+from fsdp_convert.skeleton.lora.settings import Settings
+from fsdp_convert.skeleton.lora.stored import StoredAdapter
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import same_values
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    config: Json
+    tensors: dict[str, Lazy]
+    model: Model  # PEFT's, on the meta device
+
+
+def fit_adapter_file(stored: StoredAdapter, settings: Settings, travelling: set[str]) -> AdapterFile:
+    """The first config under which PEFT loads the tensors with none missing, left over or misshapen."""
+    configs = _saved_configs(stored, settings.config) if settings.config else _inferred(stored, settings, travelling)
+    failures = []
+    for config in configs:
+        try:
+            model = wrap(stored.fit.blueprint.build(), config)
+            tensors = _own_tensors(stored, settings, model) | _model_tensors(stored, model, travelling)
+            faults = load_adapter(model, tensors).faults()
+            if uncopied := sorted(stored.copies.keys() - copied_names(model)):
+                faults.append(f"its modules_to_save lacks {some(uncopied, 2)}")
+        except PeftError as error:
+            faults = [error.fault]
+        if not faults:
+            return AdapterFile(config, tensors, model)
+        failures.append("; ".join(faults))
+    raise _contradiction(stored, settings, failures[0] if settings.config else failures[-1])
+
+
+def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
+    yield config
+    if stored.was_renamed and stored.layers:
+        for inferred in inferred_configs(stored.fit.model, stored.layers, set(), set()):
+            yield config | {"target_modules": inferred["target_modules"]}
+
+
+def _beyond_inference(stored: StoredAdapter) -> str | None:
+    """What the checkpoint holds whose meaning only a config can give, if anything."""
+    if not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
+        return "a PEFT method other than LoRA"
+    if len(stored.layers) < len(stored.modules):
+        return "trainable tokens, whose ids are not stored"
+    if any(module.endswith(".base_layer.out_proj") for module in stored.modules):
+        return "LoRA on MultiheadAttention, whose scale depends on the version of PEFT that trained it"
+    return None
+
+
+def _inferred(stored: StoredAdapter, settings: Settings, travelling: set[str]) -> Iterator[Json]:
+    if what := _beyond_inference(stored):
+        raise ModelError(
+            f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
+            "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
+        )
+    adapted = [plain_name(module) for module in stored.modules]
+    copied = whole_modules(stored.fit.model, _copied_tensors(stored, travelling), adapted)
+    biases = {name for name in travelling if name.endswith("bias") and not _is_inside(name, copied)}
+    for config in inferred_configs(stored.fit.model, stored.layers, copied, biases):
+        yield config | {"lora_alpha": settings.alpha or 2 * config["r"]}
+
+
+def _is_inside(name: str, modules: set[str]) -> bool:
+    return any(name.startswith(f"{module}.") for module in modules)
+
+
+def _copied_tensors(stored: StoredAdapter, travelling: set[str]) -> set[str]:
+    """Those of `modules_to_save`. Trainer's keys do not mark them, but the optimizer's do."""
+    if stored.trained is not None:
+        marked = {name.partition(".modules_to_save.")[0] for name in stored.trained if ".modules_to_save." in name}
+        return {name for name in stored.held if _is_inside(name, marked)} | stored.copies.keys()
+    if stored.holds_base:
+        return set(stored.copies)
+    return (travelling - _merely_resized(stored)) | stored.copies.keys()
+
+
+def _merely_resized(stored: StoredAdapter) -> set[str]:
+    """PEFT saves both embeddings of a resized model, trained or not. Tied ones that differ can only be copies."""
+    pair = {name for name in embedding_names(stored.fit.model) if name is not None and name in stored.held}
+    if not stored.is_resized or len(pair) < 2:
+        return set()
+    are_tied = any(pair <= set(group) for group in stored.fit.groups)
+    return set() if are_tied and not same_values(*(stored.held[name] for name in pair)) else pair
+
+
+def _own_tensors(stored: StoredAdapter, settings: Settings, model: Model) -> dict[str, Lazy]:
+    """The tensors that the method adds to the model."""
+    tied = tied_token_modules(model)
+    tensors = {
+        f"{PEFT_PREFIX}{module}.{part}": tensor
+        for module, parts in stored.modules.items()
+        if module not in tied
+        for part, tensor in parts.items()
+    }
+    if settings.is_lora:
+        return tensors
+    fit = stored.fit
+    own = {PEFT_PREFIX + key: t for key, t in fit.tensors.items() if plain_name(key) in stored.strays}
+    outer = fit.prefix.removesuffix(PEFT_PREFIX)
+    own |= {key.removeprefix(outer): t for key, t in fit.outside.items()}  # what layers share, as in VeRA
+    # The adapter's name, where the keys have one, follows the method's own attribute, as in `ia3_l.default`.
+    found = (re.search(rf"\.{method_prefix(model)}\w*\.(?!weight$|bias$)([^.]+)", key) for key in own)
+    names = {match[1] for match in found if match}
+    if not names:
+        return tensors | own
+    segment = re.compile(rf"\.{re.escape(names.pop() if len(names) == 1 else stored.name)}(?=\.|$)")
+    return tensors | {segment.sub("", key): tensor for key, tensor in own.items() if segment.search(key)}
+
+
+def _model_tensors(stored: StoredAdapter, model: Model, travelling: set[str]) -> dict[str, Lazy]:
+    """The model's own tensors that the base cannot supply: the trained copies, then the other travelling ones."""
+    fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
+    tensors = {PEFT_PREFIX + name: t for name, t in trained.items() if name in copied}
+    originals = {name: stored.held[name] for name in travelling if name not in copied or name in stored.copies}
+    base, keys = with_aliases(fit.from_base.tensors, fit.groups), frozen_keys(model)
+    for name, tensor in with_aliases(originals, fit.groups).items():
+        # A head that is tied to a copied embedding keeps the original, which the base lacks if it was resized.
+        is_needed = name in travelling or (name in base and base[name].shape != tensor.shape)
+        if is_needed and name not in copied:
+            tensors[keys[name]] = tensor
+    return tensors
+
+
+def _contradiction(stored: StoredAdapter, settings: Settings, faults: str) -> ModelError:
+    fit, config = stored.fit, settings.config
+    if config is None:
+        return ModelError(
+            f"The adapter does not fit {fit.blueprint.class_name} from {fit.base.name}: {faults}. "
+            "Pass the model that it was trained on as --base, or its --adapter-config."
+        )
+    if settings.is_lora and stored.layers:
+        ranks = sorted({rank_of(parts) for parts in stored.layers.values()})
+        ends = sorted({plain_name(module).rpartition(".")[2] for module in stored.layers})
+        targets = config.get("target_modules") or config.get("target_parameters") or []
+        named = targets if isinstance(targets, str) else some(sorted(targets), 8)
+        both = f"it has r={config.get('r')} on {named}, and the checkpoint has r={some(ranks)} on {some(ends, 8)}"
+        faults = f"{both}; {faults}"
+    return ModelError(
+        f"{settings.origin} contradicts the checkpoint: {faults}. "
+        "Pass the config of this run as --adapter-config, and check --base."
+    )

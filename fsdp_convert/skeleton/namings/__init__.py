@@ -1,0 +1,1 @@
+"""Trainers' own names and tensor layouts, turned into those of a saved model."""
