@@ -12,10 +12,13 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
-.PHONY: test lint format demo fuzz sweep bench test-gpu test-interop test-floor install
+.PHONY: test test-slow lint format demo fuzz sweep bench test-gpu test-interop test-floor install
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
