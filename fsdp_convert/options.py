@@ -41,6 +41,9 @@ class SourceOptions:
     lora_alpha: float | None = None
     adapter_config: StrPath | None = None
     trust_remote_code: bool = False
+    subfolder: str | None = None
+    names: StrPath | None = None
+    frozen_from_base: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -141,6 +144,7 @@ class ConvertOptions(OutputOptions):
 class ResumeOptions(OutputOptions):
     target: Literal["trainer", "accelerate", "fsdp"] | None = None
     weights_only: bool = False
+    raw: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

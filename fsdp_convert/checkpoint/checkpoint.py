@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.foreign import refuse_foreign_keys
 from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_of
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished
@@ -31,6 +32,8 @@ _OPTIMIZER = re.compile(r"optim(izers?)?(_\w+)?|opt")
 
 @dataclass
 class Checkpoint:
+    """One model of one step, as its files were when it was opened. Leaving a `with` block closes those files."""
+
     place: Place
     name: str
     step: int | None
@@ -40,10 +43,20 @@ class Checkpoint:
     records: Records
     tensors: dict[str, Lazy]  # all that can be weights, under their prefixes but without wrappers' names
     sections: dict[str, str]  # for each of those, the part of its name that comes from the nesting of dicts
-    set_aside: dict[str, str]  # the other tensors, each with what it is
+    set_aside: dict[str, Fate]  # the other tensors, by their stored keys
     select: str | None  # a model that is still to be found among the tensors
     other_models: list[str]
     optimizer: Reader | None
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if isinstance(error, CheckpointError):
+                self.place.store.check_unchanged()  # a file that is being rewritten only looks damaged
+        finally:
+            self.place.store.close_files()
 
     @property
     def nbytes(self) -> int:
@@ -81,19 +94,19 @@ def optimizer_roots(contents: Contents) -> set[str]:
     return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
 
 
-def _role(path: KeyPath, state_dicts: set[KeyPath], roots: tuple[str, ...]) -> str | None:
+def _role(path: KeyPath, state_dicts: set[KeyPath], roots: tuple[str, ...]) -> Reason | None:
     """What a key holds, unless it can be a weight. Only nesting is trusted: a module may be called `scaler` too."""
     outer = [str(step) for step in (path[:-1] if path[:-1] in state_dicts else path)][:2]
     if ".".join(map(str, path)).startswith(roots):
-        return "optimizer state"
+        return Reason.OPTIMIZER
     if outer[:1] == ["model"]:
         return None
     if any(_OPTIMIZER.fullmatch(step) for step in outer):
-        return "optimizer state"
-    return "training state" if any(_TRAINING_STATE.fullmatch(step) for step in outer) else None
+        return Reason.OPTIMIZER
+    return Reason.TRAINING_STATE if any(_TRAINING_STATE.fullmatch(step) for step in outer) else None
 
 
-def _roles(contents: Contents) -> dict[str, str]:
+def _roles(contents: Contents) -> dict[str, Reason]:
     """The keys that cannot be weights, each with what it is."""
     roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
     state_dicts = {path[:-1] for path in map(contents.path, contents.tensors) if "." in str(path[-1])}
@@ -101,7 +114,7 @@ def _roles(contents: Contents) -> dict[str, str]:
     return {key: role for key in keys if (role := _role(contents.path(key), state_dicts, roots))}
 
 
-def _check_objects(contents: Contents, weights: list[str], roles: dict[str, str], notes: Notes) -> None:
+def _check_objects(contents: Contents, weights: list[str], roles: dict[str, Reason], notes: Notes) -> None:
     """Objects that could not be read are harmless beside a model, but not within one."""
     nests = {contents.path(key)[:-1] for key in weights}
     for key, kind in contents.foreign.items():
@@ -150,11 +163,12 @@ def _choose_layout(step: Step, select: str | None, notes: Notes) -> tuple[Layout
 
 
 def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
+    step = replace(step, place=Place(step.place.store.snapshot(), step.place.path))
     layout, select, others = _choose_layout(step, select, notes)
     contents = layout.read()
     refuse_foreign_keys(step.place, contents.tensors)
     roles = _roles(contents)
-    set_aside = {key: role for key, role in roles.items() if key in contents.tensors}
+    set_aside = {key: Fate(role) for key, role in roles.items() if key in contents.tensors}
     keys = [key for key in contents.tensors if key not in set_aside]
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
     _check_objects(contents, keys, roles, notes)
@@ -162,7 +176,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
     if len(tensors) < len(keys):
         raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
     if not tensors:
-        held = f"only {some(sorted(set(set_aside.values())))}" if set_aside else "no tensors"
+        held = f"only {some(sorted(set(map(str, set_aside.values()))))}" if set_aside else "no tensors"
         raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
     records = find_records(step.place, layout.folder)
     if (place := records.find("trainer_state.json")) and not records.trainer_state():
@@ -195,6 +209,11 @@ class Choice:
     name: str
     outcome: Checkpoint | CheckpointError
     notes: Notes
+
+    def checkpoint(self) -> Checkpoint:
+        if isinstance(self.outcome, CheckpointError):
+            raise self.outcome
+        return self.outcome
 
 
 def choose_checkpoints(place: Place, wanted: str | tuple[int, ...] | None, select: str | None) -> Iterator[Choice]:

@@ -26,12 +26,15 @@ def _flag(*names: str, help: str) -> Decorator:
 _SOURCE = [
     option("--base", metavar="ID|DIR", help="The model that training started from."),
     option("--base-revision", metavar="R", help="Its branch, tag or commit on the Hub."),
+    option("--subfolder", metavar="NAME", help="The part of the base, such as unet.  [default: the one that fits]"),
     option("--step", metavar="N[,N...]|last|best|all", help="Which checkpoints of a run folder.  [default: last]"),
     option("--select", metavar="NAME", help="Which model, where there are several: ema, or 1."),
     option("--model-class", metavar="NAME", help="The transformers class.  [default: the one that fits]"),
     option("--adapter-name", metavar="N", help="Which adapter, where there are several."),
     option("--lora-alpha", type=float, metavar="A", help="The adapter's alpha, which shards do not store."),
     option("--adapter-config", metavar="FILE", help="The adapter_config.json of the training run."),
+    option("--names", metavar="FILE", help="YAML that maps a trainer's own tensor names to the model's."),
+    _flag("--frozen-from-base", help="Take the parameters that the checkpoint lacks from the base."),
     _flag("--trust-remote-code", help="Run the base repo's own Python files."),
 ]
 _DEVICE = option("--device", type=click.Choice(DEVICES), default="auto", help="Where verification runs the model.")
@@ -178,6 +181,7 @@ def verify(output: str, **given: Any) -> None:
 @click.argument("checkpoint", metavar="CKPT")
 @_with(
     option("--for", "target", type=click.Choice(TARGETS), help="What will load it.  [default: what wrote it]"),
+    _flag("--raw", help="Keep the module's own names, with no base."),
     _flag("--weights-only", help="Go on without the optimizer's state."),
     *_SOURCE,
     *_OUTPUT,

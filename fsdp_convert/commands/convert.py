@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.commands.run import Job, describe
-from fsdp_convert.errors import CheckpointError, ConversionError, ModelError, OutputError
+from fsdp_convert.errors import ConversionError, ModelError, OutputError
 from fsdp_convert.options import ConvertOptions, ResumeOptions, StrPath
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.protection import (
@@ -99,11 +99,8 @@ class Pipeline:
         report = Report(status="skipped", output=str(output), source=describe(checkpoint), notes=notes)
         if options.skip_existing and self._can_skip(checkpoint, output):
             return self._push(report, checkpoint)
-        try:
+        with checkpoint:
             planned, checks = self._convert(checkpoint, output, notes)
-        except CheckpointError:
-            self.group.store.check_unchanged()  # a file that is being rewritten only looks damaged
-            raise
         plan, skeleton = planned.plan, planned.written
         report = replace(
             report,
@@ -140,7 +137,6 @@ class Pipeline:
         if options.dry_run:
             check_replaceable(output, options.overwrite)
             return self._plan(checkpoint, output, notes), []
-        self.group.leave_will(recover, output.absolute())
         with staged(output) as stage:
             check_replaceable(output, options.overwrite)
             planned, source = self._plan(checkpoint, output, notes), identify(checkpoint)

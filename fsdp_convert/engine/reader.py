@@ -19,6 +19,7 @@ from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.tensors.boxes import Box, bands
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
 
 
 class LazyReader(StorageReader):
@@ -46,7 +47,8 @@ class LazyReader(StorageReader):
         self._users.update(node for item in plan.items for node in self.tensors[item.storage_index.fqn].nodes())
         try:
             run_jobs(self._jobs(plan.items, planner), self.group, self.threads)
-            self.group.store.check_unchanged()
+            for store in {leaf.store for leaf in leaves(self.tensors.values())}:
+                store.check_unchanged()
         except BaseException as error:
             self.failure = error
             self.group.abort(error)

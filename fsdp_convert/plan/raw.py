@@ -21,7 +21,9 @@ def raw_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Lazy], dict[str, str]
         if not tensors:
             parts = some(sorted({section.strip(".") or "model" for section in checkpoint.sections.values()}))
             raise CheckpointError(f"--select {select} does not name a part of {checkpoint.place}. It holds: {parts}.")
-    unused = checkpoint.set_aside | {key: "not selected" for key in checkpoint.tensors if key not in tensors}
+    unused = {key: str(fate) for key, fate in checkpoint.set_aside.items()} | {
+        key: "not selected" for key in checkpoint.tensors if key not in tensors
+    }
     prefixes = {checkpoint.sections[key] for key in tensors}
     prefix = prefixes.pop() if len(prefixes) == 1 else ""
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}, unused

@@ -113,7 +113,7 @@ def extra_tensors(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], n
 
 def unused_tensors(fit: Fit, checkpoint: Checkpoint) -> dict[str, str]:
     """The stored tensors that no output holds, each with the reason."""
-    reasons = dict(checkpoint.set_aside)
+    reasons = {key: str(fate) for key, fate in checkpoint.set_aside.items()}
     for key in checkpoint.tensors:
         owner = max(
             (prefix for prefix in (fit.prefix, *fit.other_models) if key.startswith(prefix)),

@@ -34,6 +34,9 @@ class RemoteStore(Store):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteStore, (self.protocol,)
 
+    def snapshot(self) -> Store:
+        return RemoteStore(self.protocol)
+
     def label(self, path: str) -> str:
         return f"{self.protocol}://{path}"
 

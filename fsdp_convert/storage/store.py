@@ -43,8 +43,15 @@ class Store(ABC):
         """Where other libraries can open this path, if anywhere."""
         return None
 
+    def snapshot(self) -> "Store":
+        """A store of the same files that has its own listings, stamps and descriptors."""
+        return self
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if a file was rewritten since it was first read."""
+
+    def close_files(self) -> None:  # noqa: B027
+        """Close the files that are open. A later read opens them again."""
 
 
 def scatter(data: bytes | memoryview, buffers: Sequence[memoryview], label: str) -> None:
@@ -81,6 +88,13 @@ class LocalStore(Store):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
+
+    def snapshot(self) -> Store:
+        return type(self)()
+
+    def close_files(self) -> None:
+        with self._lock:
+            self._open.clear()
 
     def scan(self, folder: str) -> Listing:
         try:

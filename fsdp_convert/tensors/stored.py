@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -94,6 +94,7 @@ class Stored(Lazy):
         if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0 or prod(n or 1 for n in shape) > MAX_ELEMENTS:
             raise CheckpointError(f"{where} is damaged: {name} has the impossible shape {list(shape)[:16]}.")
         self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks
+        self.store = where.store
         boxes = np.hstack([np.array(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)])
         order = np.lexsort(boxes.T[::-1]) if shape else np.arange(len(boxes))
         order = order[(boxes[order, len(shape) :] != 0).all(axis=1)]
@@ -208,6 +209,11 @@ class Stored(Lazy):
             extent.storage.verify(self.name)
             counts["unchecked" if extent.storage.checksum is None else "checksummed"] += 1
         return counts
+
+
+def leaves(tensors: Iterable[Lazy]) -> list[Stored]:
+    """The stored tensors that these are computed from, once each."""
+    return list(dict.fromkeys(node for tensor in tensors for node in tensor.nodes() if isinstance(node, Stored)))
 
 
 def plain_extent(place: Place, start: int, sizes: Shape, dtype: torch.dtype) -> Extent:

@@ -1,0 +1,42 @@
+"""Why a stored tensor is not written to the output."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Reason(Enum):
+    """Each value is the sentence that users see. `{}` stands for the name of a model or an adapter."""
+
+    OPTIMIZER = "optimizer state"
+    TRAINING_STATE = "training state"
+    LAYER_STATE = "a trainer's own state inside a layer"
+    COMPUTED = "a buffer that the model computes for itself"
+    DUPLICATE = "equal to a tensor that is written"
+    FROZEN = "a frozen weight, as in the base"
+    FROZEN_CHANGED = "a frozen weight that differs from the base's"
+    FROZEN_UNCHECKED = "a frozen weight that was not compared with the base's"
+    REPLACED = "the untrained original of a module that the adapter replaces"
+    OTHER_MODEL = "part of the model {}"
+    OTHER_ADAPTER = "part of the adapter {}"
+    NOT_SELECTED = "not selected"
+
+
+# The output, the base or the config still has these values. The optimizer's state is reported as a whole.
+_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.DUPLICATE, Reason.FROZEN, Reason.REPLACED)
+
+
+class Fate(NamedTuple):
+    reason: Reason
+    owner: str = ""
+
+    def __str__(self) -> str:
+        return self.reason.value.format(self.owner)
+
+    @property
+    def loss(self) -> str | None:
+        """What deleting the checkpoint would lose with this tensor, if anything."""
+        if self.reason is Reason.OTHER_MODEL:
+            return f"the model {self.owner}"
+        if self.reason is Reason.OTHER_ADAPTER:
+            return f"the adapter {self.owner}"
+        return None if self.reason in _RECOVERABLE else str(self)
