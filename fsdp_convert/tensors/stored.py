@@ -74,6 +74,9 @@ class Chunks:
 
     band_bytes = BAND_BYTES
 
+    def file(self, index: int) -> Place:
+        raise NotImplementedError
+
     def locate(self, index: int, sizes: Shape) -> Extent:
         raise NotImplementedError
 
@@ -87,6 +90,12 @@ class Chunks:
 
 
 class Stored(Lazy):
+    """A tensor whose values lie in files, as chunks that are numbered in the order of `boxes()`.
+
+    A read touches only the bytes that it asks for, so a few rows are cheap to sample. `release` finishes the
+    checksums of the chunks that were read in part, and a caller that only samples does not call it.
+    """
+
     def __init__(
         self, name: str, shape: Shape, dtype: torch.dtype, starts: Any, sizes: Any, chunks: Chunks, where: Place
     ) -> None:
@@ -136,9 +145,20 @@ class Stored(Lazy):
     def boxes(self) -> list[Box]:
         return [Box(tuple(start), tuple(size)) for start, size in zip(self.starts.tolist(), self.sizes.tolist())]
 
+    def file(self, chunk: int) -> Place:
+        """The file that holds a chunk. Nothing is read."""
+        return self.chunks.file(int(self.indices[chunk]))
+
+    def checksum(self, chunk: int) -> int | None:
+        """The CRC-32 that was saved with a chunk's storage, if the format has one. Only headers are read."""
+        return self._locate(chunk).storage.checksum
+
+    def _locate(self, chunk: int) -> Extent:
+        return self.chunks.locate(int(self.indices[chunk]), tuple(self.sizes[chunk].tolist()))
+
     def extent(self, chunk: int) -> Extent:
         if (extent := self._opened.get(chunk)) is None:
-            extent = self.chunks.locate(int(self.indices[chunk]), tuple(self.sizes[chunk].tolist()))
+            extent = self._locate(chunk)
             with self._lock:
                 extent = self._opened.setdefault(chunk, extent)
         return extent
@@ -204,8 +224,8 @@ class Stored(Lazy):
     def release(self) -> Counter[str]:
         with self._lock:
             opened, whole, self._opened, self._whole = self._opened, self._whole, {}, set()
-        counts = Counter(checksummed=len(whole - opened.keys()))
-        for extent in opened.values():
+        counts = Counter(checksummed=len(whole))
+        for extent in (extent for chunk, extent in opened.items() if chunk not in whole):
             extent.storage.verify(self.name)
             counts["unchecked" if extent.storage.checksum is None else "checksummed"] += 1
         return counts

@@ -29,6 +29,9 @@ class _InOneFile(Chunks):
             data += block
         file.write_bytes(data)
 
+    def file(self, index):
+        return self.place
+
     def locate(self, index, sizes):
         start, size, checksum, offset, strides = self.chunks[index]
         return Extent(Storage(self.place, start, size, checksum), offset, strides)
@@ -75,3 +78,14 @@ def test_equal_values_are_told_from_unequal_ones_however_they_are_cut(tmp_path):
     assert same_values(first, stored(tmp_path / "same", real, whole))
     assert same_values(first, stored(tmp_path / "recut", real, halves))
     assert not same_values(first, stored(tmp_path / "other", real.flip(0), whole))
+
+
+def test_sampling_reads_only_the_rows_asked_for_and_leaves_the_checksum_to_come(tmp_path, monkeypatch):
+    real, lengths, read_into = numbered((64, 4)), [], LocalStore.read_into
+    tensor = stored(tmp_path / "file", real, [Box.whole((64, 4))])
+    monkeypatch.setattr(LocalStore, "read_into", lambda *args: lengths.append(len(args[3][0])) or read_into(*args))
+    assert (tensor.file(0).name, tensor.checksum(0)) == ("file", zlib.crc32(real.numpy().tobytes()))
+    assert torch.equal(tensor.read(Box((9, 0), (2, 4))), real[9:11])
+    assert torch.equal(tensor.read(), real)
+    assert tensor.release()["checksummed"] == 1
+    assert lengths == [2 * 4 * 4, 64 * 4 * 4]

@@ -16,9 +16,13 @@ class Contents:
     """A nested state dict, flattened to dotted keys."""
 
     place: Place
-    format: str
+    format: str  # for display only
     world_size: int = 1
     digest: str = ""  # of the format's index
+    has_whole_shapes: bool = True  # False if shapes are inferred from the shards, so that a lost last shard is unseen
+    keeps_order: bool = False  # True if `tensors` is in the order of the state dict that was saved
+    index_files: list[Place] = field(default_factory=list)  # written after the shards, such as `.metadata`
+    shard_files: list[Place] = field(default_factory=list)  # the files that hold the data
     tensors: dict[str, Lazy] = field(default_factory=dict)
     values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # all that is no tensor, read on demand
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known

@@ -87,6 +87,7 @@ class _Reader:
 
     def add(self, index: Place) -> None:
         data = read_index(index)
+        self.contents.index_files.append(index)
         self.contents.digest = digest_of([self.contents.digest, data])
         root, _ = unpickle(data, index)
         if getattr(root, "kind", None) != "Metadata":
@@ -138,6 +139,7 @@ class _Reader:
 
     def finish(self) -> Contents:
         contents, places = self.contents, self.files.places
+        contents.shard_files = places
         names = [*contents.place.files(), *self.numbers]
         contents.world_size = 1 + max((rank for name in names if (rank := _rank(name)) is not None), default=0)
         if absent := sorted((_rank(place.name) or 0, place.name) for place in places if not place.is_file()):

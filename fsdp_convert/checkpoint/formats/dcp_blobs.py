@@ -103,6 +103,9 @@ class Blobs(Chunks):
         self.files, self.name, self.dtype, self.table = files, name, dtype, table
         self.band_bytes = files.places[0].store.band_bytes if files.places else Chunks.band_bytes
 
+    def file(self, index: int) -> Place:
+        return self.files.places[int(self.table[index, 0])]
+
     def read_whole(self, index: int, sizes: Shape, buffer: memoryview) -> bool:
         file, offset, length = self.table[index].tolist()
         frame = self.files.frames.get((length, sizes, self.dtype))

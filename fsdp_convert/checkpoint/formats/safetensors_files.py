@@ -32,6 +32,9 @@ class _Pieces(Chunks):
     def __init__(self, pieces: list[Piece]) -> None:
         self.pieces, self.band_bytes = pieces, pieces[0].place.store.band_bytes
 
+    def file(self, index: int) -> Place:
+        return self.pieces[index].place
+
     def locate(self, index: int, sizes: Shape) -> Extent:
         place, start, dtype, _ = self.pieces[index]
         return plain_extent(place, start, sizes, dtype)
@@ -78,6 +81,7 @@ def read_safetensors(files: list[Place]) -> Contents:
             by_name.setdefault(name, []).append(piece)
     kind = "per-rank safetensors" if ranks else "safetensors"
     contents = Contents(folder if files[1:] else files[0], kind, world_size, digest_of(text for _, text in headers))
+    contents.has_whole_shapes, contents.shard_files = not ranks, files
     for name, parts in by_name.items():
         if not ranks and len(parts) > 1:
             raise CheckpointError(

@@ -24,6 +24,9 @@ class _SavedChunks(Chunks):
     def __init__(self, parts: list[Saved], path: KeyPath | None, band_bytes: int) -> None:
         self.parts, self.path, self.band_bytes = parts, path, band_bytes
 
+    def file(self, index: int) -> Place:
+        return self.parts[index].entry.place
+
     def locate(self, index: int, sizes: Shape) -> Extent:
         return self.parts[index].extent()
 
@@ -103,6 +106,7 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
         read = list(pool.map(_read_file, files))
     where = files[0] if len(files) == 1 else files[0].parent
     contents = Contents(where, "torch.save", digest=digest_of(own.digest for own, _ in read))
+    contents.keeps_order, contents.shard_files = True, files
     shares: dict[str, list[Pieces]] = {}
     for own, _ in reversed(read):  # the first rank's values prevail
         contents.values |= own.values
