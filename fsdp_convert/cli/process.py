@@ -12,12 +12,12 @@ from typing import NoReturn
 
 import click
 
-from fsdp_convert.api import under_torchrun
 from fsdp_convert.cli.display import Display
 from fsdp_convert.errors import ConversionError, UsageError
 from fsdp_convert.messages import cause
 from fsdp_convert.ranks.group import FirstRankLost
 from fsdp_convert.ranks.interrupt import INTERRUPT
+from fsdp_convert.ranks.launch import under_torchrun
 
 LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first must have its say
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8

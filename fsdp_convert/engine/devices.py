@@ -1,15 +1,74 @@
-"""Which device runs a model: the rank's GPU if it can and has room, and else the CPU."""
+"""Which device runs a model, and running it there so that a faulty GPU costs nothing but time."""
 
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.messages import cause, size_text
-from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.group import Group, Result
+from fsdp_convert.ranks.launch import started_by_training, under_torchrun
+from fsdp_convert.ranks.threads import call_in_thread
+from fsdp_convert.reports import Notes
 
 CPU = torch.device("cpu")
 _USABLE = 0.9  # of the free memory; the rest is for activations and the libraries' work space
+
+
+def run_on_device(check: Callable[[torch.device], Result], choice: str, group: Group, notes: Notes) -> Result:
+    """Run `check(device)` on the chosen device in full float32, and again on the CPU if it raises on a GPU.
+
+    Even a mismatch is retried, so that only the CPU can refuse an output. `check` must let its errors through.
+    """
+    with _full_precision():
+        try:
+            if (device := choose_device(choice, group)) != CPU:
+                return check(device)
+        except Exception as error:
+            notes.add("note", f"a check failed on the GPU ({cause(error)}), so it ran on the CPU")
+        return check(CPU)
+
+
+def run_sharded(group: Group, forward: Callable[[], Result]) -> Result:
+    """Within a task: call a sharded model in full float32, and give up on every rank if it fails on one.
+
+    The other ranks are then stuck in the model's collectives, so their call is abandoned and their GPUs are not used
+    again. The task raises a `ConversionError`, and the group can run the next one.
+    """
+    try:
+        with _full_precision():
+            return call_in_thread(forward, group.check)
+    except Exception:
+        group.gpus_are_blocked = True
+        raise
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Turn off TF32, and its like on CPUs, for a while. Its rounding makes a correct merge look wrong."""
+    backends: Any = torch.backends
+    with ExitStack() as restore:
+        if hasattr(backends, "fp32_precision"):  # from torch 2.9, where reading the older flags can raise
+            cudnn, mkldnn = backends.cudnn, backends.mkldnn
+            for operation in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
+                restore.callback(_restore_precision, operation, operation.fp32_precision)
+                operation.fp32_precision = "ieee"
+        else:
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            torch.set_float32_matmul_precision("highest")
+            backends.cudnn.allow_tf32 = False
+        yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    """An operation that inherited its precision from the global setting goes on inheriting it."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
 
 
 def check_device(choice: str, group: Group) -> None:
@@ -23,12 +82,17 @@ def check_device(choice: str, group: Group) -> None:
 
 
 def choose_device(choice: str, group: Group, needed: int | None = None) -> torch.device:
-    """`needed` is the memory that the model will take. Without it, `auto` leaves a GPU that is half full alone."""
+    """This rank's GPU if it works and has room, and otherwise the CPU, or an error if `choice` is `cuda`.
+
+    `needed` is the memory that the model will take. Without it, `auto` avoids a GPU that is half full.
+    """
     check_device(choice, group)
-    if choice == "cpu" or not torch.cuda.is_available() or group.local_size > torch.cuda.device_count():
+    has_own_gpu = torch.cuda.is_available() and group.local_size <= torch.cuda.device_count()
+    if choice == "cpu" or not has_own_gpu or group.gpus_are_blocked:
         return CPU
-    own = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    device = torch.device("cuda", group.local_rank if group.local_size > 1 else own)
+    if choice == "auto" and started_by_training():  # the script may need all of its GPU at its next step
+        return CPU
+    device = torch.device("cuda", _own_gpu(group))
     if choice == "auto":
         return CPU if _obstacle(device, needed) else device
     if obstacle := _obstacle(device, needed or 0):
@@ -37,19 +101,29 @@ def choose_device(choice: str, group: Group, needed: int | None = None) -> torch
 
 
 def common_device(group: Group, choice: str, needed: int) -> torch.device:
-    """Within a task: each rank's GPU if all ranks can use theirs. Ranks that differed would wait for each other."""
+    """Within a task: each rank's GPU if all ranks can use theirs, since a sharded model needs one kind of device."""
     with group.in_step():
         device = choose_device(choice, group, needed)
     return CPU if CPU in group.gather(device) else device
 
 
+def _own_gpu(group: Group) -> int:
+    """The index of this rank's GPU. A rank of torchrun that works alone still takes its own, unless it set another."""
+    if group.local_size > 1:
+        return group.local_rank
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if under_torchrun() else 0
+    return current or local_rank % torch.cuda.device_count()
+
+
 def _obstacle(device: torch.device, needed: int | None) -> str | None:
+    """Why the GPU cannot be used, if it cannot."""
     try:
         free, total = _memory(device)
         if (total // 2 if needed is None else needed) > _USABLE * free:
             return f"it needs {size_text(needed or 0)}, and {size_text(free)} is free"
         torch.ones(1, device=device).sum().item()  # fails in exclusive mode, and where torch has no kernels for it
-    except RuntimeError as error:
+    except Exception as error:  # not all of CUDA's errors are a RuntimeError: DeferredCudaCallError is not
         return cause(error)
     return None
 

@@ -4,18 +4,23 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
 from fsdp_convert.libraries.assembly import layers_of
 from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.ranks.group import COLLECTIVE_TIMEOUT
 
 
 def _mesh(device: torch.device) -> DeviceMesh:
-    if device.type == "cpu":  # the caller's own process group may be NCCL's alone
-        return DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
-    torch.cuda.set_device(device)
-    return init_device_mesh("cuda", (dist.get_world_size(),))
+    """The model gets a process group of its own, so that a failed forward pass leaves the other groups usable.
+
+    Its timeout is long because NCCL kills the process when a collective times out, even an abandoned one.
+    """
+    process_group = dist.new_group(backend="gloo" if device.type == "cpu" else "nccl", timeout=COLLECTIVE_TIMEOUT)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return DeviceMesh.from_group(process_group, device.type)
 
 
 def _uses(module: torch.nn.Module) -> Counter[int]:
@@ -23,11 +28,11 @@ def _uses(module: torch.nn.Module) -> Counter[int]:
 
 
 def shard(model: Model, device: torch.device) -> None:
-    """Each layer is a unit, unless it shares a parameter with the rest of the model: those stay with the root."""
+    """Apply `fully_shard` to each layer and to the root. A layer that shares a parameter stays in the root's unit."""
     mesh, uses = _mesh(device), _uses(model)
     layers = [layer for layer in layers_of(model) if all(uses[key] == count for key, count in _uses(layer).items())]
     whole = {parameter for parameter in model.parameters() if not parameter.ndim or not parameter.is_floating_point()}
     for unit in [*dict.fromkeys(layers), model]:
         fully_shard(unit, mesh=mesh, ignored_params=whole)
-    if hasattr(model, "generate"):  # it calls an encoder, or the model beneath an adapter, past the root's hooks
+    if hasattr(model, "generate"):  # it bypasses the root's hooks when it calls an encoder or an adapter's base
         register_fsdp_forward_method(model, "generate")

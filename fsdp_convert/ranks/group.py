@@ -3,14 +3,16 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.storage.store import LocalStore, Store
 
 Result = TypeVar("Result")
+COLLECTIVE_TIMEOUT = timedelta(days=365)  # ranks wait for slow disks and for new steps; heartbeats detect a lost rank
 
 
 class Stopped(ConversionError):
@@ -38,6 +40,7 @@ class Group:
     local_size = 1
     kept: Any = None  # what the last task left on this rank
     control: Any = None  # the gloo process group for collectives within a task, if there is one
+    gpus_are_blocked = False  # a GPU may be waiting in a collective that will never finish
 
     def __init__(self) -> None:
         self.store: Store = LocalStore()
@@ -53,6 +56,10 @@ class Group:
     def run(self, task: Callable[..., Result], *arguments: Any) -> list[Result]:
         """Run `task(group, *arguments)` on every rank, and return each one's result."""
         return [task(self, *arguments)]
+
+    def scatter(self, task: Callable[..., Result], parts: Sequence[Any], *arguments: Any) -> list[Result]:
+        """Run `task(group, parts[rank], *arguments)` on every rank, sending each rank only its own part."""
+        return [task(self, parts[0], *arguments)]
 
     def gather(self, value: Result) -> list[Result]:
         """Within a task: every rank's value, on every rank."""

@@ -2,12 +2,10 @@
 
 import os
 import pickle
-import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -16,17 +14,19 @@ import torch.distributed as dist
 
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.messages import cause
-from fsdp_convert.ranks.aside import aside
-from fsdp_convert.ranks.group import Broken, FirstRankLost, Group, RankFailed, Result, Stopped
+from fsdp_convert.ranks.group import COLLECTIVE_TIMEOUT, Broken, FirstRankLost, Group, RankFailed, Result, Stopped
 from fsdp_convert.ranks.interrupt import INTERRUPT
 from fsdp_convert.ranks.peers import PeerStore
+from fsdp_convert.ranks.threads import call_in_thread
 from fsdp_convert.ranks.watch import Watch
-
-PATIENCE = timedelta(days=7)  # ranks wait for the slowest disk; a death is noticed by other means
 
 
 def _keep_will(group: "Ranks", will: Callable[[], object]) -> None:
     group.will = will
+
+
+def _with_own_part(group: Group, task: Callable[..., Result], parts: Sequence[Any], *arguments: Any) -> Result:
+    return task(group, parts[group.rank], *arguments)
 
 
 class Ranks(Group):
@@ -38,7 +38,7 @@ class Ranks(Group):
     def __init__(self, checkpoint: str | None) -> None:
         super().__init__()
         try:
-            aside(partial(self._join, checkpoint), threading.Event())
+            call_in_thread(partial(self._join, checkpoint))
         except (RuntimeError, ValueError) as error:
             raise ConversionError(
                 f"The ranks cannot reach each other ({cause(error)}). Start them all with torchrun. On nodes with "
@@ -53,7 +53,7 @@ class Ranks(Group):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._groups = [dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(3)]
+        self._groups = [dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(3)]
         # Apart, so that a rank that has left a task is never paired with one that is still in it.
         self._orders, self.control, traffic = self._groups
         self._board = dist.PrefixStore(self._share(uuid.uuid4().hex), dist.distributed_c10d._get_default_store())
@@ -123,11 +123,17 @@ class Ranks(Group):
         with suppress(Broken):  # the outcome stands, whatever becomes of the others now
             self._together(dismiss)
 
-    def _together(self, function: Callable[[], Result]) -> Result:
+    def _require_whole(self) -> None:
         if self._watch.broken.is_set():
             raise Broken
+
+    def scatter(self, task: Callable[..., Result], parts: Sequence[Any], *arguments: Any) -> list[Result]:
+        return self.run(_with_own_part, task, parts, *arguments)
+
+    def _together(self, function: Callable[[], Result]) -> Result:
+        self._require_whole()
         try:
-            return aside(function, self._watch.broken)
+            return call_in_thread(function, self._require_whole)
         except (Broken, KeyboardInterrupt, RuntimeError) as error:  # the last is how gloo says that a peer is gone
             self._give_up(error)
             raise Broken from error

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fsdp_convert.commands.run import lead
 from fsdp_convert.engine.devices import CPU, choose_device, common_device
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.launch import lead
 from tests.ranks.launcher import command, files_of, launch
 
 GB = 10**9
@@ -31,7 +31,9 @@ def pretend_gpus(patch, free=80 * GB, count=2, *, has_nvml=False, fault=None):
 
 
 def rank(local_rank, local_size):
-    return SimpleNamespace(local_rank=local_rank, local_size=local_size)
+    group = Group()
+    group.local_rank, group.local_size = local_rank, local_size
+    return group
 
 
 def test_each_rank_takes_its_own_gpu(monkeypatch):

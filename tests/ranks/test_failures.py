@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from fsdp_convert.commands.run import lead
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.ranks import watch
+from fsdp_convert.ranks.launch import lead
 from fsdp_convert.storage.store import LocalStore
 from tests.ranks.launcher import command, launch
 

@@ -1,14 +1,15 @@
-"""Running a call on another thread, since neither a signal nor bad news can end a wait inside gloo."""
+"""Calls that can be abandoned. Nothing interrupts a wait inside a collective, so another thread does the waiting."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from queue import SimpleQueue
 
 import torch
 
-from fsdp_convert.ranks.group import Broken, Result
+from fsdp_convert.ranks.group import Result
 
 Inbox = SimpleQueue[Callable[[], None]]
 # Threads are kept for the next call: without a GPU, a CUDA build of torch 2.11 crashes on DTensors once the first
@@ -23,7 +24,7 @@ def _serve(inbox: Inbox) -> None:
 
 
 def _idle_thread() -> Inbox:
-    if _idle:
+    with suppress(IndexError):
         return _idle.pop()
     inbox: Inbox = SimpleQueue()
     threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
@@ -39,8 +40,8 @@ def _use_gpu(index: int | None) -> None:
         torch.cuda.set_device(index)
 
 
-def aside(function: Callable[[], Result], broken: threading.Event) -> Result:
-    """Return its result, or raise `Broken` as soon as `broken` is set."""
+def call_in_thread(function: Callable[[], Result], check: Callable[[], object] = lambda: None) -> Result:
+    """Call `function` on another thread and return its result. It is abandoned as soon as `check` raises."""
     outcome: Future[tuple[Result, int | None]] = Future()
     inbox, callers_gpu = _idle_thread(), _current_gpu()
 
@@ -53,9 +54,8 @@ def aside(function: Callable[[], Result], broken: threading.Event) -> Result:
 
     inbox.put(call)
     while not wait([outcome], 0.05).done:
-        if broken.is_set():
-            raise Broken
+        check()
     _idle.append(inbox)
     result, gpu = outcome.result()
-    _use_gpu(gpu)  # each thread has its own, and a sharded model runs only on the one that it was made for
+    _use_gpu(gpu)  # the current GPU is per thread, and a sharded model needs the one that it was made on
     return result
