@@ -1,4 +1,4 @@
-"""A model repo on the Hub as a store: small files through the cache, weights by ranges until they are all needed."""
+"""A model repo on the Hub as a store: whole files through the cache, and parts of files by ranges."""
 
 import os
 import posixpath
@@ -12,15 +12,15 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-from fsdp_convert.checkpoint.layouts import WEIGHT_SUFFIXES
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import cause
 from fsdp_convert.storage.remote import RemoteStore
-from fsdp_convert.storage.store import Listing, Store, scatter
+from fsdp_convert.storage.store import Listing, Place, Store, scatter
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
-_TELLTALES = ("config.json", "tokenizer_config.json")  # a cached model or tokenizer has one of these
+_MARKERS = ("config.json", "model_index.json", "tokenizer_config.json")  # a cached repo has one of these
 _DOWNLOADS = 8  # at once
+_RETRIED = (429, 500, 502, 503, 504)
 
 
 def _failure(repo: str, revision: str | None, error: Exception) -> ModelError:
@@ -65,7 +65,7 @@ class HubStore(Store):
         except Exception as error:
             cached = None
             if not isinstance(error, errors.HFValidationError):
-                found = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in _TELLTALES)
+                found = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in _MARKERS)
                 cached = next((path for path in found if isinstance(path, str)), None)
             if cached is None:
                 raise _failure(repo, revision, error) from error
@@ -101,7 +101,7 @@ class HubStore(Store):
                 self._fetched[path] = self._download(path)
 
     def download_weights(self) -> None:
-        """Those whose headers were read, and so none of the other formats and variants that a repo may hold."""
+        """Download the files whose headers were read, and so none of the repo's other formats and variants."""
         pool = ThreadPoolExecutor(_DOWNLOADS)
         try:
             list(pool.map(lambda path: self.download([path]), sorted(self._opened)))
@@ -110,7 +110,7 @@ class HubStore(Store):
 
     def _download(self, path: str) -> str:
         try:
-            if path in _TELLTALES:  # only a download by name tells the cache which commit that name means offline
+            if path in _MARKERS:  # only a download by name tells the cache which commit that name means offline
                 named = Path(hub.hf_hub_download(self.repo, path, revision=self.revision))
                 if named.parent.name == self.commit:
                     return str(named)
@@ -119,16 +119,16 @@ class HubStore(Store):
             raise _failure(self.repo, self.commit, error) from error
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        if not path.endswith(WEIGHT_SUFFIXES):
+        length = sum(map(len, buffers))
+        if self.local_path(path) is None and length == Place(self, path).size:
             self.download([path])
         if local := self.local_path(path):
             return self.local.read_into(str(local), offset, buffers)
         self._opened.add(path)
-        length = sum(map(len, buffers))
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
         try:
             url = hub.hf_hub_url(self.repo, path, revision=self.commit)
-            response = http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60)
+            response = http_backoff("GET", url, headers=headers, retry_on_status_codes=_RETRIED, timeout=60)
             hf_raise_for_status(response)
         except Exception as error:
             raise _failure(self.repo, self.commit, error) from error
@@ -137,4 +137,5 @@ class HubStore(Store):
 
 
 def looks_like_path(text: str) -> bool:
+    """Whether `text` cannot be the id of a repo on the Hub."""
     return not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text)

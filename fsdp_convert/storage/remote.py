@@ -4,79 +4,147 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import cause
-from fsdp_convert.storage.store import Listing, Place, Store, scatter
+from fsdp_convert.storage.store import Listing, Place, Stamp, Store, scatter
 
-_URL = re.compile(r"([a-z][a-z0-9]+)://")
+_URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://")
+_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# fsspec leaves the names of these fields to each file system.
+_VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
+_TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
+
+
+def _stamp(entry: dict[str, Any]) -> Stamp:
+    time = next(filter(None, map(entry.get, _TIME_FIELDS)), None)
+    modified = time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else None
+    version = next(filter(None, map(entry.get, _VERSION_FIELDS)), time)
+    return Stamp(entry["size"], str(version).strip('"'), modified)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """gcsfs refuses with a bare `OSError` or a `ValueError`, and the Hub will not list the owner of a repo."""
+    is_bare = type(error) is OSError and error.errno is None
+    return is_bare or isinstance(error, PermissionError | ValueError | NotImplementedError)
 
 
 class RemoteStore(Store):
+    """The file system that a URL names, with any options in it, such as a host or an account."""
+
     band_bytes = 8 << 20  # a request's latency must be spread over many bytes
 
-    def __init__(self, protocol: str) -> None:
+    def __init__(self, url: str) -> None:
         import fsspec
 
         super().__init__()
-        self.protocol = protocol
-        settings = {"config_kwargs": {"max_pool_connections": 64}} if _EXTRAS.get(protocol) == "s3" else {}
-        if settings.keys() & fsspec.config.conf.get(protocol, {}).keys():
+        self._url, self.protocol = url, url.partition("://")[0]
+        self.is_s3 = _EXTRAS.get(self.protocol) == "s3"
+        settings = {"config_kwargs": {"max_pool_connections": 64}} if self.is_s3 else {}
+        if settings.keys() & fsspec.config.conf.get(self.protocol, {}).keys():
             settings = {}
+        shown = without_password(url).rstrip("/")
         try:
-            self._files = fsspec.filesystem(protocol, skip_instance_cache=True, **settings)
-        except (ImportError, ValueError) as error:
-            extra = f" Install fsdp-convert's [{_EXTRAS[protocol]}] extra." if protocol in _EXTRAS else ""
-            raise CheckpointError(f"{protocol}:// cannot be read here ({cause(error)}).{extra}") from error
+            self.files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **settings)
+        except Exception as error:
+            is_absent = isinstance(error, ImportError) and self.protocol in _EXTRAS
+            advice = f"Install fsdp-convert's [{_EXTRAS[self.protocol]}] extra" if is_absent else "Check the address"
+            raise CheckpointError(f"{shown} cannot be opened ({without_password(cause(error))}). {advice}.") from error
+        self.root: str = root.rstrip("/")
+        is_suffix = shown.endswith(self.root.lstrip("/"))
+        self._prefix = shown.removesuffix(self.root.lstrip("/")) if is_suffix else f"{self.protocol}://"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteStore, (self.protocol,)
+        return RemoteStore, (self._url,), {"_stamps": self._stamps}
 
-    def snapshot(self) -> Store:
-        return RemoteStore(self.protocol)
+    def snapshot(self) -> "RemoteStore":
+        return RemoteStore(self._url)
 
     def label(self, path: str) -> str:
-        return f"{self.protocol}://{path}"
+        return self._prefix + path.lstrip("/")
 
     def scan(self, folder: str) -> Listing:
-        if not folder:
-            return {}
+        listing: Listing = {}
+        for name, entry in self._list(folder).items():
+            listing[name] = None if entry["type"] == "directory" else entry["size"]
+            if listing[name] is not None:
+                self._stamps.setdefault(posixpath.join(folder, name), _stamp(entry))
+        return listing
+
+    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
         try:
-            found = self._files.ls(folder, detail=True)
-        except (FileNotFoundError, NotADirectoryError, NotImplementedError, ValueError):
-            return {}  # the last two are how the Hub refuses to list an owner, which is a repo's parent
-        except PermissionError as error:
-            if self._listings:
-                return {}  # access can be limited to the checkpoint's own prefix
-            raise self._failure(folder, error) from error
+            found = self.files.ls(folder, detail=True) if folder else []
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
         except Exception as error:
+            if _is_refusal(error) and not f"{folder}/".startswith(f"{self.root}/"):
+                return {}  # access can be limited to the prefix that the user named
             raise self._failure(folder, error) from error
-        inside = [entry for entry in found if entry["name"].strip("/") != folder.strip("/")]
-        return {
-            posixpath.basename(entry["name"].rstrip("/")): None if entry["type"] == "directory" else entry["size"]
-            for entry in inside
-        }
+        inside = (entry for entry in found if entry["name"].strip("/") != folder.strip("/"))
+        return {posixpath.basename(entry["name"].rstrip("/")): entry for entry in inside}
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        end = offset + sum(map(len, buffers))
-        # The others open a buffered file for each request, which would read megabytes ahead and throw them away.
-        settings = {} if self._files.async_impl else {"cache_type": "none"}
+        self.listing(posixpath.dirname(path))
+        length = sum(map(len, buffers))
         try:
-            data = self._files.cat_file(path, start=offset, end=end, **settings)
+            data = self._read_from_s3(path, offset, length) if self.is_s3 else self._read(path, offset, length)
+        except CheckpointError:
+            raise
+        except FileNotFoundError as error:
+            raise self._changed(path, "vanished or changed") from error
         except Exception as error:
             raise self._failure(path, error) from error
         scatter(data, buffers, self.label(path))
 
+    def _read_from_s3(self, path: str, offset: int, length: int) -> bytes:
+        """An open file of s3fs sends its ETag with each request, and S3 refuses the request if the ETag is stale."""
+        from s3fs.utils import FileExpired
+
+        with self.files.open(path, "rb", cache_type="none") as file:
+            self._compare(path, _stamp(file.details))
+            file.seek(offset)
+            try:
+                data: bytes = file.read(length)
+            except FileExpired as error:
+                raise self._changed(path) from error
+        return data
+
+    def _read(self, path: str, offset: int, length: int) -> bytes:
+        # The others open a buffered file for each request, which would read megabytes ahead and throw them away.
+        settings: dict[str, object] = {} if self.files.async_impl else {"cache_type": "none"}
+        if stamp := self._stamps.get(path):
+            if _EXTRAS.get(self.protocol) == "gcs":
+                settings["generation"] = stamp.version
+            if length < stamp.size:
+                self._read_in_parts.add(path)
+        data: bytes = self.files.cat_file(path, start=offset, end=offset + length, **settings)
+        return data
+
+    def check_unchanged(self) -> None:
+        """Where a request cannot name a version, equal listings before and after the reads prove the same."""
+        if paths := sorted(self._read_in_parts):
+            now = self.snapshot()
+            for path in paths:
+                if not Place(now, path).is_file():
+                    raise self._changed(path, "vanished")
+                self._compare(path, now._stamps[path])
+
     def _failure(self, path: str, error: Exception) -> CheckpointError:
         return CheckpointError(
-            f"{self.label(path)} cannot be read ({cause(error)}). Check the address, the credentials and the network."
+            f"{self.label(path)} cannot be read ({without_password(cause(error))}). "
+            "Check the address, the credentials and the network."
         )
 
 
 def is_url(text: str) -> bool:
     return bool(_URL.match(text)) and not text.startswith("file://")
+
+
+def without_password(text: str) -> str:
+    return _PASSWORD.sub(r"\1@", text)
 
 
 def absolute(text: str) -> str:
@@ -85,7 +153,8 @@ def absolute(text: str) -> str:
 
 
 def open_place(text: str, local: Store) -> Place:
+    """A URL in a store of its own, or a path in `local`."""
     if is_url(text):
-        protocol, _, path = text.partition("://")
-        return Place(RemoteStore(protocol), path.rstrip("/"))
+        store = RemoteStore(text)
+        return Place(store, store.root)
     return Place(local, absolute(text))

@@ -5,23 +5,39 @@ import posixpath
 import resource
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from fsdp_convert.errors import CheckpointError
 
 BAND_BYTES = 2 << 20  # small enough that checksum, cast and write all find a band in the CPU's cache
 Listing = dict[str, int | None]  # a file's size, or None for a folder
 _MOVED = "If training still runs, it is rewriting or rotating this checkpoint: copy it away first, or wait."
+_FEWEST_OPEN = 4  # files that a store may keep open, however many the other stores do
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """Tells one version of a file from the next."""
+
+    size: int
+    version: object  # an ETag, a generation or an exact time
+    modified: float | None = field(default=None, compare=False)
 
 
 class Store(ABC):
+    """Files as they were when they were first listed. Reading one that has changed since is an error."""
+
     band_bytes = BAND_BYTES
 
     def __init__(self) -> None:
         self._listings: dict[str, Listing] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._read_in_parts: set[str] = set()  # only these files can give a mix of two versions
 
     def listing(self, folder: str) -> Listing:
         """A folder's entries as first seen; none if it is no folder."""
@@ -43,15 +59,31 @@ class Store(ABC):
         """Where other libraries can open this path, if anywhere."""
         return None
 
+    def modified(self, path: str) -> float | None:
+        """When the file was last written, in seconds since the epoch, if the store knows."""
+        self.listing(posixpath.dirname(path))
+        return stamp.modified if (stamp := self._stamps.get(path)) else None
+
     def snapshot(self) -> "Store":
         """A store of the same files that has its own listings, stamps and descriptors."""
         return self
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if a file was rewritten since it was first read."""
+        """Raise if what was read could be a mix of two versions of a file."""
+
+    def hold(self, paths: Iterable[str]) -> bool:
+        """Keep these files readable until `close_files`, even if they are deleted. Say whether all of them are."""
+        return False
 
     def close_files(self) -> None:  # noqa: B027
         """Close the files that are open. A later read opens them again."""
+
+    def _compare(self, path: str, stamp: Stamp) -> None:
+        if self._stamps.setdefault(path, stamp) != stamp:
+            raise self._changed(path)
+
+    def _changed(self, path: str, how: str = "changed") -> CheckpointError:
+        return CheckpointError(f"{self.label(path)} {how} while it was being read. {_MOVED}")
 
 
 def scatter(data: bytes | memoryview, buffers: Sequence[memoryview], label: str) -> None:
@@ -66,13 +98,21 @@ def scatter(data: bytes | memoryview, buffers: Sequence[memoryview], label: str)
 class _Descriptor:
     """Closes with its last reference, so the cache can drop one that another thread is still reading."""
 
-    __slots__ = ("number",)
+    __slots__ = ("__weakref__", "number")
 
     def __init__(self, number: int) -> None:
         self.number = number
+        _DESCRIPTORS.add(self)
 
     def __del__(self, close: Any = os.close) -> None:
         close(self.number)
+
+
+_DESCRIPTORS: WeakSet[_Descriptor] = WeakSet()  # of all stores, since the limit on open files is the process's
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_mtime)
 
 
 class LocalStore(Store):
@@ -81,20 +121,30 @@ class LocalStore(Store):
     def __init__(self) -> None:
         super().__init__()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._capacity = 4096 if allowed == resource.RLIM_INFINITY else max(4, min(4096, allowed * 5 // 8 - 64))
+        self._capacity = 4096 if allowed == resource.RLIM_INFINITY else min(4096, allowed * 5 // 8 - 64)
         self._open: dict[str, _Descriptor] = {}
-        self._stamps: dict[str, tuple[int, int]] = {}
+        self._held: dict[str, _Descriptor] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+        return type(self), (), {"_stamps": self._stamps}
 
     def snapshot(self) -> Store:
         return type(self)()
 
+    def hold(self, paths: Iterable[str]) -> bool:
+        wanted = list(paths)
+        for path in wanted:
+            self.listing(posixpath.dirname(path))
+            with suppress(OSError, CheckpointError):  # the first read says what is wrong
+                if path not in self._held and (path in self._open or len(_DESCRIPTORS) < self._capacity):
+                    self._held[path] = self._open.pop(path, None) or self._open_file(path)
+        return all(path in self._held for path in wanted)
+
     def close_files(self) -> None:
         with self._lock:
             self._open.clear()
+            self._held.clear()
 
     def scan(self, folder: str) -> Listing:
         try:
@@ -105,8 +155,11 @@ class LocalStore(Store):
         listing: Listing = {}
         for entry in entries:
             try:
-                if entry.is_dir() or entry.is_file():
-                    listing[entry.name] = None if entry.is_dir() else entry.stat().st_size
+                if entry.is_dir():
+                    listing[entry.name] = None
+                elif entry.is_file():
+                    listing[entry.name] = entry.stat().st_size
+                    self._stamps.setdefault(entry.path, _stamp(entry.stat()))
             except OSError:
                 continue  # a broken link, or a file that just vanished: both are absent
         return listing
@@ -119,12 +172,16 @@ class LocalStore(Store):
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         try:
-            file = self._open.get(path) or self._open_file(path)
-            count = os.preadv(file.number, buffers, offset)
-            if count < sum(map(len, buffers)):
+            file = self._open.get(path) or self._held.get(path) or self._keep_open(path)
+            length = sum(map(len, buffers))
+            if os.preadv(file.number, buffers, offset) < length:
                 self._finish_short_read(file, path, offset, buffers)
+            if length < self._stamps[path].size:
+                self._read_in_parts.add(path)
+            else:
+                self._compare(path, _stamp(os.fstat(file.number)))
         except FileNotFoundError as error:
-            raise CheckpointError(f"{self.label(path)} vanished while it was being read. {_MOVED}") from error
+            raise self._changed(path, "vanished") from error
         except OSError as error:
             raise CheckpointError(
                 f"{self.label(path)} cannot be read: {error.strerror}. Check its permissions and its disk."
@@ -139,24 +196,21 @@ class LocalStore(Store):
 
     def _open_file(self, path: str) -> _Descriptor:
         file = _Descriptor(os.open(path, os.O_RDONLY))
-        self._compare(path, os.fstat(file.number))
+        self._compare(path, _stamp(os.fstat(file.number)))
+        return file
+
+    def _keep_open(self, path: str) -> _Descriptor:
+        file = self._open_file(path)
         with self._lock:
-            if len(self._open) >= self._capacity:
+            if len(_DESCRIPTORS) > self._capacity and len(self._open) >= _FEWEST_OPEN:
                 self._open.popitem()  # files are read in a cycle, where dropping the newest keeps the most hits
             self._open[path] = file
         return file
 
-    def _compare(self, path: str, status: os.stat_result) -> None:
-        stamp = (status.st_size, status.st_mtime_ns)
-        if self._stamps.setdefault(path, stamp) != stamp:
-            raise CheckpointError(f"{self.label(path)} changed while it was being read. {_MOVED}")
-
     def check_unchanged(self) -> None:
-        for path in list(self._stamps):
-            try:
-                self._compare(path, Path(path).stat())
-            except FileNotFoundError:
-                continue  # what was read from it is still right
+        for path in list(self._read_in_parts):
+            with suppress(FileNotFoundError):  # what was read from a deleted file is still right
+                self._compare(path, _stamp(Path(path).stat()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +248,15 @@ class Place:
 
     def is_file(self) -> bool:
         return self.parent.entries.get(self.name) is not None
+
+    def snapshot(self) -> "Place":
+        """The same place, with its files as they are now."""
+        return Place(self.store.snapshot(), self.path)
+
+    @property
+    def modified(self) -> float | None:
+        """When the file was last written, in seconds since the epoch. None for a folder, or if it is not known."""
+        return self.store.modified(self.path)
 
     @property
     def size(self) -> int:

@@ -1,16 +1,11 @@
 """Checkpoints read in place from S3 (moto's server) and from the Hub (the stand-in)."""
 
-import logging
 import sys
-import threading
 import time
 from pathlib import Path
 
-import boto3
 import fsspec
 import pytest
-from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from fsdp_convert import convert, inspect, prepare_resume
 from fsdp_convert.storage.remote import RemoteStore
@@ -18,48 +13,6 @@ from tests.ranks.launcher import command, files_of
 from tests.training import models
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint
-
-
-class S3:
-    """Logs the key and range of every download."""
-
-    def __init__(self):
-        self.downloads: list[tuple[str, str | None]] = []
-        self._moto = DomainDispatcherApplication(create_backend_app)
-
-    def __call__(self, request, respond):
-        if request["REQUEST_METHOD"] == "GET" and not request["QUERY_STRING"]:
-            self.downloads.append((request["PATH_INFO"], request.get("HTTP_RANGE")))
-        return self._moto(request, respond)
-
-    def upload(self, folder: Path, bucket: str, prefix: str = "") -> None:
-        client = boto3.Session().client("s3")
-        client.create_bucket(Bucket=bucket)
-        for path in filter(Path.is_file, folder.rglob("*")):
-            client.put_object(Bucket=bucket, Key=f"{prefix}{path.relative_to(folder)}", Body=path.read_bytes())
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, service := S3(), threaded=True)
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": str(tmp_path / "absent"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "absent"),
-    }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(tmp_path)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield service
-    server.shutdown()
 
 
 def test_a_run_folder_is_read_by_ranges_without_its_optimizer(case, s3, tmp_path):
