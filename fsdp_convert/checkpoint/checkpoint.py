@@ -11,8 +11,9 @@ from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_o
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished
 from fsdp_convert.checkpoint.formats.unpickle import refusal
 from fsdp_convert.checkpoint.layouts import MAIN_LABELS, Layout, Reader, find_optimizer
-from fsdp_convert.checkpoint.records import Records, find_records, writer_of
+from fsdp_convert.checkpoint.records import Records, find_records, trainer_of
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
+from fsdp_convert.checkpoint.trainers import Trainer
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -37,7 +38,7 @@ class Checkpoint:
     place: Place
     name: str
     step: int | None
-    writer: str
+    trainer: Trainer
     layout: Layout
     contents: Contents
     records: Records
@@ -57,6 +58,10 @@ class Checkpoint:
                 self.place.store.check_unchanged()  # a file that is being rewritten only looks damaged
         finally:
             self.place.store.close_files()
+
+    @property
+    def writer(self) -> str:
+        return self.trainer.name
 
     @property
     def nbytes(self) -> int:
@@ -185,7 +190,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
         place=step.place,
         name=step.name,
         step=records.trainer_state().get("global_step", step.number),
-        writer=writer_of(contents, records),
+        trainer=trainer_of(step.name, contents, records),
         layout=layout,
         contents=contents,
         records=records,

@@ -19,6 +19,11 @@ Reader = Callable[[], Contents]
 MODEL_FOLDER = re.compile(r"pytorch_model(?:_fsdp)?_(\d+)")
 OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+# The files that a library's from_pretrained reads as a model or an adapter: whole, in numbered parts, or their index.
+WEIGHTS_FILE = re.compile(
+    r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model|pytorch_lora_weights)(?P<variant>\.\w+)?"
+    r"(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index(?:\.\w+)?\.json)?"
+)
 NOT_WEIGHTS = re.compile(
     r"(optim|(lr_)?scheduler|scaler|sampler|rng|random_states|training_args|extra_state|custom_checkpoint|dl_state"
     r"|dataloader|train_state|meta\.pt|data\.pt).*"

@@ -1,6 +1,5 @@
 """What trainers write beside the weights: the step, the loss, configs, and the name of the base."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.checkpoint.layouts import MODEL_FOLDER
 from fsdp_convert.checkpoint.steps import step_number, trainer_state
+from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.storage.store import Place
 
 
@@ -21,6 +21,15 @@ class Records:
     def find(self, name: str, *, in_run_folder: bool = False) -> Place | None:
         folders = [*self.folders, *([self.run_folder] if in_run_folder and self.run_folder else [])]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    def side_folders(self) -> list[Place]:
+        """The folders whose tokenizer or chat template is the checkpoint's own, nearest first."""
+        folders = [*self.folders, *([self.run_folder] if self.run_folder else [])]
+        return [place for folder in folders for place in (folder, folder / "tokenizer")]
+
+    def other_folders(self) -> list[Place]:
+        """The other folders in and beside the step. Side files in these are named, and never used."""
+        return []
 
     def json(self, name: str, *, in_run_folder: bool = False) -> dict[str, Any]:
         place = self.find(name, in_run_folder=in_run_folder)
@@ -68,18 +77,13 @@ def find_records(checkpoint: Place, model_folder: Place) -> Records:
     return Records(tuple(folders), folder.parent if in_run else None)
 
 
-def writer_of(contents: Contents, records: Records) -> str:
-    keys, folder = list(contents.tensors), records.folders[0]
-    accelerate = r"pytorch_model(_fsdp|_\d+$)|random_states_|optimizer\.bin"
-    signs = {
-        "Trainer": records.find("trainer_state.json"),
-        "verl": any("_world_size_" in name for name in folder.entries),
-        "llama-cookbook": records.find("train_params.yaml"),
-        "Lightning": records.find("meta.pt") or "pytorch-lightning_version" in contents.values,
-        "Composer": any(key.startswith("state.model.") for key in keys),
-        "torchtitan": any(key.endswith("tok_embeddings.weight") for key in keys),
-        "accelerate": any(re.match(accelerate, name) for name in folder.entries),
-        "PEFT": contents.place.name.startswith("adapter_model"),
-        "transformers": records.find("config.json"),
-    }
-    return next((writer for writer, sign in signs.items() if sign), "PyTorch")
+def trainer_of(step_name: str, contents: Contents, records: Records) -> Trainer:
+    files = [name for folder in records.folders for name in folder.files()]
+    files += [
+        f"{inner}/{name}"
+        for folder in records.folders
+        for inner in folder.folders()[:32]
+        for name in (folder / inner).files()
+    ]
+    found = detect_trainer(step_name, files, [*contents.tensors, *contents.values])
+    return found or (TRANSFORMERS if records.config_folder() else PYTORCH)

@@ -1,0 +1,184 @@
+"""One row for each trainer: how to recognise its saves, and where it puts things.
+
+A checkpoint's trainer is known only once its index is read. So the search for steps, models and side files uses the
+columns of all the rows together, and a new row teaches the search its trainer's names.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Sign(NamedTuple):
+    """Patterns that, when all of them match, fit only one trainer."""
+
+    files: tuple[str, ...] = ()  # each matches the path of a file within the step
+    keys: tuple[str, ...] = ()  # each matches a key of the state dict
+    in_own_step: bool = False  # the step is named as this trainer names its steps
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str  # for display only
+    signs: tuple[Sign, ...] = ()
+    step_name: str = ""  # a pattern, with the groups `step` and `epoch` where it has them
+    models: tuple[str, ...] = ()  # what it calls the main model's folder or file, within a step
+    copies: tuple[str, ...] = ()  # folders with another form of the same weights
+    side_folders: tuple[str, ...] = ()  # folders with a config or a tokenizer
+    state: tuple[str, ...] = ()  # patterns for files and folders of training state, without their suffixes
+    base_fields: tuple[tuple[str, str], ...] = ()  # a YAML or JSON file, and the dotted field that names the base
+    counts_updates: bool = False  # its step number is the number of the optimizer's updates
+
+
+_TITAN_EMBEDDING = r"tok_embeddings\.weight"
+
+TRANSFORMERS_TRAINER = Trainer(
+    "Trainer",
+    (Sign(files=(r"trainer_state\.json",)),),
+    state=("training_args",),
+    counts_updates=True,
+)
+ACCELERATE = Trainer(
+    "accelerate",
+    (Sign(files=(r"pytorch_model_fsdp.*|pytorch_model_\d+/.*|random_states_\d+\.pkl|optimizer\.bin",)),),
+    state=(r"random_states(_\d+)?", r"custom_checkpoint_\d+", r"dl_state_dict.*"),
+)
+TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
+PYTORCH = Trainer("PyTorch")  # no sign at all
+
+# The first row that fits is taken, so a trainer comes before the libraries that it is built on.
+TRAINERS = (
+    TRANSFORMERS_TRAINER,
+    Trainer(
+        "verl",
+        (Sign(files=(r"(.*/)?model_world_size_\d+_rank_\d+\.pt",)),),
+        models=("actor",),
+        copies=("huggingface", "lora_adapter"),
+        side_folders=("huggingface",),
+        state=("data",),
+    ),
+    Trainer(
+        "llama-cookbook",
+        (Sign(files=(r"train_params\.yaml",)),),
+        base_fields=(("train_params.yaml", "model_name"),),
+    ),
+    Trainer(
+        "LitGPT",
+        (Sign(files=(r"lit_model\.pth.*",)),),
+        models=("lit_model",),
+        base_fields=(("model_config.yaml", "hf_config"),),
+    ),
+    Trainer(
+        "Lightning",
+        (Sign(files=(r"meta\.pt", r"\.metadata")), Sign(keys=("pytorch-lightning_version",))),
+        state=("meta",),
+    ),
+    Trainer(
+        "Composer",
+        (
+            Sign(keys=(r"state\.model\..*", r"state\.(timestamp|integrations|metadata\.composer_env_info)\b.*")),
+            Sign(keys=(r"state\.model\..*",), in_own_step=True),
+        ),
+        step_name=r"ep(?P<epoch>\d+)-ba(?P<step>\d+).*",
+    ),
+    Trainer(
+        "OLMo-core",
+        (
+            Sign(files=(r"model_and_optim/\.metadata", r"\.metadata\.json|train/rank0\.pt")),
+            Sign(keys=(r"model\.lm_head\.w_out\.weight", r"model\.blocks\..*")),
+        ),
+        models=("model_and_optim",),
+        state=("train",),
+        counts_updates=True,
+    ),
+    Trainer(
+        "NeMo RL",
+        (Sign(files=("policy/weights/.*",)),),
+        models=("policy",),
+        state=("replay_buffer",),
+        base_fields=(("config.yaml", "policy.model_name"),),
+    ),
+    Trainer(
+        "NeMo Automodel",
+        (
+            Sign(files=(r"(model/)?(\.hf_metadata/.*|consolidate\.sh)|step_scheduler\.pt",)),
+            Sign(files=("model/.*",), in_own_step=True),
+        ),
+        step_name=r"epoch_(?P<epoch>\d+)_step_(?P<step>\d+)",
+        models=("model",),
+        copies=("consolidated",),
+        side_folders=(".hf_metadata", "consolidated"),
+        base_fields=(("config.yaml", "model.pretrained_model_name_or_path"),),
+    ),
+    Trainer(
+        "VeOmni",
+        (Sign(files=(r"extra_state/extra_state_rank_\d+\.pt",)),),
+        copies=("hf_ckpt",),
+        side_folders=("hf_ckpt", "model_assets"),
+        state=("extra_state.*",),
+        counts_updates=True,
+    ),
+    Trainer(
+        "Lingua",
+        (Sign(files=(r"params\.json", r"train_state_\d+\.json")),),
+        counts_updates=True,
+    ),
+    Trainer(
+        "prime-rl",
+        (
+            Sign(files=(r"trainer/\.metadata",), keys=(r"app\.model\..*",)),
+            Sign(keys=(r"app\.model\..*", r"app\.progress\.total_tokens")),
+        ),
+        models=("trainer",),
+        copies=("weight", "weights", "broadcasts"),
+        state=("orchestrator", "rollouts"),
+    ),
+    Trainer(
+        "torchtune",
+        (Sign(keys=(r"model\..*\.sa_norm\.scale",)), Sign(keys=("epochs_run", "max_steps_per_epoch"))),
+        step_name=r"dist_epoch_(?P<epoch>\d+)",
+        state=("recipe_state",),
+    ),
+    Trainer(
+        "torchtitan",
+        (
+            Sign(keys=(_TITAN_EMBEDDING,), in_own_step=True),
+            Sign(keys=(r"train_state\.step", rf"train_state\.ntokens_seen|{_TITAN_EMBEDDING}")),
+            Sign(keys=(_TITAN_EMBEDDING, r"layers\.\d+\.(attention\.qkv_linear|moe\.router|.*\.routed_experts)\..*")),
+            Sign(files=(r"metadata\.pkl", r"model_0\.pt")),
+            Sign(files=(r"sharded/shard-.*\.safetensors",), in_own_step=True),
+        ),
+        step_name=r"step-(?P<step>\d+)",
+        copies=("sharded",),
+        state=(r"train_state(_\d+)?",),
+        counts_updates=True,
+    ),
+    Trainer(
+        "Ray Train",
+        (Sign(in_own_step=True),),
+        step_name=r"checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d{6}",
+    ),
+    ACCELERATE,
+    Trainer(
+        "diffusers",
+        (Sign(files=(r"(.*/)?(diffusion_pytorch_model|pytorch_lora_weights)\b.*",)),),
+        models=("transformer", "unet", "controlnet", "pytorch_lora_weights"),
+    ),
+    Trainer("sentence-transformers", (Sign(files=(r"modules\.json", r"config_sentence_transformers\.json")),)),
+    Trainer("PEFT", (Sign(files=(r"adapter_model\b.*",)),)),
+)
+
+
+def _all_match(patterns: Iterable[str], texts: Collection[str]) -> bool:
+    return all(any(map(re.compile(pattern).fullmatch, texts)) for pattern in patterns)
+
+
+def detect_trainer(step_name: str, files: Collection[str], keys: Collection[str]) -> Trainer | None:
+    """The trainer whose signs a step shows. `files` are paths within the step, and `keys` the state dict's."""
+    for trainer in TRAINERS:
+        in_own_step = bool(trainer.step_name and re.fullmatch(trainer.step_name, step_name))
+        for sign in trainer.signs:
+            if (in_own_step or not sign.in_own_step) and _all_match(sign.files, files) and _all_match(sign.keys, keys):
+                return trainer
+    return None
