@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from importlib import metadata
 from pathlib import Path, PurePosixPath
@@ -10,18 +11,23 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from fsdp_convert.errors import VerificationError
+from fsdp_convert.errors import CheckpointError, VerificationError
 from fsdp_convert.messages import cause, some
+from fsdp_convert.storage.store import LocalStore, Place
 from fsdp_convert.version import VERSION
 
 RECORD = "conversion.json"
 FORMAT_VERSION = 1
+_FILES_AT_ONCE = 8
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<])/(?:[^\s/]+/)+(?=[^\s/])")
 
 
 @dataclass
 class Record:
-    """The file's fields. It holds no absolute path, since it is pushed with the model."""
+    """The file's fields. It holds no absolute path, since it is pushed with the model.
+
+    A new field needs a default, because the files that earlier releases wrote lack it.
+    """
 
     kind: str  # model, adapter, raw or resume
     source: dict[str, Any]  # name, writer, format, world_size, step, fingerprint, configs
@@ -34,6 +40,9 @@ class Record:
     notes: list[dict[str, str]] = field(default_factory=list)
     checks: list[dict[str, str]] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    library: str | None = None  # the one that loads the output, as the Hub names it
+    usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two's names
+    sources: list[dict[str, Any]] = field(default_factory=list)  # of an average: each as `source`, with its weight
 
     def to_bytes(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -56,24 +65,32 @@ def file_entry(size: int, checksum: int) -> dict[str, Any]:
     return {"size": size, "crc32": f"{checksum:08x}"}
 
 
-def read_record(folder: Path) -> Record | None:
-    path = folder / RECORD
-    if not path.is_file():
+def _as_place(folder: Place | Path) -> Place:
+    return folder if isinstance(folder, Place) else Place(LocalStore(), str(folder))
+
+
+def read_record(folder: Place | Path) -> Record | None:
+    """The folder's record, or None if it has none."""
+    file = _as_place(folder) / RECORD
+    if not file.is_file():
         return None
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(file.read())
         if document["format_version"] > FORMAT_VERSION:
-            raise VerificationError(f"{path} was written by a newer fsdp-convert. Upgrade to read it.")
-        return _validated(Record(**{item.name: document[item.name] for item in fields(Record)}))
-    except OSError as error:
-        raise VerificationError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+            raise VerificationError(f"{file} was written by a newer fsdp-convert. Upgrade to read it.")
+        known = {item.name for item in fields(Record)}
+        return _validated(Record(**{name: value for name, value in document.items() if name in known}))
+    except CheckpointError as error:
+        raise VerificationError(str(error)) from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise VerificationError(f"{path} is damaged ({cause(error)}). Copy it again, or convert again.") from error
+        raise VerificationError(f"{file} is damaged ({cause(error)}). Copy it again, or convert again.") from error
 
 
 def _validated(record: Record) -> Record:
     if not all(isinstance(part, dict) for part in (record.source, record.options, record.base or {})):
         raise TypeError("source, options and base must be objects")
+    if not all(isinstance(line, str) for line in record.usage):
+        raise TypeError("usage must be lines of text")
     if not record.files:
         raise ValueError("it lists no files")
     for name, entry in record.files.items():
@@ -83,25 +100,29 @@ def _validated(record: Record) -> Record:
     return record
 
 
-def alpha_is_guessed(folder: Path, record: Record) -> bool:
+def alpha_is_guessed(folder: Place | Path, record: Record) -> bool:
     """Whether the adapter still carries the alpha that was made up for it."""
     if record.guessed_lora_alpha is None:
         return False
     try:
-        return bool(
-            json.loads((folder / "adapter_config.json").read_bytes())["lora_alpha"] == record.guessed_lora_alpha
-        )
-    except (OSError, ValueError, KeyError, TypeError):
+        config = json.loads((_as_place(folder) / "adapter_config.json").read())
+        return bool(config["lora_alpha"] == record.guessed_lora_alpha)
+    except (CheckpointError, ValueError, KeyError, TypeError):
         return True
 
 
-def file_faults(folder: Path, record: Record, *, checksums: bool) -> list[str]:
+def file_faults(folder: Place | Path, record: Record, *, checksums: bool) -> list[str]:
     """How the folder differs from its record: in which files it has, their sizes, and perhaps their checksums."""
-    found = (_fault(folder, name, entry, checksums) for name, entry in _binding(folder, record).items())
-    return [fault for fault in found if fault]
+    place, entries = _as_place(folder), _binding(folder, record)
+    pool = ThreadPoolExecutor(_FILES_AT_ONCE if checksums else 1)
+    try:
+        faults = pool.map(lambda name: file_fault(place / name, entries[name], checksum=checksums), entries)
+        return [f"{name} {fault}" for name, fault in zip(entries, faults) if fault]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def check_files(folder: Path, record: Record) -> int:
+def check_files(folder: Place | Path, record: Record) -> int:
     """Compare the folder with its recorded checksums, and return how many files were compared."""
     if faults := file_faults(folder, record, checksums=True):
         raise VerificationError(
@@ -110,27 +131,28 @@ def check_files(folder: Path, record: Record) -> int:
     return len(_binding(folder, record))
 
 
-def _binding(folder: Path, record: Record) -> dict[str, dict[str, Any]]:
+def _binding(folder: Place | Path, record: Record) -> dict[str, dict[str, Any]]:
     """The recorded files, less an adapter config whose guessed alpha the user corrected, as the warning asked."""
     is_corrected = record.guessed_lora_alpha is not None and not alpha_is_guessed(folder, record)
     return {name: entry for name, entry in record.files.items() if not (is_corrected and name == "adapter_config.json")}
 
 
-def _fault(folder: Path, name: str, entry: dict[str, Any], checksums: bool) -> str | None:
-    path = folder / name
+def file_fault(file: Place, entry: dict[str, Any], *, checksum: bool) -> str | None:
+    """How a file differs from its entry in a record, if it does."""
     try:
-        if not path.is_file():
-            return f"{name} is missing"
-        if (size := path.stat().st_size) != entry["size"]:
-            return f"{name} has {size:,} bytes, not {entry['size']:,}"
-        return f"{name} fails its checksum" if checksums and _checksum(path) != int(entry["crc32"], 16) else None
-    except OSError as error:
-        return f"{name} cannot be read ({error.strerror})"
+        if not file.is_file():
+            return "is missing"
+        if file.size != entry["size"]:
+            return f"has {file.size:,} bytes, not {entry['size']:,}"
+        return "fails its checksum" if checksum and _checksum(file) != int(entry["crc32"], 16) else None
+    except CheckpointError as error:
+        return f"cannot be read ({cause(error.__cause__ or error)})"
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            checksum = crc32(block, checksum)
+def _checksum(file: Place) -> int:
+    checksum, buffer = 0, memoryview(bytearray(min(file.size, file.store.band_bytes)))
+    for offset in range(0, file.size, file.store.band_bytes):
+        block = buffer[: file.size - offset]
+        file.store.read_into(file.path, offset, [block])
+        checksum = crc32(block, checksum)
     return checksum

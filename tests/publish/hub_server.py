@@ -21,6 +21,7 @@ import yaml
 USER = "alice"
 WRITE_TOKEN = "hf_standInWriteToken0123456789"
 READ_TOKEN = "hf_standInReadToken0123456789"
+LICENCES = ("apache-2.0", "mit", "other")
 LFS_SUFFIXES = (".safetensors", ".bin", ".distcp", ".pt")
 
 
@@ -58,6 +59,8 @@ class Request:
 class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None):
         headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
+        if status == 429:
+            headers["RateLimit"] = '"api";r=0;t=55'
         self.answer = status, {"error": message}, headers
 
 
@@ -74,6 +77,7 @@ class Hub(ThreadingHTTPServer):
         self.blobs: dict[str, bytes] = {}
         self.log: list[Request] = []
         self.faults: dict[str, list] = {}
+        self.waits: list[float] = []  # those that a push would have slept
         self.latency = 0.0
         self.lock = threading.Lock()
 
@@ -136,7 +140,7 @@ def running_hub(home: Path) -> Iterator[Hub]:
             patch.setattr(constants, name, value, raising=False)
         patch.setattr(hf_api.api, "endpoint", hub.url)
         patch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-        patch.setattr("fsdp_convert.publish.hub.faults.RETRY_WAITS", (0, 0))
+        patch.setattr("fsdp_convert.publish.hub.faults.time", SimpleNamespace(sleep=hub.waits.append))
         HfFileSystem.clear_instance_cache()
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -182,6 +186,7 @@ ROUTES = [
     ("POST", "branch", rf"/api/models/{REPO}/branch/([^/]+)"),
     ("POST", "preupload", rf"/api/models/{REPO}/preupload/([^/]+)"),
     ("POST", "commit", rf"/api/models/{REPO}/commit/([^/]+)"),
+    ("GET", "xet_token", rf"/api/models/{REPO}/xet-write-token/([^/]+)"),  # served only as a fault
     ("GET", "model_info", rf"/api/models/{REPO}(?:/revision/([^/]+))?"),
     ("POST", "lfs_batch", rf"/{REPO}\.git/info/lfs/objects/batch"),
     ("PUT", "lfs_put", r"/lfs/(\w+)"),
@@ -281,7 +286,11 @@ class Handler(BaseHTTPRequestHandler):
         return answer
 
     def validate_yaml(self):
-        front_matter(json.loads(self.body)["content"])
+        card = front_matter(json.loads(self.body)["content"])
+        if card.get("license", "mit") not in LICENCES or not re.fullmatch(
+            r"[a-z0-9.-]+", card.get("license_name", "a")
+        ):
+            return 400, {"errors": [{"message": '"license" must be one of those known'}], "warnings": []}, {}
         return {"errors": [], "warnings": []}
 
     def auth_check(self, name, write):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from fsdp_convert.errors import HubError, VerificationError
 from fsdp_convert.publish.hub.push import check_access, push_folder
 from fsdp_convert.publish.record import check_files, read_record
-from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, running_hub
+from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, front_matter, running_hub
 from tests.publish.test_card import IDS, tiny_model, write_record
 
 REPO = "alice/tuned"
@@ -78,17 +78,28 @@ def test_pushing_again_adds_no_commit(server, model):
 def test_a_bare_name_belongs_to_the_user(server, model):
     check_access("tuned")
     push(model, "tuned")
-    assert b'"alice/tuned"' in server.repos[REPO].files()["README.md"]
+    assert b"alice/tuned" in server.repos[REPO].files()["README.md"]
 
 
-def test_stale_weights_go_in_the_same_commit(server, model):
+def test_stale_files_go_in_the_same_commit(server, model):
     stale = ["model.safetensors", "model-00001-of-00009.safetensors", "pytorch_model-00001-of-00002.bin"]
     stale += ["pytorch_model.bin.index.json", "adapter_config.json", "adapter_model.safetensors"]
-    kept = ["training_args.bin", "results.json", "older/model.safetensors", "README.md"]
+    stale += ["chat_template.jinja", "additional_chat_templates/tools.jinja", "added_tokens.json", "modules.json"]
+    kept = ["model-Q4.gguf", "training_args.bin", "results.json", "older/model.safetensors", "README.md"]
     repo = server.add(REPO, dict.fromkeys(stale + kept, b"old"))
     push(model)
     assert {name for name, data in repo.files().items() if data == b"old"} == set(kept)
     assert len(repo.commits) == 2
+
+
+def test_stale_files_go_from_the_folders_of_a_pipelines_parts(server, tmp_path):
+    (folder := tmp_path / "pipeline/2_Dense").mkdir(parents=True)
+    (folder / "pytorch_model.bin").write_bytes(b"new")
+    write_record(folder.parent)
+    stale = ["2_Dense/model.safetensors", "2_Dense/diffusion_pytorch_model.fp16.bin", "model_index.json"]
+    repo = server.add(REPO, dict.fromkeys([*stale, "2_Dense/notes.txt"], b"old"))
+    push(folder.parent)
+    assert [name for name, data in repo.files().items() if data == b"old"] == ["2_Dense/notes.txt"]
 
 
 def test_an_adapter_removes_the_full_model_that_would_shadow_it(server, model, adapter):
@@ -194,7 +205,7 @@ def test_only_verified_models_are_pushed(server, adapter, tmp_path, spoil, messa
 def test_a_failed_push_names_the_command_that_finishes_it(server, adapter, tmp_path, caplog, route, fault, message):
     folder = adapter.rename(tmp_path / "my adapter")
     server.fail(route, fault, message=f"{WRITE_TOKEN} cannot upload {folder}/x")
-    with pytest.raises(HubError, match=f"{message}.*local folder is kept") as caught:
+    with pytest.raises(HubError, match=f"{message}.*output is kept") as caught:
         push(folder, private=False, branch="step-5")
     command = shlex.split(str(caught.value).splitlines()[-1])
     assert command == ["fsdp-convert", "push", "my adapter", REPO, "--branch", "step-5", "--public"]
@@ -229,8 +240,6 @@ def test_checking_access_creates_nothing(server, repo):
         ("", REPO, "no Hugging Face token.*hf auth login"),
         ("hf_expired", REPO, "rejected the token"),
         (READ_TOKEN, REPO, "read-only"),
-        (WRITE_TOKEN, "readers/new", "may not create repos under readers"),
-        (WRITE_TOKEN, "bob/new", "may not create repos under bob"),
         (WRITE_TOKEN, "bob/old", "write access"),
         (WRITE_TOKEN, "a/b/c", "not a Hub repo id"),
     ],
@@ -242,12 +251,42 @@ def test_missing_access_is_explained(server, monkeypatch, token, repo, message):
         check_access(repo)
 
 
-def test_a_fine_grained_token_is_held_to_its_scopes(server):
-    scoped = [{"entity": {"type": "org", "name": "team"}, "permissions": ["repo.write"]}]
-    server.tokens[WRITE_TOKEN] = {"role": "fineGrained", "fineGrained": {"scoped": scoped}}
-    check_access("team/new")
-    with pytest.raises(HubError, match="fine-grained"):
-        check_access("alice/new")
+def test_a_repo_that_may_not_be_created_is_refused_before_any_upload(server, adapter):
+    with pytest.raises(HubError, match="rights to write under readers"):
+        push(adapter, "readers/new")
+    assert not server.blobs
+
+
+def test_a_rate_limit_is_waited_out(server, adapter):
+    server.fail("commit", 429, times=1)
+    push(adapter)
+    assert server.waits == [56]
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "rejected the token"), (403, "write access")])
+def test_a_refusal_under_xet_is_not_taken_for_a_network_fault(server, adapter, monkeypatch, status, message):
+    pytest.importorskip("huggingface_hub.utils._xet_progress_reporting")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    server.fail("xet_token", status)
+    with pytest.raises(HubError, match=message):
+        push(adapter)
+    assert not server.waits
+
+
+@pytest.mark.parametrize(
+    ("licence", "published"),
+    [
+        ({"license": "Own Terms 2"}, {"license": "other", "license_name": "own-terms-2"}),
+        ({"license": "other", "license_name": "Own Terms"}, {"license": "other", "license_name": "own-terms"}),
+        ({"license": "自定义"}, {}),
+    ],
+)
+def test_a_licence_that_the_hub_does_not_know_is_still_named(server, adapter, licence, published):
+    write_record(adapter, "adapter", {"name": "base"} | licence)
+    push(adapter)
+    card = server.repos[REPO].files()["README.md"].decode()
+    assert {key: value for key, value in front_matter(card).items() if "license" in key} == published
+    assert [*licence.values()][-1] in card
 
 
 def test_offline_mode_is_named(server, monkeypatch):

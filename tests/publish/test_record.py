@@ -35,7 +35,7 @@ def test_it_lists_every_file_with_its_checksum_and_every_finding(case, tmp_path)
         name: {"size": len(data), "crc32": f"{zlib.crc32(data):08x}"} for name, data in files.items()
     }
     assert record["notes"] == report.to_dict()["notes"] != [] and record["checks"] == report.to_dict()["checks"]
-    assert record.keys() == json.loads((FORMAT_1 / RECORD).read_text()).keys()
+    assert record.keys() >= json.loads((FORMAT_1 / RECORD).read_text()).keys()
 
 
 @pytest.mark.parametrize("name", ["neox-lora-train-save-state", "run-folder"])

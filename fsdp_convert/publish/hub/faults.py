@@ -1,9 +1,11 @@
 """When a request to the Hub fails: whether to repeat it, and what to tell the user, with no secret in it."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from http import HTTPStatus
+from typing import Any, TypeVar
 
 from huggingface_hub import get_token
 
@@ -15,7 +17,12 @@ RETRY_WAITS = (2.0, 10.0)
 _PASSING_STATUSES = {408, 412, 429, 500, 502, 503, 504}  # 412: another commit moved the branch
 NEW_TOKEN = "Make a token with write access in the Hub's settings, then set HF_TOKEN or run `hf auth login`."
 
+_LONGEST_WAIT = 600  # seconds; the Hub counts requests over five minutes
+# Xet reports an HTTP error as a connection error with no response, and quotes the status line in its text.
+_STATUS_LINE = re.compile("|".join(re.escape(f"{code.value} {code.phrase}") for code in HTTPStatus if code >= 400))
+
 _T = TypeVar("_T")
+_log = logging.getLogger(__name__)
 
 
 def with_retries(attempt: Callable[[], _T]) -> _T:
@@ -25,7 +32,11 @@ def with_retries(attempt: Callable[[], _T]) -> _T:
         except Exception as error:
             if _status(error) not in _PASSING_STATUSES and not _is_network_fault(error):
                 raise
-        time.sleep(wait)
+            if (asked := _asked_wait(error)) > _LONGEST_WAIT:
+                raise
+        if asked > wait:
+            _log.warning("The Hub's rate limit was reached. Trying again in %d seconds.", asked)
+        time.sleep(max(wait, asked))
     return attempt()
 
 
@@ -35,15 +46,35 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int | None:
+def _kinds(error: BaseException) -> set[str]:
+    """The names of the error's classes, since each version of the client takes them from another HTTP library."""
+    return {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
+
+
+def _response(error: BaseException) -> Any:
     responses = (getattr(link, "response", None) for link in _chain(error))
-    return next((int(response.status_code) for response in responses if response is not None), None)
+    return next((response for response in responses if response is not None), None)
+
+
+def _status(error: BaseException) -> int | None:
+    if (response := _response(error)) is not None:
+        return int(response.status_code)
+    if line := _STATUS_LINE.search(" ".join(map(str, _chain(error)))):
+        return int(line[0][:3])
+    return 401 if "XetAuthenticationError" in _kinds(error) else None
+
+
+def _asked_wait(error: BaseException) -> int:
+    """The seconds that a 429 says to wait, or 0."""
+    if (response := _response(error)) is None or response.status_code != 429:
+        return 0
+    reset = re.search(r";\s*t=(\d+)", response.headers.get("RateLimit", ""))
+    seconds = reset[1] if reset else response.headers.get("Retry-After", "")
+    return int(seconds) + 1 if seconds.isdecimal() else 0  # the header rounds down
 
 
 def _is_network_fault(error: BaseException) -> bool:
-    # By name, since versions 1 and 2 of the client take this class from different HTTP libraries.
-    kinds = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
-    return bool(kinds & {"TransportError", "ConnectionError"})
+    return _status(error) is None and bool(_kinds(error) & {"TransportError", "ConnectionError", "Timeout"})
 
 
 def explain(error: Exception) -> str:
@@ -59,7 +90,8 @@ def explain(error: Exception) -> str:
             f"the Hub refused to write ({answer}). Check the token's write access to the repo, and its storage quota."
         )
     if status == 429:
-        return f"the Hub's rate limit was reached ({answer}). Wait a few minutes."
+        wait = f"{asked:,} seconds" if (asked := _asked_wait(error)) else "a few minutes"
+        return f"the Hub's rate limit was reached ({answer}). Wait {wait}."
     if status is not None and status >= 500:
         return f"the Hub had a server error ({answer}). Try again later."
     if status is not None:

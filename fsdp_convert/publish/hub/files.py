@@ -1,36 +1,27 @@
-"""What a push uploads, and what it removes from the repo."""
+"""What a push uploads: the recorded files, without the local paths in them."""
 
 import json
 import re
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.publish.hub.card import CARD
 from fsdp_convert.publish.record import RECORD, Record, file_entry
+from fsdp_convert.storage.store import Place
 
-_WEIGHTS = re.compile(
-    r"[^/]+\.safetensors(\.index(\.\w+)?\.json)?"
-    r"|(pytorch|adapter|tf|flax)_model([-.][^/]+)?\.(bin|h5|msgpack)(\.index(\.\w+)?\.json)?"
-)
 _PATH_KEY = re.compile(r"(name_or_path|_file|_path|_dir)$")
 
 
-def is_stale(name: str, record: Record) -> bool:
-    """Whether loaders could take this file, which the push does not replace, for part of the new model."""
-    shadows = name == "adapter_config.json" or (name == "config.json" and record.kind == "adapter")
-    return shadows or bool(_WEIGHTS.fullmatch(name))
-
-
-def uploads(folder: Path, record: Record, *, keep_card: bool) -> dict[str, Path | bytes]:
+def uploads(folder: Place, record: Record, *, with_card: bool) -> dict[str, Place | bytes]:
     """What to upload under each name, with a record whose checksums are of those bytes."""
-    files = {name: entry for name, entry in record.files.items() if not (keep_card and name == CARD)}
-    contents: dict[str, Path | bytes] = {name: folder / name for name in files}
+    files = {name: entry for name, entry in record.files.items() if with_card or name != CARD}
+    contents: dict[str, Place | bytes] = {name: folder / name for name in files}
     for name in files:
         if name.endswith(".json"):
-            contents[name] = data = _without_local_paths((folder / name).read_bytes(), (record.base or {}).get("id"))
+            contents[name] = data = _without_local_paths((folder / name).read(), (record.base or {}).get("id"))
             files[name] = file_entry(len(data), crc32(data))
     notes = record.notes
     if record.guessed_lora_alpha is not None:

@@ -3,18 +3,24 @@
 import logging
 import os
 import shlex
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, constants, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
 from fsdp_convert.errors import HubError, VerificationError
-from fsdp_convert.publish.hub.card import CARD, model_card
+from fsdp_convert.messages import some
+from fsdp_convert.options import StrPath
+from fsdp_convert.publish.hub.card import CARD, model_cards
 from fsdp_convert.publish.hub.faults import NEW_TOKEN, censored, explain, with_retries
-from fsdp_convert.publish.hub.files import is_stale, uploads
+from fsdp_convert.publish.hub.files import uploads
+from fsdp_convert.publish.model_files import read_by_loaders
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
+from fsdp_convert.storage.local_use import open_file
+from fsdp_convert.storage.remote import open_place
+from fsdp_convert.storage.store import LocalStore, Place
 
 _TIMEOUT = 30.0
 
@@ -22,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_access(repo: str, *, private: bool | None = None) -> None:
-    """Raise `HubError` unless a push to `repo` can be expected to work. Nothing is created."""
+    """Raise `HubError` if the Hub says that a push to `repo` would fail. Nothing is created."""
     _check_id(repo)
     try:
         api = _client()
@@ -32,20 +38,21 @@ def check_access(repo: str, *, private: bool | None = None) -> None:
         raise HubError(f"Cannot push to {repo}: {explain(error)}") from None
 
 
-def push_folder(folder: Path, repo: str, *, private: bool | None, branch: str | None) -> str:
-    """Upload the recorded files of `folder`, remove stale weights, and return the commit's URL."""
+def push_folder(output: StrPath, repo: str, *, private: bool | None, branch: str | None) -> str:
+    """Upload the recorded files of a folder or URL, remove the stale ones, and return the commit's URL."""
     _check_id(repo)
-    if folder.is_absolute():
-        folder = Path(os.path.relpath(folder.resolve()))  # messages end up in shared logs
+    folder = open_place(os.fspath(output), LocalStore())
+    if folder.local:
+        folder = Place(folder.store, os.path.relpath(folder.local.resolve()))  # messages end up in shared logs
     record = _pushable_record(folder)
     try:
         api = _client()
         return with_retries(lambda: _push(api, folder, record, repo, private, branch))
     except _WouldPublishError as error:
-        raise HubError(f"Cannot push to {repo}: {error} The local folder {folder} is kept.") from None
+        raise HubError(f"Cannot push to {repo}: {error} {folder} is kept.") from None
     except Exception as error:
         raise HubError(
-            f"The push to {repo} failed: {explain(error)} The local folder is kept. To finish the job, run:\n"
+            f"The push to {repo} failed: {explain(error)} The output is kept. To finish the job, run:\n"
             f"  {_push_command(folder, repo, private, branch)}"
         ) from None
 
@@ -64,40 +71,27 @@ def _check_id(repo: str) -> None:
 
 
 def _client() -> HfApi:
-    if constants.is_offline_mode():
+    if constants.HF_HUB_OFFLINE:
         raise HubError("offline mode is on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE.")
     if not (token := get_token()):
         raise HubError(f"no Hugging Face token was found. {NEW_TOKEN}")
     return HfApi(token=token)
 
 
+def _ask(api: HfApi, method: str, route: str, **request: Any) -> Any:
+    """For the routes that older clients have no public call for."""
+    headers = build_hf_headers(token=api.token)
+    return get_session().request(method, f"{api.endpoint}/api/{route}", headers=headers, timeout=_TIMEOUT, **request)
+
+
 def _check_write_access(api: HfApi, repo: str, private: bool | None) -> None:
+    """Whether a new repo may be created is known only by creating it."""
     account = api.whoami()
-    token = account.get("auth", {}).get("accessToken", {})
-    if token.get("role") == "read":
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise HubError(f"the token is read-only. {NEW_TOKEN}")
-    repo = repo if "/" in repo else f"{account['name']}/{repo}"
-    if info := _find(api, repo):
+    if info := _find(api, repo if "/" in repo else f"{account['name']}/{repo}"):
         _refuse_to_publish(info, private)
-        api.auth_check(repo, write=True)
-        return
-    owner = repo.partition("/")[0]
-    roles = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", [])}
-    if token.get("role") == "fineGrained":
-        # Such a token may hide the account's organisations, so its own scopes decide.
-        scopes = token.get("fineGrained", {}).get("scoped")
-        if scopes is not None and not any(_may_create(scope, owner) for scope in scopes):
-            raise HubError(f"the fine-grained token may not create repos under {owner}. {NEW_TOKEN}")
-    elif owner.lower() != account["name"].lower() and roles.get(owner.lower(), "read") in ("read", "no_access"):
-        raise HubError(
-            f"{account['name']} cannot see that repo, and may not create repos under {owner}. "
-            f"Check the spelling, or ask {owner} for write access."
-        )
-
-
-def _may_create(scope: dict[str, Any], owner: str) -> bool:
-    named = scope.get("entity", {}).get("name", owner)
-    return named.lower() == owner.lower() and "repo.write" in scope.get("permissions", ())
+        hf_raise_for_status(_ask(api, "GET", f"models/{info.id}/auth-check/write"))
 
 
 def _find(api: HfApi, repo: str) -> ModelInfo | None:
@@ -115,7 +109,7 @@ def _refuse_to_publish(info: ModelInfo, private: bool | None) -> None:
         )
 
 
-def _pushable_record(folder: Path) -> Record:
+def _pushable_record(folder: Place) -> Record:
     record = read_record(folder)
     if record is None:
         raise VerificationError(
@@ -133,27 +127,44 @@ def _pushable_record(folder: Path) -> Record:
     return record
 
 
-def _push(api: HfApi, folder: Path, record: Record, repo: str, private: bool | None, branch: str | None) -> str:
+def _push(api: HfApi, folder: Place, record: Record, repo: str, private: bool | None, branch: str | None) -> str:
     """One attempt. It starts from what the repo holds now, so it is safe after a commit whose answer was lost."""
     repo = _open_repo(api, repo, private)
     head = _open_branch(api, repo, branch)
     present = set(api.list_repo_files(repo, revision=head))
-    contents = uploads(folder, record, keep_card=CARD in present)
-    if CARD not in present and CARD not in contents:
-        contents[CARD] = model_card(folder, record, repo, branch).encode(errors="replace")
-    additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
-    deletions = [CommitOperationDelete(name) for name in sorted(present - contents.keys()) if is_stale(name, record)]
+    card = None if CARD in present else _accepted_card(api, folder, record, repo, branch)
+    is_own_card = card is not None and CARD in record.files and card == (folder / CARD).read()
+    contents = uploads(folder, record, with_card=is_own_card) | ({CARD: card} if card else {})
+    additions = [_addition(name, content) for name, content in contents.items()]
+    stale = read_by_loaders(present - contents.keys(), contents)
     # Otherwise the repo's own .gitignore would drop files from the commit without a word.
     api.preupload_lfs_files(repo, additions, revision=branch, free_memory=False, gitignore_content="# nothing\n")
     step = record.source.get("step")
     commit = api.create_commit(
         repo,
-        [*additions, *deletions],
+        [*additions, *map(CommitOperationDelete, stale)],
         commit_message=f"Upload {'weights' if step is None else f'step {step}'} with fsdp-convert",
         revision=branch,
         parent_commit=head,
     )
+    if stale:
+        _log.warning("Removed %s from %s, since loaders would mix them with the new files.", some(stale, 8), repo)
     return commit.commit_url
+
+
+def _addition(name: str, content: Place | bytes) -> CommitOperationAdd:
+    return CommitOperationAdd(name, content if isinstance(content, bytes) else content.local or open_file(content))
+
+
+def _accepted_card(api: HfApi, folder: Place, record: Record, repo: str, branch: str | None) -> bytes | None:
+    """The first card whose metadata the Hub takes. It would refuse any other only at the commit, after the upload."""
+    own = [(folder / CARD).read()] if CARD in record.files else []
+    for card in chain(own, (text.encode(errors="replace") for text in model_cards(record, repo, branch))):
+        request = {"content": card.decode(errors="replace"), "repoType": "model"}
+        if (response := _ask(api, "POST", "validate-yaml", json=request)).status_code != 400:
+            hf_raise_for_status(response)
+            return card
+    return None
 
 
 def _open_repo(api: HfApi, repo: str, private: bool | None) -> str:
@@ -180,7 +191,7 @@ def _open_branch(api: HfApi, repo: str, branch: str | None) -> str | None:
     return api.model_info(repo, revision=branch, timeout=_TIMEOUT).sha
 
 
-def _push_command(folder: Path, repo: str, private: bool | None, branch: str | None) -> str:
+def _push_command(folder: Place, repo: str, private: bool | None, branch: str | None) -> str:
     words = ["fsdp-convert", "push", f"./{folder}" if str(folder).startswith("-") else str(folder), repo]
     words += ["--branch", branch] if branch else []
     words += [] if private is None else ["--private" if private else "--public"]
