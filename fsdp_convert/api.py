@@ -5,14 +5,13 @@ import os
 from collections.abc import Callable
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from fsdp_convert.errors import UsageError
 from fsdp_convert.options import ConvertOptions, LoadOptions, ResumeOptions, SourceOptions, StrPath, VerifyOptions
-from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
-
-if TYPE_CHECKING:
-    from fsdp_convert.commands.convert import Watcher
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.launch import lead, under_torchrun
+from fsdp_convert.reports import InspectReport, Progress, PushReport, Report, VerifyReport
 
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
@@ -37,23 +36,23 @@ def _taking(
     return decorate
 
 
-def under_torchrun() -> bool:
-    """RANK alone is no sign: cluster schedulers set it for processes that know nothing of each other."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
-
-
 def write(
-    checkpoint: StrPath, options: ConvertOptions | ResumeOptions, watcher: "Watcher | None" = None
+    checkpoint: StrPath, options: ConvertOptions | ResumeOptions, progress: Progress | None = None
 ) -> list[Report]:
-    """Run the pipeline, for the verbs below and for the command line."""
-    from fsdp_convert.commands.convert import Pipeline, Unwatched
-    from fsdp_convert.commands.run import lead
+    """Run a verb that writes, for the functions below and for the command line."""
+    from fsdp_convert.commands.run import Run
 
-    watcher = watcher or Unwatched()
-    reports, _ = lead(
-        checkpoint, options.distributed, lambda group: Pipeline(checkpoint, options, group, watcher).run()
-    )
-    return reports
+    def work(group: Group) -> list[Report]:
+        run = Run(group, progress or Progress())
+        if isinstance(options, ResumeOptions):
+            from fsdp_convert.commands.prepare_resume import prepare_steps
+
+            return prepare_steps(checkpoint, options, run)
+        from fsdp_convert.commands.convert import convert_steps
+
+        return convert_steps(checkpoint, options, run)
+
+    return lead(checkpoint, options.distributed, work)[0]
 
 
 @_taking(ConvertOptions)
@@ -82,10 +81,10 @@ def prepare_resume(checkpoint: StrPath, options: ResumeOptions) -> Report:
 def load_model(checkpoint: StrPath, options: LoadOptions) -> Any:
     """Return the live model, a `PeftModel` for an adapter. Under torchrun every rank calls this, and gets its shard."""
     from fsdp_convert.commands.load import load
-    from fsdp_convert.commands.run import lead
+    from fsdp_convert.commands.run import Run
 
     distributed = under_torchrun() if options.distributed is None else options.distributed
-    return lead(checkpoint, distributed, lambda group: load(checkpoint, options, group))[1].kept
+    return lead(checkpoint, distributed, lambda group: load(checkpoint, options, Run(group)))[1].kept
 
 
 @_taking(SourceOptions)
@@ -99,9 +98,9 @@ def inspect(checkpoint: StrPath, options: SourceOptions) -> InspectReport:
 @_taking(VerifyOptions)
 def verify(output: StrPath, options: VerifyOptions) -> VerifyReport:
     """Check a converted folder against its checksums and, with `against`, its checkpoint."""
-    from fsdp_convert.commands.verify import audit
+    from fsdp_convert.commands.verify import verify as verify_folder
 
-    return audit(output, options)
+    return verify_folder(output, options)
 
 
 def push(output: StrPath, repo: str, *, private: bool | None = None, branch: str | None = None) -> PushReport:

@@ -80,6 +80,16 @@ class Report(_Fields):
     error: str | None = None
 
 
+class Progress:
+    """Told what a verb is doing as it happens. This one ignores it, and the command line's shows it."""
+
+    def stage(self, text: str) -> None: ...
+
+    def progress(self, done: int, total: int) -> None: ...
+
+    def finished(self, report: Report) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(_Fields):
     output: str

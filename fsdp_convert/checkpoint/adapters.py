@@ -13,6 +13,7 @@ _TOKENS = "token_adapter.trainable_tokens_delta"
 _PARTS = f"lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|{_TOKENS}"
 _LORA = re.compile(rf"(.+?)\.({_PARTS})(?:\.(?!weight$|bias$)([^.]+))?(?:\.(weight|bias))?")
 _SAVED = re.compile(r"(.+?)\.modules_to_save\.(.+)")
+_PEFT_ROOT = re.compile(r"(?<![^.])base_model\.model\.")
 _WRAPPING = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.|$)")
 _PROMPT = re.compile(r"(^|\.)(prompt_embeddings$|prompt_encoder\.[^.]+\.embedding\.weight$)")
 
@@ -24,6 +25,7 @@ class Sorted:
     plain: dict[str, Lazy] = field(default_factory=dict)  # under the names that the model has without PEFT
     lora: dict[str, dict[str, Parts]] = field(default_factory=dict)  # adapter -> module -> parts
     copies: dict[str, dict[str, Lazy]] = field(default_factory=dict)  # adapter -> plain name -> `modules_to_save`
+    spare: list[Lazy] = field(default_factory=list)  # second copies that PEFT keeps
 
 
 def plain_name(key: str) -> str:
@@ -36,6 +38,16 @@ def lora_part(key: str) -> tuple[str, str, str] | None:
         return None
     module, part, name, suffix = match.groups()
     return name or UNNAMED, module, f"{part}.{suffix}" if suffix and part in ("lora_A", "lora_B") else part
+
+
+def peft_root(key: str) -> str | None:
+    """The start of a key up to where a `PeftModel` would keep the model that it wraps."""
+    return key[: match.end()] if (match := _PEFT_ROOT.search(key)) else None
+
+
+def is_peft_key(key: str) -> bool:
+    """Whether a key is LoRA's, or that of a module which PEFT wrapped."""
+    return bool(lora_part(key) or _SAVED.fullmatch(key) or _WRAPPING.search(key))
 
 
 def is_tokens_only(parts: Parts) -> bool:
@@ -67,10 +79,13 @@ def sort_tensors(tensors: dict[str, Lazy]) -> Sorted:
             result.copies.setdefault(name, {})[f"{plain_name(module)}.{inner}"] = tensor
         elif ".original_module." in key:
             originals[plain_name(key)] = tensor
-        elif ".token_adapter.trainable_tokens_original." not in key:  # a copy of rows that the base has too
+        elif ".token_adapter.trainable_tokens_original." in key:  # a copy of rows that the base has too
+            result.spare.append(tensor)
+        else:
             result.plain[plain_name(key)] = tensor
     for name, tensor in originals.items():
         if name in result.plain:  # beside an original, the bare name is the trained copy
             result.copies.setdefault(UNNAMED, {}).setdefault(name, result.plain[name])
+            result.spare.append(result.plain[name])
         result.plain[name] = tensor
     return result

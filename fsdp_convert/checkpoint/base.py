@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +17,9 @@ from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.hub import HubStore, looks_like_path
 from fsdp_convert.storage.remote import is_url, open_place
-from fsdp_convert.storage.store import Place, Store
+from fsdp_convert.storage.store import LocalStore, Place, Store
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
 
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
 
@@ -35,28 +36,60 @@ def open_repo(name: StrPath, revision: str | None, local: Store) -> Place:
     return Place(HubStore(text, revision, local), "")
 
 
+def unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def named_class(config: dict[str, Any]) -> str | None:
+    """A config that was saved from a live FSDP2 model names a subclass that exists nowhere."""
+    names = config.get("architectures") or [config.get("_class_name")]
+    return str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names[0] else None
+
+
 @dataclass
 class Base:
     folder: Place
     name: str
     is_own_config: bool = False  # the checkpoint's own config stands in for a base that is not known
     fault: str | None = None  # why its weights cannot be read
-    config: dict[str, Any] = field(init=False)
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def absent(cls, checkpoint: Checkpoint) -> "Base":
+        """For `--raw`, which consults no base."""
+        return cls(checkpoint.place, checkpoint.name, is_own_config=True)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             is_adapter = (self.folder / "adapter_config.json").is_file()
             advice = "It is an adapter: pass the model that it adapts" if is_adapter else "Pass a transformers model"
             raise ModelError(f"The base {self.folder} has no config.json. {advice} as --base, or use --raw.")
-        self.config = read_json(self.folder / "config.json")
+        return read_json(self.folder / "config.json")
 
     @property
     def hub(self) -> HubStore | None:
         return self.folder.store if isinstance(self.folder.store, HubStore) else None
 
     @property
+    def origin(self) -> str:
+        """What a library's `from_pretrained` would be given."""
+        return self.name if self.hub else str(self.folder.local or self.name)
+
+    @property
+    def plain_config(self) -> dict[str, Any]:
+        return unquantised(self.config)
+
+    @property
+    def named_class(self) -> str | None:
+        return named_class(self.config)
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.config.get("quantization_config"))
+
+    @property
+    def _weight_files(self) -> set[str]:
+        return {leaf.extent(0).storage.place.path for leaf in leaves(self.tensors.values()) if leaf.numel}
 
     @cached_property
     def tensors(self) -> dict[str, Lazy]:
@@ -72,6 +105,11 @@ class Base:
         except CheckpointError as error:
             self.fault = str(error)
             return {}
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether its weights can be read whole without fetching them from the Hub."""
+        return self.hub is None or all((self.folder / name).local for name in self._weight_files)
 
     def fetch(self, tensors: Iterable[Lazy]) -> None:
         """Download the weight files, if most of their data is about to be read. A little is read by ranges."""
@@ -114,7 +152,9 @@ class Bases:
         if key not in self._opened:
             folder = open_repo(name, revision, self.local)
             label = key[0] if isinstance(folder.store, HubStore) or is_url(key[0]) else folder.path
-            self._opened[key] = Base(folder, label)
+            base = Base(folder, label)
+            _ = base.config  # refuses a folder that is no model
+            self._opened[key] = base
         return self._opened[key]
 
     def find(self, checkpoint: Checkpoint, options: SourceOptions, notes: Notes) -> Base:
@@ -148,6 +188,13 @@ class Bases:
             if (place / name / "config.json").is_file():
                 return (place / name).path
         return name
+
+
+def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict[str, Any]:
+    """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
+    given = options.adapter_config
+    place = open_config(given, LocalStore()) if given else checkpoint.records.adapter_config(options.adapter_name)
+    return read_json(place) if place else {}
 
 
 def open_config(path: StrPath, local: Store) -> Place:

@@ -1,7 +1,10 @@
 """Why a stored tensor is not written to the output."""
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
+
+from fsdp_convert.tensors.lazy import Lazy
 
 
 class Reason(Enum):
@@ -11,18 +14,18 @@ class Reason(Enum):
     TRAINING_STATE = "training state"
     LAYER_STATE = "a trainer's own state inside a layer"
     COMPUTED = "a buffer that the model computes for itself"
-    DUPLICATE = "equal to a tensor that is written"
+    DUPLICATE = "held by another tensor"
     FROZEN = "a frozen weight, as in the base"
     FROZEN_CHANGED = "a frozen weight that differs from the base's"
     FROZEN_UNCHECKED = "a frozen weight that was not compared with the base's"
-    REPLACED = "the untrained original of a module that the adapter replaces"
+    QUANTISED = "a frozen weight, as quantised for training"
     OTHER_MODEL = "part of the model {}"
     OTHER_ADAPTER = "part of the adapter {}"
     NOT_SELECTED = "not selected"
 
 
 # The output, the base or the config still has these values. The optimizer's state is reported as a whole.
-_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.DUPLICATE, Reason.FROZEN, Reason.REPLACED)
+_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.DUPLICATE, Reason.FROZEN, Reason.QUANTISED)
 
 
 class Fate(NamedTuple):
@@ -40,3 +43,13 @@ class Fate(NamedTuple):
         if self.reason is Reason.OTHER_ADAPTER:
             return f"the adapter {self.owner}"
         return None if self.reason in _RECOVERABLE else str(self)
+
+
+class Fates(dict[Lazy, Fate]):
+    """The fate that each stored tensor has unless it is written after all."""
+
+    def add(self, tensors: Iterable[Lazy], fate: Fate | Reason) -> None:
+        """Give a fate to these tensors and to the stored ones that they are computed from. An earlier fate stands."""
+        fate = Fate(fate) if isinstance(fate, Reason) else fate
+        for node in (node for tensor in tensors for node in tensor.nodes()):
+            self.setdefault(node, fate)

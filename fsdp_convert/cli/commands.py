@@ -12,6 +12,7 @@ from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
 from fsdp_convert.cli.process import is_first_rank, run, start
 from fsdp_convert.options import DEVICES, DTYPES, LEVELS, TARGETS, ConvertOptions, ResumeOptions
+from fsdp_convert.ranks.launch import under_torchrun
 from fsdp_convert.version import VERSION
 
 Decorator = Callable[[Any], Any]
@@ -117,7 +118,7 @@ def commands() -> None:
 
 def _write(checkpoint: str, kind: type[ConvertOptions] | type[ResumeOptions], given: dict[str, Any]) -> None:
     display = _display(given)
-    run(lambda: api.write(checkpoint, kind(**given, distributed=api.under_torchrun()), display), display)
+    run(lambda: api.write(checkpoint, kind(**given, distributed=under_torchrun()), display), display)
 
 
 def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import click
 
 from fsdp_convert.cli.summary import summary
 from fsdp_convert.messages import size_text
-from fsdp_convert.reports import InspectReport, PushReport, Report, VerifyReport
+from fsdp_convert.reports import InspectReport, Progress, PushReport, Report, VerifyReport
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw on
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,7 +21,7 @@ def _echo(text: str, *, err: bool) -> None:
     click.echo(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), err=err)
 
 
-class Display:
+class Display(Progress):
     def __init__(self, *, as_json: bool, quiet: bool, verbose: bool, tensors: bool = False) -> None:
         self.as_json, self.quiet, self.verbose, self.tensors = as_json, quiet, verbose, tensors
         self.failed = False

@@ -13,11 +13,10 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.optimizer import read_optimizer
-from fsdp_convert.commands.run import Job, describe
+from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import SourceOptions, StrPath
-from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import InspectReport, Notes
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.stored import Stored
@@ -119,10 +118,11 @@ def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: So
 
 
 def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
-    job = Job(path, options, Group())
-    report = InspectReport(path=str(job.place), complete=False, steps=job.step_numbers())
+    run = Run()
+    report = InspectReport(path=str(run.place(path)), complete=False, steps=run.step_numbers(path, options))
     try:
-        checkpoint, notes = job.only_checkpoint()
+        choice = run.only_choice(path, options)
+        checkpoint, notes = choice.checkpoint(), choice.notes
     except CheckpointError as error:
         return replace(report, problem=str(error))
     optimizer, trained = _optimizer(checkpoint, notes)
@@ -144,7 +144,7 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
             if isinstance(tensor, Stored)
         },
     )
-    report, absent = _with_base(job, checkpoint, report, notes) if options.base is not None else (report, [])
+    report, absent = _with_base(checkpoint, options, report, notes, run) if options.base is not None else (report, [])
     given = options.lora_alpha or options.adapter_config
     needs_alpha = not given and any(adapter["lora_alpha"] is None for adapter in report.adapters)
     command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
@@ -162,17 +162,15 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
 
 
 def _with_base(
-    job: Job, checkpoint: Checkpoint, report: InspectReport, notes: Notes
+    checkpoint: Checkpoint, options: SourceOptions, report: InspectReport, notes: Notes, run: Run
 ) -> tuple[InspectReport, list[str]]:
     """What differs from the base, and the tied names that the checkpoint leaves out."""
-    from fsdp_convert.libraries.transformers.ties import alias_groups
-
     try:
-        skeleton = job.skeleton(checkpoint, notes)
+        skeleton = run.skeleton(checkpoint, options, notes)
     except (ModelError, CheckpointError) as error:
         return replace(report, problem=str(error)), []
     absent = []
-    for group in [] if skeleton.adapter else alias_groups(skeleton.model, skeleton.blueprint.config):
+    for group in [] if skeleton.adapter else skeleton.architecture.ties:
         lacking = [name for name in group if skeleton.prefix + name not in checkpoint.tensors]
         absent += lacking if len(lacking) < len(group) else []
-    return replace(report, model_class=skeleton.blueprint.class_name), absent
+    return replace(report, model_class=skeleton.architecture.class_name), absent

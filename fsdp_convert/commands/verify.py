@@ -1,5 +1,6 @@
 """The `verify` verb: any converted folder against its own checksums, and against a checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fsdp_convert.errors import VerificationError
@@ -9,25 +10,29 @@ from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_
 from fsdp_convert.reports import Check, Notes, VerifyReport, enforce_strict
 
 
-def audit(output: StrPath, options: VerifyOptions) -> VerifyReport:
-    folder, notes = Path(output).expanduser(), Notes()
+def verify(output: StrPath, options: VerifyOptions) -> VerifyReport:
+    folder = Path(output).expanduser()
     if not folder.is_dir():
         raise VerificationError(f"{folder} is not a folder. Pass the folder that the conversion wrote.")
-    record = read_record(folder)
+    record, report = read_record(folder), VerifyReport(output=str(folder))
     if options.against is not None:  # first, because it names tensors where a checksum can only name a file
-        from fsdp_convert.commands.against import Reconciliation
+        from fsdp_convert.commands.against import verify_against
+        from fsdp_convert.commands.run import Run
 
-        source, checks, losses = Reconciliation(folder, record, options, notes).run()
-    elif record:
-        source, checks, losses = None, [], []
-        _warn_without_checkpoint(folder, record, options, notes)
-    else:
-        raise VerificationError(f"{folder} has no {RECORD}, and so no checksums. Pass --against with its checkpoint.")
+        run = Run()
+        report = verify_against(run.place(folder), options.against, record, options, run)
+    notes, checks = Notes(report.notes), report.checks
     if record:
-        checks.insert(0, _check_files(folder, record, notes))
+        checks = [_check_files(folder, record, notes), *checks]
+    if options.against is None:
+        if not record:
+            raise VerificationError(
+                f"{folder} has no {RECORD}, and so no checksums. Pass --against with its checkpoint."
+            )
+        _warn_without_checkpoint(folder, record, options, notes)
     if options.strict:
         enforce_strict(notes, checks)
-    return VerifyReport(output=str(folder), source=source, checks=checks, notes=list(notes), only_in_checkpoint=losses)
+    return replace(report, output=str(folder), checks=checks, notes=list(notes))
 
 
 def _check_files(folder: Path, record: Record, notes: Notes) -> Check:

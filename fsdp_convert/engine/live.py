@@ -1,7 +1,5 @@
 """Filling a live model, whole on one device or sharded across the ranks."""
 
-import re
-
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
@@ -10,8 +8,8 @@ from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.assembly import Assembly, install
-from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.state import install
 from fsdp_convert.plan.plan import Entry
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.dtypes import FLOATS
@@ -43,8 +41,8 @@ def load_live(
     dtype: torch.dtype | None = None,
     *,
     tie: bool = True,
-) -> Model:
-    """Every rank calls this. The weights beneath any adapter take `dtype`, or else the one that most of them have."""
+) -> torch.nn.Module:
+    """Every rank calls this. The base model's weights take `dtype`, or else the one that most of them have."""
     dtype = dtype or main_dtype(set(assembly.weights.values())) or torch.float32
     with group.in_step():
         model, state = _build(assembly, dtype, is_sharded=group.size > 1, tie=tie)
@@ -53,16 +51,17 @@ def load_live(
         if group.size > 1:
             from fsdp_convert.engine.sharding import shard
 
-            shard(model, device)
+            shard(model, assembly.architecture.layers(model), device)
         _allocate(model, device)
     _fill(model, state, group, threads)
     return model
 
 
-def _build(assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: bool) -> tuple[Model, dict[str, Lazy]]:
+def _build(
+    assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: bool
+) -> tuple[torch.nn.Module, dict[str, Lazy]]:
     """The model on the meta device, with the checkpoint's ties, and the dtypes that `from_pretrained` would give."""
     model, state = assembly.build(dtype)
-    wide = [pattern.replace("*", ".*") for pattern in assembly.blueprint.shared()._get_dtype_plan(dtype)]
     made: dict[Lazy, torch.Tensor] = {}
     for name, old in model.state_dict(keep_vars=True).items():
         if (tensor := state.get(name)) is None:
@@ -75,7 +74,7 @@ def _build(assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: boo
                 wanted = tensor.dtype
             elif is_parameter and is_sharded:  # FSDP needs one dtype in a unit
                 wanted = dtype
-            elif any(re.search(pattern, name) for pattern in wide):
+            elif assembly.architecture.stays_float32(name, dtype):
                 wanted = torch.float32
             else:  # PEFT casts the inputs of a LoRA matrix, but a copied module must match the layers around it
                 wanted = torch.promote_types(tensor.dtype, old.dtype) if "lora_" in name else old.dtype
@@ -85,7 +84,7 @@ def _build(assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: boo
     return model, state
 
 
-def _allocate(model: Model, device: torch.device) -> None:
+def _allocate(model: torch.nn.Module, device: torch.device) -> None:
     """`to_empty`, but tied parameters stay tied, and computed buffers keep their values."""
     computed = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
     ties: dict[int, list[str]] = {}
@@ -99,7 +98,7 @@ def _allocate(model: Model, device: torch.device) -> None:
         install(model, name, buffer.to(device))
 
 
-def _fill(model: Model, state: dict[str, Lazy], group: Group, threads: int | None) -> None:
+def _fill(model: torch.nn.Module, state: dict[str, Lazy], group: Group, threads: int | None) -> None:
     held = {name: value for name, value in model.state_dict(keep_vars=True).items() if name in state}
     targets = {name: held[name].detach() for name in {id(value): name for name, value in held.items()}.values()}
     tensors = {name: cast(state[name], target.dtype) for name, target in targets.items()}
@@ -109,11 +108,12 @@ def _fill(model: Model, state: dict[str, Lazy], group: Group, threads: int | Non
 
 def load_with_peft(
     assembly: Assembly, initialise: bool, choice: str, threads: int | None, *, in_float32: bool
-) -> Model:
+) -> torch.nn.Module:
     """For adapters that PEFT must set up on real weights: other methods, and initialisers that change the base."""
     from fsdp_convert.libraries.peft.model import attach
 
     assert assembly.adapter_config is not None
-    bare = Assembly(assembly.blueprint, assembly.weights)
+    bare = Assembly(assembly.architecture, assembly.weights)
     model = load_live(Group(), bare, choice, threads, torch.float32 if in_float32 else None, tie=False)
-    return attach(model, assembly.adapter_config, assembly.adapter_tensors, initialise)
+    wrapped: torch.nn.Module = attach(model, assembly.adapter_config, assembly.adapter_tensors, initialise)
+    return wrapped

@@ -7,8 +7,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-from fsdp_convert.libraries.assembly import layers_of
-from fsdp_convert.libraries.transformers.blueprint import Model
 from fsdp_convert.ranks.group import COLLECTIVE_TIMEOUT
 
 
@@ -27,10 +25,10 @@ def _uses(module: torch.nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def shard(model: Model, device: torch.device) -> None:
+def shard(model: torch.nn.Module, layers: list[torch.nn.Module], device: torch.device) -> None:
     """Apply `fully_shard` to each layer and to the root. A layer that shares a parameter stays in the root's unit."""
     mesh, uses = _mesh(device), _uses(model)
-    layers = [layer for layer in layers_of(model) if all(uses[key] == count for key, count in _uses(layer).items())]
+    layers = [layer for layer in layers if all(uses[key] == count for key, count in _uses(layer).items())]
     whole = {parameter for parameter in model.parameters() if not parameter.ndim or not parameter.is_floating_point()}
     for unit in [*dict.fromkeys(layers), model]:
         fully_shard(unit, mesh=mesh, ignored_params=whole)

@@ -2,8 +2,10 @@
 
 import torch
 
+from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, named_float
-from fsdp_convert.tensors.lazy import Lazy, cast
+from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 
 
 def output_dtype(stored: torch.dtype, choice: str, base: torch.dtype | None) -> torch.dtype:
@@ -13,6 +15,23 @@ def output_dtype(stored: torch.dtype, choice: str, base: torch.dtype | None) -> 
     if choice == "auto":
         return base if base is not None and base in HALVES and stored not in HALVES else stored
     return named_float(choice) or stored
+
+
+def cast_weights(skeleton: Skeleton, choice: str) -> dict[str, Lazy]:
+    """The model's tensors in their output dtypes. Tied names still share one object."""
+    architecture = skeleton.architecture
+    base = with_aliases(skeleton.from_base.tensors, architecture.declared_ties)
+    usual = main_dtype(base.values())
+    if usual is None and not skeleton.base.is_own_config:
+        usual = architecture.as_saved(skeleton.base.config).base_dtype
+    results: dict[Lazy, Lazy] = {}
+    for name, tensor in skeleton.weights.items():
+        like = base[name].dtype if name in base else usual if name in architecture.parameters else None
+        dtype = output_dtype(tensor.dtype, choice, like)
+        if (choice != "auto" or name not in base) and architecture.stays_float32(name, dtype):
+            dtype = tensor.dtype
+        results.setdefault(tensor, cast(tensor, dtype))
+    return {name: results[tensor] for name, tensor in skeleton.weights.items()}
 
 
 def cast_all(tensors: dict[str, Lazy], choice: str) -> dict[str, Lazy]:

@@ -1,10 +1,14 @@
-"""The `Plan`, as frozen data."""
+"""The `Plan`: which bytes go where, as frozen data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.errors import ModelError
+from fsdp_convert.messages import some
+from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -31,13 +35,20 @@ class Sink:
 
 @dataclass(frozen=True)
 class Plan:
+    """It cannot be made unless every stored tensor of its sources is written, or has a fate."""
+
     kind: str  # model, adapter, raw or resume
+    skeleton: Skeleton
     sinks: tuple[Sink, ...]
     side_files: dict[str, bytes]
-    unused: dict[str, str]  # each stored tensor that is not written, with the reason
+    fates: Fates
     dtype: torch.dtype | None  # of most weights
     is_rounded: bool = False
-    usage: list[str] = field(default_factory=list)  # lines of Python that use the output; {output} is its path
+    usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two paths
+    unused: dict[str, Fate] = field(init=False)  # each stored tensor whose values the output does not hold
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "unused", unused_tensors(self.skeleton, self.tensors(), self.fates))
 
     @property
     def size(self) -> int:
@@ -50,3 +61,19 @@ class Plan:
 
     def tensors(self) -> list[Lazy]:
         return [entry.tensor for sink in self.sinks for entry in sink.entries]
+
+
+def unused_tensors(skeleton: Skeleton, written: list[Lazy], fates: Fates) -> dict[str, Fate]:
+    """The stored tensors that `written` are not computed from, by their keys. Raises if one has no fate."""
+    used = {node for tensor in written for node in tensor.nodes()}
+    unused: dict[str, Fate] = {}
+    for source in skeleton.sources:
+        left = {key: tensor for key, tensor in source.tensors.items() if tensor not in used}
+        if lost := [key for key, tensor in left.items() if tensor not in fates]:
+            raise ModelError(
+                f"{some(lost)} in {source.place} would not reach the output, and nothing explains why. Keep the "
+                "checkpoint, and report this as a bug. --raw writes every tensor under its own name."
+            )
+        unused |= {key: fate for key, fate in source.set_aside.items() if source.contents.tensors[key] not in used}
+        unused |= {key: fates[tensor] for key, tensor in left.items() if fates[tensor].reason is not Reason.DUPLICATE}
+    return unused

@@ -37,7 +37,7 @@ def safetensors_sink(path: str, tensors: dict[str, Lazy], parameters: Collection
 
 
 def sharded_sinks(
-    tensors: dict[str, Lazy], limit: int, parameters: Collection[Lazy] = ()
+    tensors: dict[str, Lazy], stem: str, limit: int, parameters: Collection[Lazy] = ()
 ) -> tuple[list[Sink], dict[str, bytes]]:
     """The files of a model, and their index if there are several."""
     shards: list[dict[str, Lazy]] = [{}]
@@ -49,11 +49,11 @@ def sharded_sinks(
         shards[-1][name] = tensor
         size += tensor.nbytes
     if len(shards) == 1:
-        return [safetensors_sink("model.safetensors", tensors, parameters)], {}
-    named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+        return [safetensors_sink(f"{stem}.safetensors", tensors, parameters)], {}
+    named = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": dict(sorted((name, path) for path, shard in named.items() for name in shard)),
     }
     sinks = [safetensors_sink(path, shard, parameters) for path, shard in named.items()]
-    return sinks, {"model.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}
+    return sinks, {f"{stem}.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}

@@ -4,12 +4,13 @@ import json
 import re
 from typing import Any
 
+import torch
+
 from fsdp_convert.checkpoint.base import open_repo
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.options import StrPath
-from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import LocalStore, Place
 
@@ -70,10 +71,10 @@ def _given_tokenizer(name: StrPath) -> Place:
     return folder
 
 
-def tokenizer_files(
-    skeleton: Skeleton, checkpoint: Checkpoint, given: StrPath | None, notes: Notes, *, from_base: bool = True
-) -> dict[str, bytes]:
-    base = skeleton.base.folder
+def tokenizer_files(skeleton: Skeleton, given: StrPath | None, *, from_base: bool = True) -> dict[str, bytes]:
+    if not skeleton.architecture.reads_text:
+        return {}
+    base, checkpoint, notes = skeleton.base.folder, skeleton.checkpoint, skeleton.notes
     source = next(filter(_has_tokenizer, _own_folders(checkpoint)), None) if given is None else _given_tokenizer(given)
     if source is None:
         if skeleton.is_resized:
@@ -88,7 +89,7 @@ def tokenizer_files(
     files = _take(source, _TOKENIZER, trusted=given is not None) | _take(source, _TEMPLATES, trusted=given is not None)
     if not any(map(_TEMPLATES.fullmatch, files)):
         files |= _inherited_templates(files, base)
-    rows = getattr(skeleton.model.config.get_text_config(), "vocab_size", None)
+    rows = skeleton.architecture.vocabulary
     needed = 1 + max(_added_tokens(files).values(), default=-1)
     if rows and needed > rows and needed > 1 + max(_added_tokens(_take(base, _TOKENIZER)).values(), default=-1):
         notes.add(
@@ -141,11 +142,11 @@ def _as_list(tokens: Any) -> list[int]:
     return [] if tokens is None else list(tokens) if isinstance(tokens, list) else [tokens]
 
 
-def generation_config(skeleton: Skeleton, checkpoint: Checkpoint, eos: int | None, notes: Notes) -> dict[str, Any]:
+def generation_config(skeleton: Skeleton, eos: int | None) -> dict[str, Any]:
     place = skeleton.base.folder / "generation_config.json"
     document = read_json(place) if place.is_file() else {}
-    own = checkpoint.records.json("generation_config.json")
-    text = skeleton.model.config.get_text_config()
+    own = skeleton.checkpoint.records.json("generation_config.json")
+    text = skeleton.architecture.text_settings
     stops = _as_list(document.get("eos_token_id", getattr(text, "eos_token_id", None)))
     added = [
         token for token in dict.fromkeys([*_as_list(eos), *_as_list(own.get("eos_token_id"))]) if token not in stops
@@ -157,27 +158,28 @@ def generation_config(skeleton: Skeleton, checkpoint: Checkpoint, eos: int | Non
     if added and not document:
         document = {key: value for key in _TOKEN_FIELDS if (value := getattr(text, key, None)) is not None}
     if added:
-        notes.add("correction", f"stop tokens {stops} -> {added + stops} (the eos that was trained with)")
+        skeleton.notes.add("correction", f"stop tokens {stops} -> {added + stops} (the eos that was trained with)")
     if document and (added or ("eos_token_id" not in document and own)):
         document["eos_token_id"] = added + stops
     return document
 
 
-def model_files(
-    skeleton: Skeleton, checkpoint: Checkpoint, tokenizer: StrPath | None, notes: Notes
-) -> dict[str, bytes]:
-    base = skeleton.base.folder
+def model_files(skeleton: Skeleton, tokenizer: StrPath | None, dtype: torch.dtype | None) -> dict[str, bytes]:
+    """All the files beside a whole model's weights, which are mostly of `dtype`."""
+    architecture, base, checkpoint = skeleton.architecture, skeleton.base.folder, skeleton.checkpoint
+    if architecture.library is None:
+        return {}
     files = _take(base, _LEGAL) | _take(base, _PROCESSOR)
     for folder in reversed(_own_folders(checkpoint)):
         files |= _take(folder, _PROCESSOR, trusted=False)
     if tokenizer is not None:
         files |= _take(_given_tokenizer(tokenizer), _PROCESSOR)
-    if skeleton.model.base_model is skeleton.model and not any(name.endswith("_Dense") for name in base.folders()):
+    if architecture.backbone is None and not any(name.endswith("_Dense") for name in base.folders()):
         files |= _take(base, _SENTENCE_TRANSFORMERS)
-    files |= tokenizer_files(skeleton, checkpoint, tokenizer, notes)
-    configs = [skeleton.blueprint.config, *(_document(files, name) for name in files if name.endswith("_config.json"))]
+    files |= tokenizer_files(skeleton, tokenizer)
+    configs = [architecture.config, *(_document(files, name) for name in files if name.endswith("_config.json"))]
     if any("auto_map" in config for config in configs):
         files |= _take(base, re.compile(r"[^/]*\.py"))
-    if skeleton.model.can_generate() and (generation := generation_config(skeleton, checkpoint, _eos_id(files), notes)):
+    if architecture.generates and (generation := generation_config(skeleton, _eos_id(files))):
         files["generation_config.json"] = json_bytes(generation)
-    return files
+    return files | {name: json_bytes(document) for name, document in architecture.config_files(dtype).items()}

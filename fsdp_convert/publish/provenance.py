@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.contents import digest_of
@@ -21,16 +21,13 @@ from fsdp_convert.publish.record import (
     read_record,
     without_folders,
 )
-from fsdp_convert.reports import Check, Notes
+from fsdp_convert.reports import Check
 from fsdp_convert.tensors.dtypes import dtype_name
 
-if TYPE_CHECKING:
-    from fsdp_convert.skeleton.skeleton import Skeleton
-
-_PATHS = ("base", "tokenizer", "adapter_config")
+_PATHS = ("base", "tokenizer", "adapter_config", "names")
 _DECISIVE = (
     *("base_revision", "select", "model_class", "adapter_name", "lora_alpha", "trust_remote_code", "strict"),
-    *("merge", "raw", "dtype", "max_shard_size", "verify", "target", "weights_only"),
+    *("merge", "raw", "dtype", "max_shard_size", "verify", "target", "weights_only", "subfolder", "frozen_from_base"),
 )
 _SETTINGS = (
     *("config.json", "generation_config.json", "adapter_config.json"),
@@ -97,17 +94,13 @@ def why_out_of_date(output: Path, checkpoint: Checkpoint, options: OutputOptions
 
 
 def make_record(
-    checkpoint: Checkpoint,
-    source: dict[str, Any],
-    plan: Plan,
-    skeleton: "Skeleton | None",
-    checksums: dict[str, int],
-    options: OutputOptions,
-    notes: Notes,
-    checks: list[Check],
+    plan: Plan, sources: list[dict[str, Any]], checksums: dict[str, int], options: OutputOptions, checks: list[Check]
 ) -> Record:
-    base = skeleton.base if skeleton and not skeleton.base.is_own_config else None
-    paths = [checkpoint.place.path, checkpoint.place.parent.path, *([base.name] if base else [])]
+    """`sources` come from `identify`, and `checksums` are those of the written files."""
+    skeleton = plan.skeleton
+    base = None if skeleton.base.is_own_config else skeleton.base
+    paths = [place.path for source in skeleton.sources for place in (source.place, source.place.parent)]
+    paths += [base.name] if base else []
     paths += [
         str(Path(value).expanduser().absolute()) for name in _PATHS if (value := getattr(options, name)) is not None
     ]
@@ -117,14 +110,17 @@ def make_record(
 
     return Record(
         kind=plan.kind,
-        source=source,
+        source=sources[-1],
         base=base.describe() if base else None,
-        model_class=skeleton.blueprint.class_name if skeleton else None,
+        model_class=skeleton.architecture.class_name or None,
         dtype=dtype_name(plan.dtype) if plan.dtype else None,
         options=_recorded_options(options),
-        guessed_lora_alpha=skeleton.adapter.guessed_alpha if skeleton and skeleton.adapter else None,
+        guessed_lora_alpha=skeleton.adapter.guessed_alpha if skeleton.adapter else None,
         files={path: file_entry(size, checksums[path]) for path, size in plan.file_sizes().items()},
-        notes=[published(note) for note in notes],
+        notes=[published(note) for note in skeleton.notes],
         checks=[published(check) for check in checks if check.name != "prompt"],
         versions=library_versions(),
+        usage=plan.usage,
+        library=skeleton.architecture.library,
+        sources=sources if len(sources) > 1 else [],
     )

@@ -5,7 +5,7 @@ import json
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.transformers.conversions import shapes_of
+from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE

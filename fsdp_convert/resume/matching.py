@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.optimizer import Group, OptimizerState, Parameter, refusal
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -27,9 +26,11 @@ class MatchedState:
         return int(max(map(_step, self.state.values()), default=0))
 
 
-def match_state(saved: OptimizerState, checkpoint: Checkpoint, parameters: Parameters, notes: Notes) -> MatchedState:
+def match_state(saved: OptimizerState, spellings: Spellings, notes: Notes) -> MatchedState:
+    """Give the state of each saved parameter to the parameter that holds its values now."""
+    parameters, checkpoint = spellings.parameters, spellings.parameters.skeleton.checkpoint
     _refuse_pieces(saved)
-    tensors, groups, spellings = saved.contents.tensors, saved.groups(), Spellings(checkpoint, parameters)
+    tensors, groups = saved.contents.tensors, saved.groups()
     state = {
         at: {slot: tensors[key] if key in tensors else saved.value(key) for slot, key in own.items()}
         for at, own in saved.slots().items()
@@ -42,7 +43,7 @@ def match_state(saved: OptimizerState, checkpoint: Checkpoint, parameters: Param
     if names is not None:
         prefix = spellings.prefix_of(list(names.values()))
         names = {at: name.removeprefix(prefix) for at, name in names.items()}
-    elif names := infer_names(saved, groups, spellings, "torch.save" in checkpoint.contents.format):
+    elif names := infer_names(saved, groups, spellings, checkpoint.contents.keeps_order):
         notes.add(
             "assumption", "the optimizer's state has no names; it is in the model's order, as its shapes bear out"
         )
@@ -81,7 +82,7 @@ def _place_state(state: dict[str, Slots], spellings: Spellings, notes: Notes) ->
     """From the names in training to the parameters now."""
     parameters = spellings.parameters
     if strangers := [name for name in state if not spellings.targets(name)]:
-        raise refusal(f"{parameters.skeleton.blueprint.class_name} has no parameter for {some(strangers)}")
+        raise refusal(f"{parameters.skeleton.architecture.class_name} has no parameter for {some(strangers)}")
     placed = {spellings.targets(name)[0]: slots for name, slots in state.items() if name not in spellings.converted}
     if spellings.converted.intersection(state):
         placed |= _convert(state, spellings, notes)
@@ -146,7 +147,10 @@ def _place_groups(groups: list[Group], names: Names, spellings: Spellings, notes
 
 
 def _is_own_order(saved: list[str], members: list[str], spellings: Spellings) -> bool:
-    """Whether the script chose a group's order, and so will again. Otherwise it was the model's of the day."""
+    """True if the training script ordered this group itself.
+
+    False if it used `named_parameters()`, whose order depends on the transformers version.
+    """
     wanted, present = set(saved), set(members)
     in_checkpoint = [name for name in spellings.saved_order() if name in wanted]
     in_model = [name for name in spellings.parameters.shapes if name in present]

@@ -5,13 +5,14 @@ from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.optimizer import Group, nested, read_optimizer, refusal
+from fsdp_convert.checkpoint.trainers import TRANSFORMERS_TRAINER
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.plan.plan import Sink
 from fsdp_convert.plan.torch_sink import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.matching import MatchedState, as_trainer_groups, match_state
-from fsdp_convert.resume.parameters import Parameters
+from fsdp_convert.resume.parameters import Parameters, Spellings
 from fsdp_convert.resume.scheduler import read_scheduler
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -36,13 +37,15 @@ class OptimizerPlan:
     is_default: bool  # whether the loader's usual optimizer has these groups, given the same frozen parameters
 
 
-def plan_optimizer(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> OptimizerPlan:
+def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
+    parameters = spellings.parameters
+    checkpoint, notes = parameters.skeleton.checkpoint, parameters.skeleton.notes
     if (saved := read_optimizer(checkpoint)) is None:
         raise CheckpointError(
             f"{checkpoint.place} holds no optimizer state. Copy its optimizer files beside the model's, or pass "
             "--weights-only to go on with a fresh optimizer."
         )
-    matched = match_state(saved, checkpoint, parameters, notes)
+    matched = match_state(saved, spellings, notes)
     groups, is_default = _groups(matched, parameters, loader, notes)
     step = checkpoint.step if checkpoint.step is not None else matched.step
     schedule = _schedule(checkpoint, step, groups, loader, notes)
@@ -98,7 +101,7 @@ def _schedule(
     checkpoint: Checkpoint, step: int, groups: list[Group], loader: Loader, notes: Notes
 ) -> dict[str, Any] | None:
     state = read_scheduler(checkpoint)
-    if loader.is_trainer and (state is None or checkpoint.writer != "Trainer"):
+    if loader.is_trainer and (state is None or checkpoint.trainer is not TRANSFORMERS_TRAINER):
         # Without a scheduler's file, Trainer would skip the optimizer's state in silence.
         notes.add("warning", f"Trainer builds its own schedule from its arguments, and enters it at step {step}")
         return {

@@ -2,11 +2,10 @@
 
 from functools import cached_property
 
+import torch
+
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.libraries.transformers.blueprint import Model
-from fsdp_convert.libraries.transformers.conversions import load_state
-from fsdp_convert.libraries.transformers.ties import alias_groups
+from fsdp_convert.options import SourceOptions
 from fsdp_convert.skeleton.fit import translate
 from fsdp_convert.skeleton.flat import has_flat_parameters
 from fsdp_convert.skeleton.prefixes import model_prefixes
@@ -27,24 +26,25 @@ class Parameters:
     @cached_property
     def decayed(self) -> set[str]:
         """Those to which Trainer applies weight decay."""
-        from transformers import Trainer
+        from fsdp_convert.libraries.transformers.trainer import decayed_parameters
 
-        return set(Trainer.get_decay_parameter_names(None, self.model))
+        return decayed_parameters(self.model)
 
 
-def _with_adapter(skeleton: Skeleton) -> Model:
+def _with_adapter(skeleton: Skeleton) -> torch.nn.Module:
     if skeleton.adapter is None:
-        return skeleton.model
+        return skeleton.architecture.module
     from fsdp_convert.libraries.peft.model import wrap
 
-    return wrap(skeleton.blueprint.build(), skeleton.adapter.config, skeleton.adapter.name)
+    model: torch.nn.Module = wrap(skeleton.architecture.build(), skeleton.adapter.config, skeleton.adapter.name)
+    return model
 
 
-def _first_names(model: Model, skeleton: Skeleton) -> dict[str, str]:
+def _first_names(model: torch.nn.Module, skeleton: Skeleton) -> dict[str, str]:
     """The weights decide what is tied, because training can break a tie."""
     first = {name: name for name, _ in model.named_parameters(remove_duplicate=False)}
     outer = PEFT_PREFIX if skeleton.adapter else ""
-    tied = {outer + name: tuple(group) for group in alias_groups(skeleton.model) for name in group}
+    tied = {outer + name: tuple(group) for group in skeleton.architecture.declared_ties for name in group}
     owners: dict[object, str] = {}
     for name in (name for name in first if name in tied):
         first[name] = owners.setdefault((tied[name], skeleton.weights.get(name.removeprefix(outer))), name)
@@ -54,11 +54,11 @@ def _first_names(model: Model, skeleton: Skeleton) -> dict[str, str]:
 class Spellings:
     """From the names under which a model was trained to those of its parameters now, as the weights went."""
 
-    def __init__(self, checkpoint: Checkpoint, parameters: Parameters) -> None:
-        self.parameters, skeleton = parameters, parameters.skeleton
+    def __init__(self, parameters: Parameters, options: SourceOptions) -> None:
+        self.parameters, self.options, skeleton = parameters, options, parameters.skeleton
         self.weights = {
             key.removeprefix(skeleton.prefix): tensor
-            for key, tensor in checkpoint.tensors.items()
+            for key, tensor in skeleton.checkpoint.tensors.items()
             if key.startswith(skeleton.prefix)
         }
         self._targets: dict[str, list[str]] = {}
@@ -77,8 +77,8 @@ class Spellings:
 
     def place(self, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
         """Treat tensors that are named and shaped like the weights as the weights were treated."""
-        model = self.parameters.skeleton.model
-        placed = load_state(model, translate(tensors, model, 1)).tensors
+        architecture = self.parameters.skeleton.architecture
+        placed = architecture.place_state(translate(tensors, architecture, 1, self.options).tensors).tensors
         return {name: tensor for name, tensor in placed.items() if name in self.parameters.first_names}
 
     def prefix_of(self, names: list[str]) -> str:

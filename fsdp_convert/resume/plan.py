@@ -3,9 +3,11 @@
 import json
 import re
 
+import torch
+
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, lora_part
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.libraries.transformers.config import final_config
+from fsdp_convert.checkpoint.trainers import ACCELERATE, TRANSFORMERS_TRAINER
 from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.model import adapter_files, extra_sinks
@@ -15,7 +17,7 @@ from fsdp_convert.plan.side_files import json_bytes, model_files, tokenizer_file
 from fsdp_convert.plan.torch_sink import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer
-from fsdp_convert.resume.parameters import Parameters
+from fsdp_convert.resume.parameters import Parameters, Spellings
 from fsdp_convert.resume.usage import usage_lines
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.lazy import Lazy, main_dtype
@@ -26,19 +28,18 @@ _COPIED = re.compile(
 )
 
 
-def plan_resume(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptions, notes: Notes) -> Plan:
-    by_trainer = checkpoint.writer == "Trainer"
+def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
+    checkpoint, notes = skeleton.checkpoint, skeleton.notes
+    by_trainer = checkpoint.trainer is TRANSFORMERS_TRAINER
     target = options.target or ("trainer" if by_trainer else "accelerate")
     loader = Loader(target, is_trainer=target == "trainer" or (target == "fsdp" and by_trainer))
     parameters = Parameters(skeleton)
     weights = _weights_sink(checkpoint, parameters, loader, notes)
     dtype = main_dtype(entry.tensor for entry in weights.entries)
-    sinks, files = [weights, *extra_sinks(skeleton)], _side_files(checkpoint, skeleton, options, notes)
-    if skeleton.adapter is None:
-        files["config.json"] = json_bytes(final_config(skeleton.blueprint, dtype))
-    elif target != "trainer":
+    sinks, files = [weights, *extra_sinks(skeleton)], _side_files(skeleton, options, dtype)
+    if skeleton.adapter and target != "trainer":
         sinks.append(adapter_files(skeleton, skeleton.adapter.tensors)[0])
-    optimizer = None if options.weights_only else plan_optimizer(checkpoint, parameters, loader, notes)
+    optimizer = None if options.weights_only else plan_optimizer(Spellings(parameters, options), loader)
     if optimizer is None:
         notes.add("note", "without the optimizer's state, its moments and the schedule start afresh")
     else:
@@ -48,11 +49,8 @@ def plan_resume(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptio
         step = optimizer.step if optimizer else checkpoint.step or 0
         files.setdefault("trainer_state.json", json_bytes({"global_step": step}))
     _report_limits(checkpoint, bool(optimizer and optimizer.scheduler) and not loader.is_trainer, notes)
-    written = {node for sink in sinks for entry in sink.entries for node in entry.tensor.nodes()}
-    stored = checkpoint.contents.tensors | checkpoint.tensors
-    unused = {key: reason for key, reason in skeleton.unused.items() if stored.get(key) not in written}
     usage = usage_lines(parameters, weights.path, optimizer, loader)
-    return Plan("resume", tuple(sinks), files, unused, dtype, usage=usage)
+    return Plan("resume", skeleton, tuple(sinks), files, skeleton.fates, dtype, usage=usage)
 
 
 def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> Sink:
@@ -95,13 +93,13 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
     return state
 
 
-def _side_files(checkpoint: Checkpoint, skeleton: Skeleton, options: ResumeOptions, notes: Notes) -> dict[str, bytes]:
+def _side_files(skeleton: Skeleton, options: ResumeOptions, dtype: torch.dtype | None) -> dict[str, bytes]:
     if skeleton.adapter:
-        files = tokenizer_files(skeleton, checkpoint, options.tokenizer, notes, from_base=False)
+        files = tokenizer_files(skeleton, options.tokenizer, from_base=False)
         files |= adapter_files(skeleton, {})[1]
     else:
-        files = model_files(skeleton, checkpoint, options.tokenizer, notes)
-    folder = checkpoint.layout.folder
+        files = model_files(skeleton, options.tokenizer, dtype)
+    folder = skeleton.checkpoint.layout.folder
     return files | {name: (folder / name).read() for name in folder.files() if _COPIED.fullmatch(name)}
 
 
@@ -121,7 +119,7 @@ def _report_limits(checkpoint: Checkpoint, has_prepared_scheduler: bool, notes: 
         "note",
         f"for the same global batch: devices x batch size = {samples}, or make up the rest in accumulation steps",
     )
-    if has_prepared_scheduler and checkpoint.writer == "accelerate":
+    if has_prepared_scheduler and checkpoint.trainer is ACCELERATE:
         notes.add(
             "note",
             f"accelerate steps a prepared scheduler once for each process: on other than {ranks}, its pace changes",

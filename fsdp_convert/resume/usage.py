@@ -1,6 +1,6 @@
 """The lines of Python that continue a run from a prepared checkpoint. `{output}` stands for its path."""
 
-from fsdp_convert.plan.model import base_loading_lines, loading_line
+from fsdp_convert.plan.usage import base_lines
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, OptimizerPlan
 from fsdp_convert.resume.parameters import Parameters
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -28,8 +28,8 @@ def _model_lines(skeleton: Skeleton, read_weights: str, loader: Loader) -> list[
     if skeleton.adapter is None:
         # Not from the base, whose config lacks what training changed, such as a broken tie.
         source = f"None, config={{output}}, state_dict={read_weights}" if loader.target == "fsdp" else "{output}"
-        return [loading_line(skeleton, source, typed)]
-    lines, name = base_loading_lines(skeleton, typed), skeleton.adapter.name
+        return skeleton.architecture.loading_lines(source, typed)
+    lines, name = base_lines(skeleton, typed), skeleton.adapter.name
     return [*lines, f"model = peft.PeftModel.from_pretrained(model, {{output}}, {name!r}, is_trainable=True)"]
 
 

@@ -1,16 +1,14 @@
 """Every parameter gets a named origin and every stored tensor a named fate, or the conversion is refused."""
 
 import re
-from dataclasses import replace
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import CheckpointError, ModelError
-from fsdp_convert.libraries.transformers.blueprint import named_class
-from fsdp_convert.libraries.transformers.conversions import load_as_saved, shapes_of
-from fsdp_convert.libraries.transformers.ties import with_aliases
+from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
-from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import Fit, is_computed, stale_names
+from fsdp_convert.reports import NoteKind, Notes
+from fsdp_convert.skeleton.fit import Fit, other_names
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -24,8 +22,8 @@ def refuse_flat(names: list[str], tensors: dict[str, Lazy]) -> None:
         )
 
 
-def check_shapes(fit: Fit, checkpoint: Checkpoint, tensors: dict[str, Lazy]) -> None:
-    expected = shapes_of(fit.model)
+def check_shapes(fit: Fit, tensors: dict[str, Lazy]) -> None:
+    expected = fit.architecture.shapes
     wrong = [name for name, tensor in tensors.items() if tensor.shape != expected[name]]
     refuse_flat(
         [name for name in wrong if len(tensors[name].shape) == 1 < len(expected[name]) or not tensors[name].numel],
@@ -37,60 +35,90 @@ def check_shapes(fit: Fit, checkpoint: Checkpoint, tensors: dict[str, Lazy]) -> 
             for name in wrong[:5]
         )
         advice = "Pass the model that training started from as --base."
-        if checkpoint.contents.format == "per-rank safetensors":
+        if not fit.checkpoint.contents.has_whole_shapes:
             advice += " If it is, the last rank's shard-*.safetensors files are missing: copy them here."
         raise ModelError(
             f"{fit.base.name} does not fit the checkpoint in {counted(len(wrong), 'tensor')}. {advice}{listed}"
         )
 
 
-def full_weights(fit: Fit, checkpoint: Checkpoint, notes: Notes) -> dict[str, Lazy]:
-    check_shapes(fit, checkpoint, fit.placed.tensors)
-    if missing := fit.missing():
-        advice = "If the head was left out on purpose, pass --model-class with the bare model's class. "
-        only_head = not any(name.startswith(f"{fit.model.base_model_prefix}.") for name in missing)
-        raise ModelError(
-            f"The checkpoint lacks {counted(len(missing), 'parameter')} of {fit.blueprint.class_name}: "
-            f"{some(missing)}. They are not filled from the base, whose values would be untrained. {advice * only_head}"
-            "Check that --base is the model that training started from, or use another step."
-        )
-    weights = with_aliases(fit.placed.tensors, fit.groups)
-    optional = fit.model._keys_to_ignore_on_load_missing or ()
-    for name in (name for name in shapes_of(fit.model) if name not in weights):
+def full_weights(fit: Fit, notes: Notes) -> dict[str, Lazy]:
+    """The tensor for each name of the model's state dict."""
+    check_shapes(fit, fit.placed.tensors)
+    architecture = fit.architecture
+    weights = with_aliases(fit.placed.tensors | _frozen_from_base(fit, notes), architecture.ties)
+    for name in (name for name in architecture.shapes if name not in weights):
         if name in fit.from_base.tensors:
             weights[name] = fit.from_base.tensors[name]
-            notes.add("warning", f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used")
-        elif not (is_computed(name) or any(re.search(pattern, name) for pattern in optional)):
+            kind: NoteKind = "note" if fit.options.frozen_from_base else "warning"
+            notes.add(kind, f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used")
+        elif not architecture.may_be_absent(name):
             raise ModelError(
                 f"Neither the checkpoint nor the base holds the buffer {name}. Pass a --base with weights."
             )
     return weights
 
 
+def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
+    """The base's values for the parameters that the checkpoint lacks, which are taken only if the user asks."""
+    if not fit.missing:
+        return {}
+    base, shapes = with_aliases(fit.from_base.tensors, fit.architecture.ties), fit.architecture.shapes
+    lacks = f"The checkpoint lacks {counted(len(fit.missing), 'parameter')} of {fit.architecture.class_name}"
+    if not fit.options.frozen_from_base:
+        if (fit.strays or fit.outside) and (error := other_names(fit.renamed.tensors, fit.architecture, fit.base)):
+            raise error
+        backbone = fit.architecture.backbone
+        only_head = bool(backbone) and not any(name.startswith(str(backbone)) for name in fit.missing)
+        advice = "If the head was left out on purpose, pass --model-class with the bare model's class. " * only_head
+        raise ModelError(
+            f"{lacks}: {some(fit.missing)}. They are not filled from the base, whose values would be untrained. If "
+            f"they were frozen and left out of the save, pass --frozen-from-base. {advice}"
+            "Otherwise check that --base is the model that training started from, or use another step."
+        )
+    if absent := [name for name in fit.missing if name not in base or base[name].shape != shapes[name]]:
+        raise ModelError(
+            f"{lacks}, and {fit.base.name} does not hold {some(absent)} in the trained shape either. Pass as --base "
+            "the model, with its weights, exactly as training started from it."
+        )
+    trained = {name.removeprefix(fit.prefix) for name in trained_names(fit.checkpoint) or ()}
+    if lost := [name for name in fit.missing if name in trained]:
+        raise ModelError(
+            f"{lacks}, and its optimizer trained {some(lost)}, so those were not frozen and the base's values would "
+            "be wrong. Use another step."
+        )
+    notes.add(
+        "assumption",
+        f"{counted(len(fit.missing), 'parameter')} that the checkpoint lacks stayed frozen, and come from the base: "
+        + some(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in fit.missing), 24),
+    )
+    return {name: base[name] for name in fit.missing}
+
+
 def _is_the_base_s_class(fit: Fit) -> bool:
-    if named := named_class(fit.base.config):
-        return named == fit.blueprint.class_name
-    supplied = with_aliases(fit.from_base.tensors, fit.groups)
-    return all(name in supplied for name, _ in fit.model.named_parameters())
+    if fit.base.named_class:
+        return fit.base.named_class == fit.architecture.class_name
+    supplied = with_aliases(fit.from_base.tensors, fit.architecture.ties)
+    return all(name in supplied for name in fit.architecture.parameters)
 
 
 def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
     """What the base repo holds but its class does not load, such as MTP layers. Trained copies come first."""
     unloaded = fit.from_base.unplaced
     trained = {name: tensor for name, tensor in strays.items() if name in unloaded}
-    names = unloaded.keys() - stale_names(fit.model, unloaded) - trained.keys()
+    names = unloaded.keys() - fit.architecture.computed(unloaded) - trained.keys()
     if not names or not _is_the_base_s_class(fit):
         return trained
     # Layers that training removed are unloaded only under the corrected config.
-    names &= load_as_saved(replace(fit.blueprint, config=fit.base.config).shared(), fit.base.tensors).unplaced.keys()
+    names &= fit.architecture.as_saved(fit.base.plain_config).place_saved(fit.base.tensors).unplaced.keys()
     if names:
         notes.add("note", f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}")
     return trained | {name: unloaded[name] for name in sorted(names)}
 
 
-def extra_tensors(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
-    """Tensors that lie outside the model, such as a value head. One inside it would change what it computes."""
-    children = {name for name, _ in fit.model.named_children()}
+def refuse_strays(fit: Fit, strays: dict[str, Lazy]) -> None:
+    """A tensor inside the model that its class has no place for would change what the model computes."""
+    children = {name.partition(".")[0] for name in fit.architecture.modules}
     if inside := [name for name in strays if name.partition(".")[0] in children]:
         advice = (
             "If they belong to a PEFT method other than LoRA, pass --adapter-config. Otherwise pass"
@@ -98,29 +126,18 @@ def extra_tensors(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], n
             else "Pass"
         )
         raise ModelError(
-            f"{fit.blueprint.class_name} from {fit.base.name} has no place for {counted(len(inside), 'tensor')} of "
+            f"{fit.architecture.class_name} from {fit.base.name} has no place for {counted(len(inside), 'tensor')} of "
             f"the checkpoint: {some(inside)}. {advice} the model that training started from as --base, or --raw "
             "to consolidate the tensors under their own names."
         )
-    shared = fit.prefix
-    while not all(key.startswith(shared) for key in outside):
-        shared = shared[: shared.rfind(".", 0, -1) + 1]
-    extras = strays | {key.removeprefix(shared): tensor for key, tensor in outside.items()}
-    if extras:
-        notes.add("warning", f"{some(extras, 3)}: no place in {fit.blueprint.class_name}, so written under extra/")
-    return extras
 
 
-def unused_tensors(fit: Fit, checkpoint: Checkpoint) -> dict[str, str]:
-    """The stored tensors that no output holds, each with the reason."""
-    reasons = {key: str(fate) for key, fate in checkpoint.set_aside.items()}
-    for key in checkpoint.tensors:
-        owner = max(
-            (prefix for prefix in (fit.prefix, *fit.other_models) if key.startswith(prefix)),
-            key=len,
-            default=fit.prefix,
-        )
-        if owner != fit.prefix:
-            reasons[key] = f"part of the model {fit.other_models[owner]}"
-    stale = stale_names(fit.model, fit.placed.unplaced)
-    return reasons | {fit.prefix + name: "a buffer that the model computes for itself" for name in stale}
+def first_fates(fit: Fit) -> Fates:
+    """Those of the stored tensors that are no weights of the chosen model."""
+    fates = Fates()
+    for key, fate in fit.renamed.set_aside.items():
+        fates.add([fit.checkpoint.tensors[key]], fate)
+    for prefix, label in fit.other_models.items():
+        fates.add(fit.by_owner.get(prefix, {}).values(), Fate(Reason.OTHER_MODEL, label))
+    fates.add((tensor for name, tensor in fit.placed.unplaced.items() if name not in fit.strays), Reason.COMPUTED)
+    return fates

@@ -1,60 +1,67 @@
-"""Fitting a checkpoint's tensors to a model class."""
+"""Fitting a checkpoint's tensors to one architecture."""
 
-import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, Sorted, lora_part, plain_name, sort_tensors
+from fsdp_convert.checkpoint.adapters import Sorted, is_peft_key, lora_part, plain_name, sort_tensors
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Blueprint, Model
-from fsdp_convert.libraries.transformers.conversions import (
-    Placed,
-    default_disk_names,
-    load_as_saved,
-    load_state,
-    shapes_of,
-)
-from fsdp_convert.libraries.transformers.ties import alias_groups, embedding_names, with_aliases
+from fsdp_convert.libraries.architecture import Architecture
+from fsdp_convert.libraries.state import Placed, with_aliases
 from fsdp_convert.messages import some
+from fsdp_convert.options import SourceOptions
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
-from fsdp_convert.skeleton.namings.titan import from_titan, titan_prefixes
-from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes
+from fsdp_convert.skeleton.namings.choice import Renamed, apply_naming, suggest_names
+from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots
 from fsdp_convert.tensors.lazy import Lazy
-
-_STALE = re.compile(
-    r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"
-    r"|_extra_state|tokens_per_expert|n_averaged|(attn|attention)\.bias|(en|de)coder\.version)"
-)
-
-
-def is_computed(name: str) -> bool:
-    """Whether a buffer of this name follows from the config alone."""
-    return bool(_STALE.fullmatch(name))
-
-
-def stale_names(model: Model, tensors: dict[str, Lazy]) -> set[str]:
-    """Buffers that older versions stored, and that the model now computes for itself."""
-    computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    return {name for name in tensors if name in computed or is_computed(name)}
 
 
 @dataclass
 class Fit:
-    blueprint: Blueprint
+    """How well one architecture explains a checkpoint: which tensors have a place in it, and what is left over."""
+
+    checkpoint: Checkpoint
+    architecture: Architecture
     base: Base
-    prefix: str
-    tensors: dict[str, Lazy]  # those under the prefix, without it
-    outside: dict[str, Lazy]
-    other_models: dict[str, str]  # prefix -> label
-    is_peft: bool
-    as_saved: bool
-    rivals: list[str] = field(default_factory=list)  # classes that fit as well
+    options: SourceOptions
+    renamed: Renamed  # the checkpoint's tensors, once a trainer's own names are undone
+    prefix: str  # of the chosen model's keys
+    other_models: dict[str, str] = field(default_factory=dict)  # prefix -> label
+    is_peft_root: bool = False
+
+    def _owner(self, key: str) -> str | None:
+        owners = (prefix for prefix in (self.prefix, *self.other_models) if key.startswith(prefix))
+        return max(owners, key=len, default=None)
 
     @cached_property
-    def model(self) -> Model:
-        return self.blueprint.shared()
+    def by_owner(self) -> dict[str | None, dict[str, Lazy]]:
+        """The tensors of each model by its prefix, and under None those of no model."""
+        owned: dict[str | None, dict[str, Lazy]] = {self.prefix: {}, None: {}}
+        for key, tensor in self.renamed.tensors.items():
+            owned.setdefault(self._owner(key), {})[key] = tensor
+        return owned
+
+    @cached_property
+    def tensors(self) -> dict[str, Lazy]:
+        """Those under the prefix, without it."""
+        return {key.removeprefix(self.prefix): tensor for key, tensor in self.by_owner[self.prefix].items()}
+
+    @property
+    def outside(self) -> dict[str, Lazy]:
+        return self.by_owner[None]
+
+    @cached_property
+    def is_peft(self) -> bool:
+        """A model whose own class has LoRA layers is not PEFT's, and nor is one that only lies where PEFT's would."""
+        foreign = self.tensors.keys() - self.architecture.shapes.keys()
+        if any(map(lora_part, foreign)):
+            return True
+        if not self.is_peft_root or not foreign:
+            return False
+        unplaced = self.architecture.place_state(self.tensors).unplaced.keys()
+        return any(map(is_peft_key, foreign)) or bool(unplaced - self.architecture.computed(unplaced))
 
     @cached_property
     def sorted(self) -> Sorted:
@@ -63,131 +70,127 @@ class Fit:
     @cached_property
     def placed(self) -> Placed:
         copies = {name: tensor for copies in self.sorted.copies.values() for name, tensor in copies.items()}
-        return (load_as_saved if self.as_saved else load_state)(self.model, copies | self.sorted.plain)
+        is_saved = self.checkpoint.layout.is_pretrained
+        place = self.architecture.place_saved if is_saved else self.architecture.place_state
+        return place(copies | self.sorted.plain)
 
     @cached_property
     def from_base(self) -> Placed:
-        return load_as_saved(self.model, self.base.tensors)
-
-    @cached_property
-    def groups(self) -> list[list[str]]:
-        return alias_groups(self.model, self.blueprint.config)
+        return self.architecture.place_saved(self.base.tensors)
 
     @cached_property
     def strays(self) -> dict[str, Lazy]:
         """The tensors under the prefix that have no place in the model, and may have been trained."""
-        stale = stale_names(self.model, self.placed.unplaced)
-        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in stale}
+        computed = self.architecture.computed(self.placed.unplaced)
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in computed}
 
     @cached_property
     def leans_on_base(self) -> bool:
-        """Whether this is an adapter that was saved without the model beneath it."""
-        return self.is_peft and 4 * len(self.placed.tensors) <= 3 * len(shapes_of(self.model))
+        """Whether this is an adapter that was saved without the model that it adapts."""
+        return self.is_peft and 4 * len(self.placed.tensors) <= 3 * len(self.architecture.shapes)
 
+    @cached_property
     def missing(self) -> list[str]:
-        """The parameters that nothing supplies. An adapter leaves most of them to the base."""
+        """The parameters that the checkpoint lacks. An adapter leaves most of them to the base."""
         if self.leans_on_base and not self.base.tensors:
             return []
-        held = with_aliases((self.from_base.tensors if self.leans_on_base else {}) | self.placed.tensors, self.groups)
-        optional = self.model._keys_to_ignore_on_load_missing or ()
+        supplied = (self.from_base.tensors if self.leans_on_base else {}) | self.placed.tensors
+        held = with_aliases(supplied, self.architecture.ties)
         return [
             name
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if name not in held and (parameter.requires_grad or not any(re.search(skip, name) for skip in optional))
+            for name, is_trainable in self.architecture.parameters.items()
+            if name not in held and (is_trainable or not self.architecture.may_be_absent(name))
         ]
 
+    @cached_property
     def misfit(self) -> tuple[int, int]:
         """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
-        modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
-        left = len(self.strays.keys() - excused) + len(self.outside) + len(adapted - modules)
-        return (left, len(self.missing())) if self.is_peft else (left + len(self.missing()), len(self.strays))
+        left = len(self.strays.keys() - excused) + len(self.outside) + len(adapted - self.architecture.modules)
+        missing = set(self.missing)
+        if missing and self.options.frozen_from_base:
+            missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()
+        return (left, len(missing)) if self.is_peft else (left + len(missing), len(self.strays))
 
-    def rebuilt(self, blueprint: Blueprint) -> "Fit":
-        return replace(self, blueprint=blueprint)
+    @cached_property
+    def proven_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the stored weights, and those that an adapter's two factors imply for the weight that they adapt."""
+        shapes = {name: tensor.shape for name, tensor in self.placed.tensors.items()}
+        for module, parts in (item for modules in self.sorted.lora.values() for item in modules.items()):
+            is_embedding = "lora_embedding_A" in parts
+            names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
+            down, up = (parts[name].shape if name in parts else () for name in names)
+            if len(down) == len(up) == 2:
+                name, _ = self.architecture.memory_name(f"{plain_name(module)}.weight")
+                shapes[name] = (down[1], up[0]) if is_embedding else (up[0], down[1])
+        return shapes
+
+    def rebuilt(self, architecture: Architecture) -> "Fit":
+        return self if architecture is self.architecture else replace(self, architecture=architecture)
 
 
-def translate(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[str, Lazy]:
-    """Undo the forms that are a trainer's own, and not any version of transformers'."""
-    if has_flat_parameters(tensors):
-        return unflatten(tensors, model, world_size)
-    prefixes = titan_prefixes(tensors, model.config)
-    return from_titan(tensors, prefixes, model.config) if prefixes else tensors
+def translate(tensors: dict[str, Lazy], architecture: Architecture, world_size: int, options: SourceOptions) -> Renamed:
+    """Undo the forms that are a trainer's own, and not the library's."""
+    if not has_flat_parameters(tensors):
+        return apply_naming(tensors, architecture.settings, architecture.shapes, options.names)
+    named = unflatten(tensors, architecture, world_size)
+    pieces = [key for key, tensor in tensors.items() if named.get(key, tensor) is not tensor]
+    return Renamed(named, dict.fromkeys(pieces, Fate(Reason.DUPLICATE)))
 
 
-def _find_models(tensors: dict[str, Lazy], sections: set[str], model: Model, base: Base) -> list[str]:
-    """Version 4's names are worked out only where the model's and the base's own leave many tensors unexplained."""
-    names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in tensors]
-    known = {*shapes_of(model), *base.tensors}
-    prefixes = model_prefixes(names, sections, known)
+def _find_models(
+    keys: list[str], sections: set[str], architecture: Architecture, base: Base
+) -> tuple[list[str], set[str]]:
+    """The prefix of each model, and those of them that are PEFT's."""
+    names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in keys]
+    known = {*architecture.shapes, *base.tensors}
+    roots = peft_roots(keys, known)
+    prefixes = model_prefixes(names, sections, known, roots)
     explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
-    if explained > 0.9 * len(names):
-        return prefixes
-    return model_prefixes(names, sections, known | default_disk_names(model))
+    if explained <= 0.9 * len(names):  # older versions had their names on disk in memory, which are slow to work out
+        prefixes = model_prefixes(names, sections, known | architecture.disk_names(), roots)
+    return prefixes or model_prefixes(names, (), known, roots), roots  # a --names file may rename the sections too
 
 
-def _under(
-    prefixes: list[str], tensors: dict[str, Lazy], checkpoint: Checkpoint, blueprint: Blueprint, base: Base
-) -> Fit:
-    prefix = choose_prefix(prefixes, checkpoint.select)
-    others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
-    own, outside = {}, {}
-    for key, tensor in tensors.items():
-        owner = max((candidate for candidate in prefixes if key.startswith(candidate)), key=len, default=None)
-        if owner == prefix:
-            own[key.removeprefix(prefix)] = tensor
-        elif owner is None:
-            outside[key] = tensor
-    is_peft = prefix.endswith(PEFT_PREFIX) or any(lora_part(key) for key in own)
-    return Fit(blueprint, base, prefix, own, outside, others, is_peft, checkpoint.layout.is_pretrained)
-
-
-def _try(checkpoint: Checkpoint, blueprint: Blueprint, base: Base) -> Fit:
-    model = blueprint.shared()
-    tensors = translate(checkpoint.tensors, model, checkpoint.contents.world_size)
+def fit_architecture(
+    checkpoint: Checkpoint, architecture: Architecture, base: Base, options: SourceOptions
+) -> Fit | None:
+    """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
+    renamed = translate(checkpoint.tensors, architecture, checkpoint.contents.world_size, options)
     sections = set(checkpoint.sections.values())
-    if not (prefixes := _find_models(tensors, sections, model, base)):
-        raise ModelError(
-            f"The checkpoint's tensors ({some(tensors, 2)}) are not those of {blueprint.class_name} from "
-            f"{base.name} ({some(shapes_of(model), 2)}). Pass the model that training started from as --base, "
-            "or --raw to consolidate the tensors under their own names."
-        )
-    fit, backbone = _under(prefixes, tensors, checkpoint, blueprint, base), f"{model.base_model_prefix}."
-    if fit.outside and not fit.is_peft and fit.prefix not in sections and f".{fit.prefix}".endswith(f".{backbone}"):
+    prefixes, roots = _find_models(list(renamed.tensors), sections, architecture, base)
+    if not prefixes:
+        return None
+
+    def under(prefixes: list[str]) -> Fit:
+        prefix = choose_prefix(prefixes, checkpoint.select)
+        others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
+        return Fit(checkpoint, architecture, base, options, renamed, prefix, others, prefix in roots)
+
+    fit, backbone = under(prefixes), architecture.backbone
+    if (
+        backbone
+        and fit.outside
+        and not fit.is_peft
+        and fit.prefix not in sections
+        and f".{fit.prefix}".endswith(f".{backbone}")
+    ):
         # Old names can match best inside the backbone, which would leave the head outside the model.
-        wider = _under([prefix.removesuffix(backbone) for prefix in prefixes], tensors, checkpoint, blueprint, base)
+        wider = under([prefix.removesuffix(backbone) for prefix in prefixes])
         return wider if len(wider.placed.tensors) > len(fit.placed.tensors) else fit
     return fit
 
 
-def _lost_its_head(fit: Fit, first: Fit) -> bool:
-    """A backbone that lies where the base's class keeps it, with no head beside it, is a damaged model."""
-    if fit.is_peft or fit.model.base_model is not fit.model:
-        return False
-    if first.model.base_model is first.model:  # T5 keeps its backbone at the top
-        return first.missing() == [embedding_names(first.model)[1]] and not first.strays
-    backbone = f"{first.prefix}{first.model.base_model_prefix}."
-    return not fit.strays and all((fit.prefix + key).startswith(backbone) for key in fit.tensors)
+def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
+    """The refusal for tensors that have the model's shapes under names that no table knows."""
+    text = suggest_names(tensors, architecture.shapes, architecture.place_saved(base.tensors).tensors)
+    return ModelError(text) if text else None
 
 
-def fit_class(checkpoint: Checkpoint, blueprint: Blueprint, base: Base, classes: list[str]) -> Fit:
-    """The first of `classes` among those that the tensors fit best."""
-    fits: list[Fit] = []
-    failure: ModelError | None = None
-    for name in classes:
-        try:
-            fit = _try(checkpoint, blueprint.with_class(name), base)
-        except ModelError as error:
-            failure = failure or error
-            continue
-        if name == classes[0] and fit.misfit() == (0, 0):
-            return fit
-        if not (fits and _lost_its_head(fit, fits[0])):
-            fits.append(fit)
-    if not fits:
-        raise failure or ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
-    best = min(fits, key=Fit.misfit)
-    if best.blueprint.class_name != classes[0]:
-        best.rivals = [fit.blueprint.class_name for fit in fits if fit is not best and fit.misfit() == best.misfit()]
-    return best
+def not_this_model(checkpoint: Checkpoint, architecture: Architecture, base: Base) -> ModelError:
+    return other_names(checkpoint.tensors, architecture, base) or ModelError(
+        f"The checkpoint's tensors ({some(checkpoint.tensors, 2)}) are not those of {architecture.class_name} from "
+        f"{base.name} ({some(architecture.shapes, 2)}). Pass the model that training started from as --base, "
+        "or --raw to consolidate the tensors under their own names."
+    )

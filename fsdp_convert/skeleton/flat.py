@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from math import prod
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Model
-from fsdp_convert.libraries.transformers.ties import alias_groups
+from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow, reshape
@@ -18,12 +17,12 @@ def has_flat_parameters(tensors: dict[str, Lazy]) -> bool:
     return any(_FLAT.fullmatch(key) for key in tensors)
 
 
-def unflatten(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[str, Lazy]:
+def unflatten(tensors: dict[str, Lazy], architecture: Architecture, world_size: int) -> dict[str, Lazy]:
     flats = {match[1]: tensor for key, tensor in tensors.items() if (match := _FLAT.fullmatch(key))}
-    root = _root(flats, model)
-    parameters = {root + name for name, _ in model.named_parameters(remove_duplicate=False)}
+    root = _root(flats, architecture)
+    parameters = {root + name for name in architecture.parameters}
     result = {key: tensor for key, tensor in tensors.items() if key not in parameters and not _FLAT.fullmatch(key)}
-    for unit, shapes in _units(flats, root, model).items():
+    for unit, shapes in _units(flats, root, architecture).items():
         # With use_orig_params, each rank's named pieces lie beside the flat parameter, in which they are aligned.
         is_aligned = bool(shapes.keys() & tensors.keys())
         for name, shape in shapes.items():
@@ -36,7 +35,7 @@ def unflatten(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[s
         if (offsets := _fitting_offsets(flats[unit], sizes, is_aligned, world_size)) is None:
             raise ModelError(
                 f"The flat parameter {unit}_flat_param has {flats[unit].numel:,} elements, and that unit of "
-                f"{type(model).__name__} has {sum(sizes):,}. LOCAL_STATE_DICT stores no names or shapes, so --base "
+                f"{architecture.class_name} has {sum(sizes):,}. LOCAL_STATE_DICT stores no names or shapes, so --base "
                 "must be exactly the model that was trained, with any added tokens in its vocab_size and no adapter."
             )
         for (name, shape), start, size in zip(shapes.items(), offsets, sizes):
@@ -44,9 +43,9 @@ def unflatten(tensors: dict[str, Lazy], model: Model, world_size: int) -> dict[s
     return result
 
 
-def _root(units: Collection[str], model: Model) -> str:
+def _root(units: Collection[str], architecture: Architecture) -> str:
     """The prefix under which every unit is one of the model's modules. The model itself need not be a unit."""
-    modules = {f"{name}." if name else "" for name, _ in model.named_modules()}
+    modules = {f"{name}." if name else "" for name in architecture.modules}
     shortest = min(units, key=len)
     prefixes = ["", *(shortest[: dot.end()] for dot in re.finditer(r"\.", shortest))]
     fitting = (
@@ -58,12 +57,12 @@ def _root(units: Collection[str], model: Model) -> str:
     return max(fitting, key=len, default=shortest)
 
 
-def _units(units: Collection[str], root: str, model: Model) -> dict[str, dict[str, Shape]]:
+def _units(units: Collection[str], root: str, architecture: Architecture) -> dict[str, dict[str, Shape]]:
     """Each unit's parameters, in order: less those of units within it, and a tied tensor once."""
-    tied = {name: group[0] for group in alias_groups(model) for name in group}
+    tied = {name: group[0] for group in architecture.declared_ties for name in group}
     members: dict[str, dict[str, Shape]] = {unit: {} for unit in units}
     seen = set()
-    for name, parameter in model.named_parameters():
+    for name, parameter in architecture.module.named_parameters():
         owners = [unit for unit in units if (root + name).startswith(unit)]
         if owners and tied.get(name, name) not in seen:
             seen.add(tied.get(name, name))

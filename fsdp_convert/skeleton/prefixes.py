@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.checkpoint.adapters import is_peft_key, peft_root, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 
@@ -14,25 +14,30 @@ _SECONDARY = re.compile(
 _PRIMARY = re.compile(r"(?<![a-z])(policy|actor|student)(?![a-z])")
 
 
-def model_prefixes(keys: Iterable[str], sections: Collection[str], known: Collection[str]) -> list[str]:
-    """The prefixes under which a whole set of the `known` names lies, one for each model."""
+def model_prefixes(
+    keys: Iterable[str], sections: Collection[str], known: Collection[str], roots: Collection[str] = ()
+) -> list[str]:
+    """The prefixes under which a whole set of the `known` names lies, one for each model.
+
+    `roots` are those of PEFT's wrappers, under which every key is the model's or its adapter's.
+    """
     votes: Counter[str] = Counter()
     by_length = sorted(sections, key=len, reverse=True)
     for key in keys:
-        if PEFT_PREFIX in key:
-            votes[key[: key.index(PEFT_PREFIX) + len(PEFT_PREFIX)]] += 1
+        if roots and (root := peft_root(key)) and root in roots:
+            votes[root] += 1
             continue
         at = len(next((section for section in by_length if key.startswith(section)), ""))
         while True:
-            votes[key[:at]] += key[at:] in known
+            if key[at:] in known:
+                votes[key[:at]] += 1
             if not (at := key.find(".", at) + 1):
                 break
     most = max(votes.values(), default=0)
     found: list[str] = []
     for prefix in sorted(votes, key=lambda prefix: (-votes[prefix], len(prefix))):
         # A base without a head names its tensors without the head's prefix, so one model can match at two depths.
-        is_same_model = any(_nested(prefix, other, known) for other in found)
-        if votes[prefix] and 2 * votes[prefix] >= most and not is_same_model:
+        if 2 * votes[prefix] >= most and not any(_nested(prefix, other, known) for other in found):
             found.append(prefix)
     return found
 
@@ -40,6 +45,23 @@ def model_prefixes(keys: Iterable[str], sections: Collection[str], known: Collec
 def _nested(first: str, second: str, known: Collection[str]) -> bool:
     short, long = sorted((first, second), key=len)
     return long.startswith(short) and any(name.startswith(long[len(short) :]) for name in known)
+
+
+def peft_roots(keys: Collection[str], known: Collection[str]) -> set[str]:
+    """The prefixes of the models that a `PeftModel` wraps.
+
+    An ordinary wrapper can call its model `base_model` too. It then has that model's head beside `base_model.model`,
+    or it has none of PEFT's own tensors.
+    """
+    roots = set()
+    for root in set(filter(None, map(peft_root, keys))):
+        outer = root.removesuffix("model.")
+        near = [key for key in keys if key.startswith(outer)]
+        has_head = any(not key.startswith(root) and plain_name(key[len(outer) :]) in known for key in near)
+        is_plain = any(key[len(outer) :] in known for key in near) and not any(map(is_peft_key, near))
+        if not (has_head or is_plain):
+            roots.add(root)
+    return roots
 
 
 def choose_prefix(prefixes: list[str], select: str | None) -> str:

@@ -15,7 +15,7 @@ from fsdp_convert.tensors.lazy import Held, Lazy
 
 
 @dataclass
-class Comparison:
+class Findings:
     faults: dict[str, list[str]] = field(default_factory=dict)  # what is wrong -> with which tensors
     count: int = 0
     is_merge: bool = False
@@ -70,9 +70,9 @@ def compare(
     expected: dict[str, Lazy],
     base: dict[str, Lazy] | None = None,
     unmerged: dict[str, Lazy] | None = None,
-) -> Comparison:
+) -> Findings:
     """`unmerged` holds the weights beneath the adapter, where `expected` is a merge."""
-    result, seen = Comparison(is_merge=unmerged is not None), set()
+    result, seen = Findings(is_merge=unmerged is not None), set()
     for name, source in expected.items():
         fault: str | None
         if (tensor := written.get(name)) is None:
@@ -121,9 +121,7 @@ class _Merge:
         return bool(((found >= (exact - slack).to(found.dtype)) & (found <= (exact + slack).to(found.dtype))).all())
 
 
-def _compare_one(
-    tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Comparison
-) -> str | None:
+def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Findings) -> str | None:
     wide = torch.float32 if source.dtype in FLOATS[:3] else source.dtype
     is_same, is_finite, moved = True, True, 0.0
     for box in source.bands():

@@ -2,23 +2,18 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fsdp_convert.errors import ConversionError, VerificationError
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.transformers.blueprint import Model, quietly
-from fsdp_convert.libraries.transformers.probe import Probe, image_inputs
+from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.messages import cause
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.verification.streaming import streamed_model
 
-_NEW_TOKENS = 16
 Value = TypeVar("Value")
 
 
@@ -45,7 +40,7 @@ def check_forward(
 ) -> list[Check]:
     model = attempt(lambda: streamed_model(assembly, device))
     logits = model if isinstance(model, str) else attempt(lambda: probe.run(model, device))
-    if isinstance(logits, str):
+    if isinstance(model, str) or isinstance(logits, str):
         return [Check("forward", "not run", f"the model cannot run here ({logits})")]
     _require_numbers(logits, "The converted model")
     detail = "forward pass"
@@ -62,45 +57,27 @@ def check_forward(
             )
     return [
         Check("forward", "passed", detail),
-        *_check_vision(model, image_inputs(assembly.blueprint.shared()), device),
+        *(_check_part(model, part, probes, device) for part, probes in assembly.architecture.extra_probes().items()),
     ]
 
 
-def _check_vision(model: Model, forms: list[dict[str, torch.Tensor]], device: torch.device) -> list[Check]:
+def _check_part(model: torch.nn.Module, part: str, probes: list[Probe], device: torch.device) -> Check:
     reasons = []
-    for form in forms:
-        with torch.no_grad(), quietly():
-            result = attempt(
-                partial(model.get_image_features, **{key: value.to(device) for key, value in form.items()})
-            )
-        if not isinstance(result, str):
-            for values in filter(torch.is_tensor, tree_leaves(result)):
-                _require_numbers(values, "The converted vision tower")
-            return [Check("vision", "passed", "vision tower")]
+    for probe in probes:
+        if not isinstance(result := attempt(partial(probe.outputs, model, device)), str):
+            for values in result:
+                _require_numbers(values, f"The converted {part} tower")
+            return Check(part, "passed", f"{part} tower")
         reasons.append(result)
-    return [Check("vision", "not run", f"the vision tower takes no plain image ({reasons[0]})")] if reasons else []
+    return Check(part, "not run", f"the {part} tower takes no plain input ({reasons[0]})")
 
 
-def _continuation(assembly: Assembly, prompt: str, folder: Path | str, device: torch.device) -> str:
-    from transformers import AutoTokenizer, GenerationConfig
+def continue_prompt(assembly: Assembly, prompt: str, folder: str, device: torch.device) -> Check:
+    def run() -> Check:
+        model = streamed_model(assembly, device)
+        try:
+            return Check("prompt", "passed", assembly.architecture.continue_text(model, prompt, folder, device))
+        except NotImplementedError as error:
+            return Check("prompt", "not run", str(error))
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=assembly.blueprint.trust_remote_code)
-    stops = tokenizer.eos_token_id
-    with suppress(OSError):  # there may be no generation config
-        stops = GenerationConfig.from_pretrained(folder).eos_token_id or stops
-    ids, model = tokenizer(prompt, return_tensors="pt").input_ids.to(device), streamed_model(assembly, device)
-    greedy = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1, "eos_token_id": stops}
-    tokens = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **greedy)[0]
-    start = 0 if model.config.is_encoder_decoder else ids.shape[1]
-    return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))
-
-
-def continue_prompt(assembly: Assembly, prompt: str, folder: Path | str, device: torch.device) -> Check:
-    model, name = assembly.blueprint.shared(), assembly.blueprint.class_name
-    if not model.can_generate():
-        return Check("prompt", "not run", f"{name} does not generate text")
-    if model.main_input_name != "input_ids":
-        return Check("prompt", "not run", f"{name} takes {model.main_input_name}, not text")
-    with torch.no_grad(), quietly():
-        result = attempt(lambda: Check("prompt", "passed", _continuation(assembly, prompt, folder, device)))
-    return Check("prompt", "not run", result) if isinstance(result, str) else result
+    return Check("prompt", "not run", result) if isinstance(result := attempt(run), str) else result

@@ -2,114 +2,140 @@
 
 from dataclasses import dataclass, field, replace
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.engine.devices import choose_device
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import ModelError, VerificationError
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.transformers.probe import Probe, make_probe
-from fsdp_convert.libraries.transformers.ties import alias_groups, with_aliases
+from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.messages import some
+from fsdp_convert.options import ConvertOptions
+from fsdp_convert.plan.plan import Plan
 from fsdp_convert.ranks.group import Group
-from fsdp_convert.reports import Check, Notes
+from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
 from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.configs import check_configs
 from fsdp_convert.verification.forward import check_forward, continue_prompt
 from fsdp_convert.verification.logits import check_logits
 from fsdp_convert.verification.output import Output, read_output, read_tensors
 from fsdp_convert.verification.second_reading import check_second_reading
-from fsdp_convert.verification.tensors import check_names
+from fsdp_convert.verification.tensors import check_names, warn_of_dead_adapter
+
+
+def check_plan(plan: Plan) -> None:
+    """The checks that need no output, so that they can refuse before the first write."""
+    if adapter := plan.skeleton.trained.adapter:
+        warn_of_dead_adapter(adapter.tensors, plan.skeleton.notes)
+
+
+def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
+    """Judge the files that were written for a plan, at the level that the options ask for."""
+    skeleton = plan.skeleton
+    runs_by_default = options.prompt or (skeleton.architecture.library and not skeleton.adapter)
+    level = options.verify or ("forward" if runs_by_default else "tensors")
+    return Verification(skeleton, group, options.device).run(folder, level, options.prompt)
 
 
 @dataclass
 class Verification:
-    checkpoint: Checkpoint
-    trained: Skeleton  # as the checkpoint holds it
-    expected: Skeleton  # as the output must hold it: the same, or with the adapter merged
+    expected: Skeleton  # what the output must hold
     group: Group
     device: str
-    notes: Notes
     is_rounded: bool = False  # this and the next are found by the `full` level
     absent_extras: list[str] = field(default_factory=list)
 
     def run(self, folder: Place, level: str, prompt: str | None = None) -> list[Check]:
-        output = read_output(folder, self.expected)
-        checks = self._check_fully(output) if level == "full" else [check_names(output, self.expected)]
-        if level == "tensors":
+        expected = self.expected
+        output = read_output(folder, expected)
+        checks = self._check_fully(output) if level == "full" else [check_names(output, expected)]
+        if level == "tensors" or (level == "full" and not expected.architecture.library):
             return checks
-        if reason := self._cannot_run(self.expected):
-            return [*checks, Check("forward", "not run", reason)]
-        self.expected.base.fetch(output.assembly.tensors())
-        device, probe = choose_device(self.device, self.group), self._probe(folder)
-        checks += check_forward(output.assembly, probe, device, self.checkpoint.records.last_loss(), self.notes)
-        if level == "full" and (reason := self._cannot_run(self.trained)):
-            checks.append(Check("logits", "not run", reason))
-        elif level == "full":
-            assemblies = (output.assembly, self._unrounded(output), self.trained.assembly)
-            checks.append(check_logits(*assemblies, probe, self.device, self.group))
+        probe = _why_it_cannot_run(expected) or self._probe(folder)
+        if isinstance(probe, str):
+            return [*checks, Check("forward", "not run", probe)]
+        expected.base.fetch(output.assembly.tensors())
+        device, loss = choose_device(self.device, self.group), expected.checkpoint.records.last_loss()
+        checks += check_forward(output.assembly, probe, device, loss, expected.notes)
+        if level == "full":
+            checks.append(self._check_logits(output, probe))
         if prompt:
             has_own = folder.local and (folder / "tokenizer_config.json").is_file()
-            source = str(folder.local) if has_own else self.expected.blueprint.origin
+            source = str(folder.local) if has_own else expected.architecture.origin
             checks.append(continue_prompt(output.assembly, prompt, source, device))
         return checks
 
-    def _unrounded(self, output: Output) -> Assembly | None:
-        exact = self.expected.assembly
-        unrounded = replace(output.assembly, weights=exact.weights, adapter_tensors=exact.adapter_tensors)
-        return unrounded if self.is_rounded else None
-
-    def _cannot_run(self, skeleton: Skeleton) -> str | None:
-        try:
-            skeleton.require_frozen_weights("a forward pass")
-        except ModelError as error:
-            return str(error)
-        changes_base = skeleton.adapter is not None and skeleton.adapter.needs_initialiser
-        return "the adapter's initialiser must first change the base, in memory" if changes_base else None
-
-    def _probe(self, folder: Place) -> Probe:
-        base = self.expected.base
+    def _probe(self, folder: Place) -> Probe | str:
+        base, architecture = self.expected.base, self.expected.architecture
         if base.hub and not (folder / "tokenizer.json").is_file() and (base.folder / "tokenizer.json").is_file():
-            base.hub.download(["tokenizer.json"])
+            base.hub.download([(base.folder / "tokenizer.json").path])
         files = [(place / "tokenizer.json").local for place in (folder, base.folder)]
-        return make_probe(self.expected.model, [file.parent for file in files if file])
+        probe = architecture.probe([file.parent for file in files if file])
+        return probe or f"no input could be built for {architecture.class_name}"
+
+    def _check_logits(self, output: Output, probe: Probe) -> Check:
+        expected, trained = self.expected, self.expected.trained
+        if reason := _why_it_cannot_run(trained):
+            return Check("logits", "not run", reason)
+        exact = expected.assembly
+        unrounded: Assembly | None = None
+        if self.is_rounded:
+            weights = output.assembly.weights if expected.adapter else exact.weights
+            unrounded = replace(output.assembly, weights=weights, adapter_tensors=exact.adapter_tensors)
+        return check_logits(output.assembly, unrounded, trained.assembly, probe, self.device, self.group)
 
     def _check_fully(self, output: Output) -> list[Check]:
         compared = self._compare(output)  # first, since it names faults most exactly, and leaves none to sample
         names = check_names(replace(output, converted=[]), self.expected)
-        check_configs(output.assembly, self.expected.assembly, self.notes)
+        if self.expected.architecture.library:
+            check_configs(output.assembly, self.expected.assembly, self.expected.notes)
+        if (adapter := self.expected.adapter) and adapter.changed:
+            raise VerificationError(
+                f"{output.folder} on {self.expected.base.name} is not the trained model: the checkpoint's frozen "
+                f"weights differ from that base's ({some(adapter.changed, 2)}). Keep the checkpoint. Pass the model "
+                "that the adapter was trained on as --base, or convert with --merge."
+            )
         return [names, *compared]
 
     def _compare(self, output: Output) -> list[Check]:
-        expected, own = self.expected, set(self.checkpoint.tensors.values())
+        expected, architecture = self.expected, self.expected.architecture
+        own: set[Lazy] = {tensor for source in expected.sources for tensor in source.tensors.values()}
         if expected.adapter:
             comparison = compare(output.assembly.adapter_tensors, expected.adapter.tensors)
         else:
-            base = with_aliases(expected.from_base.tensors, alias_groups(expected.model))
+            base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
             expected.base.fetch(base.values())
-            unmerged = self.trained.weights if self.trained.adapter else None
+            unmerged = expected.unmerged.weights if expected.unmerged else None
             comparison = compare(output.assembly.weights, expected.weights, base, unmerged)
         self.is_rounded = comparison.rounded_to is not None
-        checks = [comparison.require_equal(str(output.folder), str(self.checkpoint.place))]
+        checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         self._compare_others(output.folder, own)
-        used = (node for tensor in self.trained.assembly.tensors() for node in tensor.nodes() if node in own)
-        checks.append(check_second_reading(used))
-        return checks if expected.adapter else [*checks, comparison.report_update(self.notes)]
+        checks.append(check_second_reading(leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own))
+        has_update = architecture.library and not expected.adapter
+        return [*checks, comparison.report_update(expected.notes)] if has_update else checks
 
     def _compare_others(self, folder: Place, own: set[Lazy]) -> None:
         """Trained tensors that the class does not load. Other tools leave them out, which is a loss but no fault."""
-        files = [folder / "extra" / name for name in (folder / "extra").files() if name.endswith(".safetensors")]
-        written, wanted = dict(read_files(files).tensors) if files else {}, dict(self.expected.extras)
-        if carried := {name: tensor for name, tensor in self.expected.carried.items() if tensor in own}:
-            written, wanted = read_tensors(folder) | written, carried | wanted
-        held = {name: tensor for name, tensor in wanted.items() if name in written}
-        compare(written, held).require_equal(str(folder), str(self.checkpoint.place))
-        self.absent_extras = [name for name in wanted if name not in held]
+        expected, self.absent_extras = self.expected, []
+        files = expected.extras.files.items()
+        pairs = [(read_files([folder / path]).tensors if (folder / path).is_file() else {}, t) for path, t in files]
+        if carried := {name: tensor for name, tensor in expected.carried.items() if own.intersection(tensor.nodes())}:
+            pairs.append((read_tensors(folder, expected.architecture), carried))
+        for written, wanted in pairs:
+            held = {name: tensor for name, tensor in wanted.items() if name in written}
+            compare(written, held).require_equal(str(folder), str(expected.checkpoint.place))
+            self.absent_extras += [name for name in wanted if name not in held]
 
 
-def verify_raw(folder: Place, expected: dict[str, Lazy], checkpoint: Checkpoint) -> tuple[list[Check], bool]:
-    """`full` for an output that has no model to run, and whether its values are rounded."""
-    comparison = compare(read_tensors(folder), expected)
-    checks = [comparison.require_equal(str(folder), str(checkpoint.place)), check_second_reading(expected.values())]
-    return checks, comparison.rounded_to is not None
+def _why_it_cannot_run(skeleton: Skeleton) -> str | None:
+    if not skeleton.architecture.library:
+        return "--raw builds no model"
+    try:
+        skeleton.require_frozen_weights("a forward pass")
+    except ModelError as error:
+        return str(error)
+    changes_base = skeleton.adapter is not None and skeleton.adapter.needs_initialiser
+    return "the adapter's initialiser must first change the base, in memory" if changes_base else None

@@ -6,7 +6,7 @@ from fsdp_convert.engine.devices import choose_device
 from fsdp_convert.engine.live import load_live
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.transformers.probe import Probe
+from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.messages import some
 from fsdp_convert.ranks.group import Group, RankFailed
 from fsdp_convert.reports import Check

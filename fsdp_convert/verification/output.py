@@ -1,18 +1,19 @@
-"""A converted folder, read back from its files as a loader would read it."""
+"""A converted folder, read back from its files as the library's loader would read it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fsdp_convert.checkpoint.formats.damage import read_json
-from fsdp_convert.checkpoint.layouts import find_layouts
+from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
+from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.transformers.blueprint import named_class
-from fsdp_convert.libraries.transformers.conversions import load_as_saved, shapes_of
-from fsdp_convert.libraries.transformers.ties import alias_groups, with_aliases
-from fsdp_convert.skeleton.fit import stale_names
+from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.messages import some
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
+
+_FORMS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,20 @@ class Output:
     converted: list[str]  # the tensors whose form on disk is not their form in memory
 
 
-def read_tensors(folder: Place) -> dict[str, Lazy]:
-    if not (layouts := find_layouts(folder)):
-        raise VerificationError(f"{folder} holds no weights. Pass the folder that the conversion wrote.")
-    return layouts[0].read().tensors
+def _loaded_file(folder: Place, stems: tuple[str, ...]) -> Place:
+    """Shards and other files in the folder do not count, since no loader would read them."""
+    names = [stem + form for form in _FORMS for stem in stems]
+    if name := next((name for name in names if (folder / name).is_file()), None):
+        return folder / name
+    raise VerificationError(
+        f"{folder} holds no weights that a loader would read ({some(names, 1)}). "
+        "Pass the folder that the conversion wrote."
+    )
+
+
+def read_tensors(folder: Place, architecture: Architecture) -> dict[str, Lazy]:
+    _loaded_file(folder, architecture.loaded_stems)
+    return next(pretrained_weights(folder)).read().tensors
 
 
 def is_adapter(folder: Place) -> bool:
@@ -34,37 +45,40 @@ def is_adapter(folder: Place) -> bool:
 
 
 def read_output(folder: Place, skeleton: Skeleton) -> Output:
-    tensors = read_tensors(folder)
-    if is_adapter(folder):
-        return _read_adapter(folder, tensors, skeleton)
-    own = folder / "config.json"
-    config = read_json(own) if own.is_file() else skeleton.blueprint.config
-    blueprint = replace(
-        skeleton.blueprint, config=config, class_name=named_class(config) or skeleton.blueprint.class_name
-    )
-    model = blueprint.shared()
-    placed, expected = load_as_saved(model, tensors), shapes_of(model)
-    weights = with_aliases(placed.tensors, alias_groups(model, config))
-    optional = set(model._keys_to_ignore_on_save or ()) | (shapes_of(skeleton.model).keys() - skeleton.weights.keys())
-    strays = placed.unplaced.keys() - stale_names(model, placed.unplaced) - skeleton.base.tensors.keys()
+    return _read_adapter(folder, skeleton) if is_adapter(folder) else _read_model(folder, skeleton)
+
+
+def _read_model(folder: Place, skeleton: Skeleton) -> Output:
+    architecture, own = skeleton.architecture, folder / "config.json"
+    tensors = read_tensors(folder, architecture)
+    if architecture.library and own.is_file():
+        architecture = architecture.as_saved(read_json(own))
+    placed, expected = architecture.place_saved(tensors), architecture.shapes
+    weights = with_aliases(placed.tensors, architecture.ties)
+    optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
+    strays = placed.unplaced.keys() - architecture.computed(placed.unplaced) - skeleton.base.tensors.keys()
     faults = [f"{name} is missing" for name in expected if name not in weights and name not in optional]
-    faults += [f"{name} has no place in {blueprint.class_name}" for name in sorted(strays)]
+    if architecture.library:  # other tools consolidate the training state too, which harms no `load_state_dict`
+        faults += [f"{name} has no place in {architecture.class_name}" for name in sorted(strays)]
     faults += [
         f"{name} is {list(tensor.shape)}, not {list(expected[name])}"
         for name, tensor in weights.items()
         if name in expected and tensor.shape != expected[name]
     ]
     unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
-    return Output(folder, Assembly(blueprint, unsaved | weights), faults, list(placed.converted_from))
+    return Output(folder, Assembly(architecture, unsaved | weights), faults, list(placed.converted_from))
 
 
-def _read_adapter(folder: Place, tensors: dict[str, Lazy], skeleton: Skeleton) -> Output:
+def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
+    """It runs on the base that the user will load, even where training's frozen weights were others."""
     from fsdp_convert.libraries.peft.model import load_adapter, wrap
 
-    config, known = read_json(folder / "adapter_config.json"), skeleton.adapter
+    tensors = read_files([_loaded_file(folder, ("adapter_model",))]).tensors
+    config, known, architecture = read_json(folder / "adapter_config.json"), skeleton.adapter, skeleton.architecture
     # PEFT saves spare copies of a resized module, and ignores them when it loads.
     spare = {key for key in tensors if {"modules_to_save", "original_module"} & set(key.split("."))}
     tensors = {key: tensor for key, tensor in tensors.items() if key not in spare or (known and key in known.tensors)}
-    model = known.model if known and known.config == config else wrap(skeleton.blueprint.build(), config)
-    faults = load_adapter(model, tensors).faults()
-    return Output(folder, Assembly(skeleton.blueprint, skeleton.weights, config, tensors), faults, [])
+    model = known.model if known and known.config == config else wrap(architecture.build(), config)
+    base = with_aliases(skeleton.from_base.tensors, architecture.ties)
+    weights = skeleton.weights | {name: base[name] for name in (known.changed if known else ())}
+    return Output(folder, Assembly(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), [])

@@ -9,8 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.engine.workers import run_jobs
-from fsdp_convert.libraries.assembly import Assembly, install
-from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.boxes import Box
@@ -85,12 +85,10 @@ class Streamed(Proxy):
         return operator(*args, **kwargs)
 
 
-def streamed_model(assembly: Assembly, device: torch.device) -> Model:
+def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
     """In float32, whatever is stored: sound models give NaN or a far worse loss in 16 bits on a CPU."""
     model, state = assembly.build()
-    inner = model.get_base_model() if assembly.adapter_config else model
-    if hasattr(inner, "set_experts_implementation"):
-        inner.set_experts_implementation("eager")  # the others take all experts' weights at once
+    assembly.architecture.prepare_streaming(model)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if not buffer.is_meta:
             install(model, name, buffer.to(device))

@@ -6,24 +6,24 @@ from pathlib import Path
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.commands.run import Job
+from fsdp_convert.commands.run import Run
 from fsdp_convert.options import SourceOptions
-from fsdp_convert.plan.raw import raw_tensors
-from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.raw import raw_skeleton
 from tests.training.synthetic import write_trainer_checkpoint
 
 Tensors = dict[str, torch.Tensor]
 
 
 def opened(path: Path, **options) -> tuple[Checkpoint, Notes]:
-    return Job(path, SourceOptions(**options), Group()).only_checkpoint()
+    choice = Run().only_choice(path, SourceOptions(**options))
+    return choice.checkpoint(), choice.notes
 
 
 def read(path: Path, **options) -> Tensors:
     """The weights under the names that `load_state_dict` takes, with their checksums verified."""
     values = {}
-    for name, tensor in raw_tensors(opened(path, **options)[0])[0].items():
+    for name, tensor in raw_skeleton(*opened(path, **options)).weights.items():
         values[name] = tensor.read()
         tensor.release_all()
     return values

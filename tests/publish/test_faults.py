@@ -13,9 +13,10 @@ import pytest
 import torch
 
 import fsdp_convert
-from fsdp_convert.commands import convert as pipeline
-from fsdp_convert.engine import writer
+from fsdp_convert.commands import convert as converting
+from fsdp_convert.commands import produce
 from fsdp_convert.errors import CheckpointError, OutputError
+from fsdp_convert.publish import destination
 from tests.publish.faults import count_moments, in_own_process, signalled_at, snapshot
 from tests.training.assertions import assert_same_model
 from tests.training.synthetic import write_trainer_checkpoint
@@ -106,7 +107,7 @@ def test_a_mount_point_is_filled_and_keeps_its_model_when_the_disk_fills(case, s
     assert_same_model(trained, small_disk)
     before = snapshot(small_disk)
     ballast = bytes(shutil.disk_usage(small_disk).free - 8192)
-    monkeypatch.setattr(pipeline, "check_space", lambda *_: (small_disk / "ballast").write_bytes(ballast))
+    monkeypatch.setattr(destination, "check_space", lambda *_: (small_disk / "ballast").write_bytes(ballast))
     with pytest.raises(OutputError, match="No space left"):
         convert(trained, small_disk, overwrite=True)
     assert snapshot(small_disk) == before | {"ballast": ballast}
@@ -141,10 +142,10 @@ def _replace(trained):
 
 
 MOMENTS = {
-    "planning": (pipeline.Pipeline, "_plan"),
-    "before writing": (writer, "write"),
+    "planning": (converting, "wanted_skeleton"),
+    "before writing": (produce, "write"),
     "writing": (os, "pwrite"),
-    "verifying": (pipeline.Pipeline, "_verify"),
+    "verifying": (produce, "report_checksums"),
 }
 
 
@@ -167,7 +168,7 @@ def test_a_checkpoint_that_changes_gives_its_first_weights_or_an_error(case, tmp
 
 def test_what_appears_at_the_destination_during_the_run_is_kept(case, tmp_path, monkeypatch):
     trained, output = case("llama-full"), tmp_path / "out"
-    _once_before(monkeypatch, writer, "write", partial(shutil.copytree, trained.base, output))
+    _once_before(monkeypatch, produce, "write", partial(shutil.copytree, trained.base, output))
     with pytest.raises(OutputError, match="already exists"):
         convert(trained, output)
     assert snapshot(output) == snapshot(trained.base)
@@ -176,6 +177,6 @@ def test_what_appears_at_the_destination_during_the_run_is_kept(case, tmp_path, 
 def test_a_second_command_is_refused_while_the_first_writes(case, cli, tmp_path, monkeypatch):
     trained = case("llama-full")
     words = (*trained.arguments(), "-o", "out", "--overwrite", "--dtype", "float16")
-    _once_before(monkeypatch, writer, "write", lambda: cli(*words).refused("Another run is writing out"))
+    _once_before(monkeypatch, produce, "write", lambda: cli(*words).refused("Another run is writing out"))
     convert(trained, tmp_path / "out")
     assert_same_model(trained, tmp_path / "out")

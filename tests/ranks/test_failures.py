@@ -71,7 +71,7 @@ def test_a_terminated_rank_ends_the_job(case, tmp_path, rank):
 
 
 def die_while_the_first_works_alone(flag) -> None:
-    from fsdp_convert.libraries.transformers.probe import Probe
+    from fsdp_convert.libraries.probe import Probe
 
     def endless(*_):
         flag.touch()

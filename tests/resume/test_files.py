@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from fsdp_convert import VerificationError
-from fsdp_convert.commands.run import Job
+from fsdp_convert.commands.run import Run
 from fsdp_convert.options import SourceOptions
-from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.check import check_resume
-from fsdp_convert.storage.remote import open_place
 from tests.resume.live import Live
 from tests.training import models
 from tests.training.assertions import assert_same_tensors
@@ -23,8 +21,9 @@ def live(tmp_path):
 
 
 def read_back(live):
-    job = Job(live.checkpoint, SourceOptions(base=live.folder / "base"), Group())
-    return check_resume(open_place(str(live.output), job.group.store), job.skeleton(job.only_checkpoint()[0], Notes()))
+    run, options = Run(), SourceOptions(base=live.folder / "base")
+    skeleton = run.skeleton(run.only_choice(live.checkpoint, options).checkpoint(), options, Notes())
+    return check_resume(run.place(live.output), skeleton)
 
 
 def test_the_files_are_sound_zips_that_torch_maps_safely(live):

@@ -2,20 +2,18 @@
 
 import random
 
-import pytest
-
 from tests.sweep import trial
 from tests.sweep.tiny import class_names
 from tests.sweep.trial import run_trial
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(class_names(), 8))
-def test_a_sampled_class_converts_to_what_save_pretrained_writes(tmp_path, name):
-    outcome = run_trial(name, tmp_path)
-    if outcome.status == "not built":
-        pytest.skip(outcome.detail)
-    assert outcome.status == "same", outcome.detail
-    assert "forward" not in outcome.checks_not_run
+def test_sampled_classes_convert_to_what_save_pretrained_writes(tmp_path_factory):
+    names = random.Random(0).sample(class_names(), 8)
+    outcomes = {name: run_trial(name, tmp_path_factory.mktemp(name)) for name in names}
+    built = {name: outcome for name, outcome in outcomes.items() if outcome.status != "not built"}
+    assert len(built) >= 5, "too few of the sampled classes can be built to prove anything"
+    assert {name: outcome.detail for name, outcome in built.items() if outcome.status != "same"} == {}
+    assert [name for name, outcome in built.items() if "forward" in outcome.checks_not_run] == []
 
 
 def test_the_trial_notices_an_output_that_is_not_the_trained_model(tmp_path, monkeypatch):

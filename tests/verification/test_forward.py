@@ -8,7 +8,7 @@ import transformers as tf
 
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.transformers.blueprint import Blueprint
+from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from fsdp_convert.libraries.transformers.probe import TEXT
 from fsdp_convert.tensors.lazy import Held
 from fsdp_convert.verification import streaming
@@ -48,8 +48,8 @@ def everything_streams(monkeypatch):
 )
 def test_a_streamed_model_computes_what_the_live_one_does(build):
     live = build().eval()
-    blueprint = Blueprint(live.config.to_dict(), type(live).__name__, "base")
-    assembly = Assembly(blueprint, {name: Held(tensor) for name, tensor in live.state_dict().items()})
+    architecture = TransformersModel(live.config.to_dict(), type(live).__name__, "base")
+    assembly = Assembly(architecture, {name: Held(tensor) for name, tensor in live.state_dict().items()})
     streamed = streaming.streamed_model(assembly, CPU)
     with torch.no_grad():
         torch.testing.assert_close(streamed(**inputs_for(live)).logits, live(**inputs_for(live)).logits)

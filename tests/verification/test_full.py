@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import fsdp_convert
-from fsdp_convert.engine import writer
+from fsdp_convert.commands import produce
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.peft import merge
 from fsdp_convert.tensors.stored import Stored
@@ -81,14 +81,14 @@ def test_an_update_that_is_lost_in_rounding_is_a_warning(case, tmp_path, change,
 
 
 def _after_writing(monkeypatch, spoil):
-    write = writer.write
+    write = produce.write
 
     def write_and_spoil(plan, folder, *rest):
         written = write(plan, folder, *rest)
         spoil(folder)
         return written
 
-    monkeypatch.setattr(writer, "write", write_and_spoil)
+    monkeypatch.setattr(produce, "write", write_and_spoil)
 
 
 @pytest.mark.parametrize("raw", [False, True])

@@ -12,25 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from fsdp_convert.checkpoint.adapters import Parts, plain_name
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.architecture import Architecture
 
 _LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.modules.conv._ConvNd, Conv1D)
 _FUSED_HALVES = (("gate_proj", "up_proj"), ("w1", "w3"))
-_TASKS = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-}
-
-
-def task_type(model: Model) -> str | None:
-    if task := next((task for end, task in _TASKS.items() if type(model).__name__.endswith(end)), None):
-        return task
-    if model.main_input_name != "input_ids":
-        return None  # PEFT's task classes pass input_ids, which a speech or vision model does not take
-    if model.can_generate():
-        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    return "FEATURE_EXTRACTION" if model.base_model is model else None
 
 
 def shortest_suffixes(wanted: Collection[str], everything: Collection[str], least: int = 1) -> list[str]:
@@ -70,7 +55,7 @@ def _parameter_ranks(name: str, module: Any, nested: list[Parts]) -> dict[str, i
     }
 
 
-def whole_modules(model: Model, names: Collection[str], adapted: Collection[str]) -> set[str]:
+def whole_modules(model: torch.nn.Module, names: Collection[str], adapted: Collection[str]) -> set[str]:
     """The largest modules whose tensors are all among `names`, and which hold no adapter."""
     state = list(model.state_dict())
     owners = Counter(owner for key in state for owner in _owners(key))
@@ -89,7 +74,7 @@ def _owners(key: str) -> list[str]:
     return [key[: match.start()] for match in re.finditer(r"\.", key)]
 
 
-def _ranks(model: Model, modules: dict[str, Parts]) -> tuple[dict[str, int], dict[str, int]]:
+def _ranks(model: torch.nn.Module, modules: dict[str, Parts]) -> tuple[dict[str, int], dict[str, int]]:
     """The rank on each adapted layer, and on each parameter that is adapted without its module."""
     known = dict(model.named_modules(remove_duplicate=False))
     nests: dict[str, list[Parts]] = {}
@@ -105,14 +90,16 @@ def _ranks(model: Model, modules: dict[str, Parts]) -> tuple[dict[str, int], dic
     return layers, parameters
 
 
-def _bias_mode(model: Model, layers: Collection[str], trained: set[str]) -> str:
+def _bias_mode(model: torch.nn.Module, layers: Collection[str], trained: set[str]) -> str:
     if trained <= {f"{name}.bias" for name in layers}:
         return "lora_only" if trained else "none"
     total = sum(name.endswith("bias") for name, _ in model.named_parameters())
     return "all" if 2 * len(trained) >= total else "none"  # a few were unfrozen by hand
 
 
-def _targets(model: Model, layers: dict[str, int], parameters: dict[str, int], r: int) -> Iterator[dict[str, Any]]:
+def _targets(
+    model: torch.nn.Module, layers: dict[str, int], parameters: dict[str, int], r: int
+) -> Iterator[dict[str, Any]]:
     """Ways to name what is adapted, the tersest first. PEFT widens some short names on MoE models."""
     ranks, known = layers | parameters, dict(model.named_modules(remove_duplicate=False))
     fields: dict[str, Any] = {
@@ -132,16 +119,17 @@ def _targets(model: Model, layers: dict[str, int], parameters: dict[str, int], r
 
 
 def inferred_configs(
-    model: Model, modules: dict[str, Parts], copied: set[str], biases: set[str]
+    architecture: Architecture, modules: dict[str, Parts], copied: set[str], biases: set[str]
 ) -> Iterator[dict[str, Any]]:
     """Configs without an alpha, the likeliest first. Only PEFT's loader can tell which of them fit."""
+    model = architecture.module
     known, (layers, parameters) = dict(model.named_modules(remove_duplicate=False)), _ranks(model, modules)
     unfused = {name: rank for name, rank in parameters.items() if not name.endswith(".gate_up_proj")}
     r = Counter(((layers | unfused) or parameters).values()).most_common(1)[0][0]
     parts = {part for module in modules.values() for part in module}
     config = {
         "peft_type": "LORA",
-        "task_type": task_type(model),
+        "task_type": architecture.task_type,
         "r": r,
         "lora_dropout": 0.0,
         "bias": _bias_mode(model, layers, biases),

@@ -8,8 +8,8 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.peft.model import copied_names, whole_state
-from fsdp_convert.skeleton.lora.adapter import Adapter
+from fsdp_convert.libraries.architecture import Json
+from fsdp_convert.libraries.peft.model import PeftModel, copied_names, whole_state
 from fsdp_convert.tensors.computed import LowRank, Rescaled
 from fsdp_convert.tensors.lazy import Held, Lazy
 from fsdp_convert.tensors.views import concat, narrow, permute, reshape, transpose
@@ -18,14 +18,11 @@ _CONVOLUTIONS = (lora.layer.Conv1d, lora.layer.Conv2d, lora.layer.Conv3d)
 _STREAMED = (lora.layer.Linear, lora.layer.Embedding, lora.layer.ParamWrapper, *_CONVOLUTIONS)
 
 
-def why_not_streamed(adapter: Adapter) -> str | None:
+def why_not_streamed(model: PeftModel, config: Json) -> str | None:
     """What makes this more than the LoRA that the streaming merge knows, if anything."""
-    config = adapter.config
     if config.get("peft_type", "LORA") != "LORA":
         return str(config["peft_type"])
-    if adapter.needs_initialiser:
-        return f"LoRA initialised with {config['init_lora_weights']}"
-    for layer in adapter.model.modules():
+    for layer in model.modules():
         if isinstance(layer, lora.LoraLayer):
             variant = type(layer.lora_variant.get("default")).__name__
             if not variant.startswith(("NoneType", "Dora")):
@@ -35,11 +32,12 @@ def why_not_streamed(adapter: Adapter) -> str | None:
     return None
 
 
-def merged_weights(adapter: Adapter) -> dict[str, Lazy]:
-    state = whole_state(adapter.model, adapter.weights, adapter.tensors)
-    weights = adapter.weights | {name: adapter.tensors[PEFT_PREFIX + name] for name in copied_names(adapter.model)}
+def merged_weights(model: PeftModel, frozen: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:
+    """`frozen` are the base model's weights by their names in memory, and `saved` those of the adapter's file."""
+    state = whole_state(model, frozen, saved)
+    weights = frozen | {name: saved[PEFT_PREFIX + name] for name in copied_names(model)}
     replaced: dict[tuple[Lazy, Lazy], Lazy] = {}
-    for path, layer in adapter.model.named_modules(remove_duplicate=False):
+    for path, layer in model.named_modules(remove_duplicate=False):
         module = plain_name(path.removeprefix(PEFT_PREFIX))
         if isinstance(layer, lora.LoraLayer):
             _merge_layer(layer, f"{path}.", f"{module}.", state, weights)
@@ -88,11 +86,10 @@ def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], wei
         )
 
 
-def weights_after_peft_merge(model: Any, adapter: Adapter) -> dict[str, Lazy]:
+def weights_after_peft_merge(model: PeftModel, stored: dict[str, Lazy]) -> dict[str, Lazy]:
     """PEFT's own merge of a live float32 model, labelled with the dtypes that were stored."""
     try:
         state = model.merge_and_unload().state_dict()
     except Exception as error:
         raise ModelError(f"PEFT cannot merge this adapter ({error}). Use --peft to keep it as an adapter.") from error
-    stored = adapter.weights
     return {name: Held(value, stored[name].dtype if name in stored else None) for name, value in state.items()}

@@ -11,12 +11,13 @@ import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Model, quietly
+from fsdp_convert.libraries.architecture import Json
+from fsdp_convert.libraries.building import quietly
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.proxy import trace
 
-Json = dict[str, Any]
+PeftModel = Any  # PEFT is not typed
 _NEVER_SAVED = {"trainable_tokens_original", "ranknum"}  # PEFT makes these when it adds the adapter
 
 
@@ -58,7 +59,9 @@ def parse_config(document: Json) -> Any:
     return config
 
 
-def wrap(model: Model, document: Json, name: str = "default", *, real: bool = False, initialise: bool = False) -> Model:
+def wrap(
+    model: torch.nn.Module, document: Json, name: str = "default", *, real: bool = False, initialise: bool = False
+) -> PeftModel:
     """Add the adapter, on the meta device unless `real`. Only if `initialise` may its initialiser change the base."""
     if not initialise and "init_lora_weights" in document:
         document = document | {"init_lora_weights": True}
@@ -71,13 +74,13 @@ def wrap(model: Model, document: Json, name: str = "default", *, real: bool = Fa
         raise PeftError(f"PEFT cannot add this adapter to {type(model).__name__} ({cause(error)})") from error
 
 
-def attach(model: Model, document: Json, saved: dict[str, Lazy], initialise: bool) -> Model:
+def attach(model: torch.nn.Module, document: Json, saved: dict[str, Lazy], initialise: bool) -> PeftModel:
     """Add an adapter to a live model, and load it."""
-    model = wrap(model, document, real=True, initialise=initialise)
-    peft.set_peft_model_state_dict(model, {key: tensor.read() for key, tensor in saved.items()})
+    wrapped = wrap(model, document, real=True, initialise=initialise)
+    peft.set_peft_model_state_dict(wrapped, {key: tensor.read() for key, tensor in saved.items()})
     for tensor in saved.values():
         tensor.release_all()
-    return model
+    return wrapped
 
 
 @dataclass
@@ -99,7 +102,7 @@ def _short(key: str) -> str:
     return key.removeprefix(PEFT_PREFIX).replace(".default", "")
 
 
-def load_adapter(model: Model, saved: dict[str, Lazy]) -> Loading:
+def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
     """Run PEFT's own loader on proxies, and catch what it hands to `load_state_dict`."""
     name, state = model.active_adapter, model.state_dict(keep_vars=True)
 
@@ -133,13 +136,13 @@ def load_adapter(model: Model, saved: dict[str, Lazy]) -> Loading:
     )
 
 
-def frozen_keys(model: Model) -> dict[str, str]:
+def frozen_keys(model: PeftModel) -> dict[str, str]:
     """For each tensor of the base model, its name under PEFT."""
     own = model.active_adapter
     return {plain_name(key.removeprefix(PEFT_PREFIX)): key for key in model.state_dict() if own not in key.split(".")}
 
 
-def copied_names(model: Model) -> list[str]:
+def copied_names(model: PeftModel) -> list[str]:
     """The tensors of the base model that `modules_to_save` replaces."""
     marker = f".modules_to_save.{model.active_adapter}."
     return [
@@ -147,7 +150,7 @@ def copied_names(model: Model) -> list[str]:
     ]
 
 
-def tied_token_modules(model: Model) -> set[str]:
+def tied_token_modules(model: PeftModel) -> set[str]:
     """The heads that share an embedding's trainable tokens. An adapter's file does not repeat those."""
     return {
         name.removeprefix(PEFT_PREFIX).removesuffix(".token_adapter")
@@ -156,12 +159,12 @@ def tied_token_modules(model: Model) -> set[str]:
     }
 
 
-def method_prefix(model: Model) -> str:
+def method_prefix(model: PeftModel) -> str:
     """How the names of the method's own attributes begin, such as `ia3_`."""
     return str(model.base_model.prefix)
 
 
-def whole_state(model: Model, weights: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:
+def whole_state(model: PeftModel, weights: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:
     """The frozen weights and the adapter, by PEFT's names in memory."""
     keys = frozen_keys(model)
     state = {key: weights[name] for name, key in keys.items() if name in weights}

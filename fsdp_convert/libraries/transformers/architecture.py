@@ -1,44 +1,46 @@
-"""A model's class and config, from which it can be built without weights on any rank."""
+"""A transformers model as an `Architecture`."""
 
 import copy
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from transformers.initialization import no_init_weights
-from transformers.models.auto import modeling_auto
 
-from fsdp_convert.errors import ConversionError, ModelError
-from fsdp_convert.messages import cause
+from fsdp_convert.checkpoint.base import named_class
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.architecture import Architecture, Json, Own
+from fsdp_convert.libraries.assembly import unwrapped
+from fsdp_convert.libraries.building import building, check_limits
+from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.state import Placed, Ties
+from fsdp_convert.libraries.transformers import conversions, generation, probe, sizes, ties
+from fsdp_convert.libraries.transformers.config import config_dtype, final_config
+from fsdp_convert.reports import Notes
+from fsdp_convert.tensors.boxes import Shape
+from fsdp_convert.tensors.lazy import Lazy
 
-Model = Any  # a transformers.PreTrainedModel, or a peft.PeftModel around one
-_LIKELIEST = ("CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "TokenClassification")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Models are built on trial, and what transformers logs about them would only mislead."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
+_TASKS = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+}
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    config: dict[str, Any]  # the JSON that will be written
-    class_name: str
-    origin: str  # the base's id or folder, which also holds any remote code
-    revision: str | None = None
-    trust_remote_code: bool = False
+class TransformersModel(Architecture):
+    library = "transformers"
+    reads_text = True
+
+    @property
+    def model(self) -> Any:
+        """`module`, as the `PreTrainedModel` that it is."""
+        return self.module
 
     @property
     def auto_map(self) -> dict[str, str]:
@@ -52,96 +54,148 @@ class Blueprint:
             )
         return mapping if self.trust_remote_code else {}
 
+    @property
+    def remote_classes(self) -> dict[str, str]:
+        return {ref.rpartition(".")[2]: ref for key, ref in self.auto_map.items() if key.startswith("AutoModel")}
+
     def _remote(self, reference: str) -> Any:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
         return get_class_from_dynamic_module(reference, self.origin, revision=self.revision)
 
-    def parse(self) -> Any:
+    def _parse(self) -> Any:
         kind = self.config.get("model_type")
         if "AutoConfig" not in self.auto_map and kind not in transformers.CONFIG_MAPPING:
             raise ModelError(
                 f"The config of {self.origin} has the model_type {kind!r}, which transformers "
                 f"{transformers.__version__} does not know. Upgrade transformers, or use --raw."
             )
-        with self._building():
+        check_limits(self.config, self.origin)
+        with building(self.class_name, self.origin):
             own = self.auto_map.get("AutoConfig")
             config_class = self._remote(own) if own else transformers.CONFIG_MAPPING[kind]
-            document = copy.deepcopy(self.config)
             decode = getattr(config_class, "_decode_special_floats", lambda value: value)
-            return config_class.from_dict(decode(document))
-
-    @contextmanager
-    def _building(self) -> Iterator[None]:
-        try:
-            with quietly():
-                yield
-        except ConversionError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"{self.class_name or 'The model'} cannot be built from the config of {self.origin} "
-                f"({cause(error)}). Check --base and --model-class."
-            ) from error
-
-    def _remote_classes(self) -> dict[str, str]:
-        return {ref.rpartition(".")[2]: ref for key, ref in self.auto_map.items() if key.startswith("AutoModel")}
+            return config_class.from_dict(decode(copy.deepcopy(self.config)))
 
     def model_class(self) -> Any:
-        reference = self._remote_classes().get(self.class_name)
+        reference = self.remote_classes.get(self.class_name)
         found = self._remote(reference) if reference else getattr(transformers, self.class_name, None)
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             raise ModelError(f"transformers has no model class {self.class_name!r}. Check --model-class.")
         return found
 
-    def family(self) -> list[str]:
-        """The classes that can be built from this kind of config, the likeliest first."""
-        names = list(self._remote_classes()) or _built_in_classes(self.config)
-        rank = {end: place for place, end in enumerate(_LIKELIEST)}
-        return sorted(dict.fromkeys(names), key=lambda name: rank.get(name.rpartition("For")[2], len(rank)))
-
-    def with_class(self, name: str) -> "Blueprint":
-        """A text-only class of a multimodal base takes the config's text part."""
-        blueprint, config = replace(self, class_name=name), self.parse()
-        with blueprint._building():
-            wanted, text = blueprint.model_class().config_class, config.get_text_config()
-        if wanted is type(text) and text is not config and isinstance(self.config.get("text_config"), dict):
-            shared = {key: self.config[key] for key in ("tie_word_embeddings",) if key in self.config}
-            return replace(blueprint, config={"model_type": text.model_type, **shared, **self.config["text_config"]})
-        return blueprint
-
-    def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> Model:
-        """A new model with its parameters on the meta device. If `runnable`, its computed buffers are real."""
-        config = self.parse()
+    def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
+        config = self._parse()
         config.name_or_path = self.origin
-        with self._building(), no_init_weights(), init_empty_weights(include_buffers=not runnable):
-            model = self.model_class()._from_config(config, dtype=dtype)
+        with building(self.class_name, self.origin), no_init_weights(), init_empty_weights(not runnable):
+            model: torch.nn.Module = self.model_class()._from_config(config, dtype=dtype)
         return model.eval()
 
-    def shared(self) -> Model:
-        """The meta model that all users of an equal blueprint share, and none may change."""
-        return _shared(json.dumps(self.config), self.class_name, self.origin, self.revision, self.trust_remote_code)
+    @cached_property
+    def settings(self) -> Any:
+        return self._parse()
 
+    @property
+    def parsed_config(self) -> Json:
+        return dict(self.settings.to_dict())
 
-def _built_in_classes(config: dict[str, Any]) -> list[str]:
-    kind = config.get("model_type")
-    names: list[str] = []
-    for table, classes in vars(modeling_auto).items():
-        if table.startswith("MODEL") and table.endswith("_MAPPING_NAMES"):
-            found = classes.get(kind, ())
-            names += [found] if isinstance(found, str) else found
-    if any(name.endswith("ForMaskedLM") for name in names) and not config.get("is_decoder"):
-        # An encoder's causal class has the tensors of its masked one, and only the config tells them apart.
-        return [name for name in names if name != modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)]
-    return names
+    @property
+    def text_settings(self) -> Any:
+        return self.settings.get_text_config()
 
+    def as_saved(self: Own, config: Json) -> Own:
+        return replace(self, config=config, class_name=named_class(config) or self.class_name)
 
-@lru_cache(maxsize=16)
-def _shared(config: str, *rest: Any) -> Model:
-    return Blueprint(json.loads(config), *rest).build()
+    @cached_property
+    def declared_ties(self) -> Ties:
+        return ties.declared_ties(self.model)
 
+    @cached_property
+    def ties(self) -> Ties:
+        return ties.kept_ties(self)
 
-def named_class(config: dict[str, Any]) -> str | None:
-    """A config saved from a live FSDP2 model names a subclass that exists nowhere."""
-    names = config.get("architectures")
-    return str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names else None
+    @cached_property
+    def embeddings(self) -> tuple[str | None, str | None]:
+        return ties.embedding_names(self.model)
+
+    @property
+    def backbone(self) -> str | None:
+        return None if self.model.base_model is self.model else f"{self.model.base_model_prefix}."
+
+    @property
+    def never_saved(self) -> set[str]:
+        return set(self.model._keys_to_ignore_on_save or ())
+
+    def may_be_absent(self, name: str) -> bool:
+        patterns = self.model._keys_to_ignore_on_load_missing or ()
+        return super().may_be_absent(name) or any(re.search(pattern, name) for pattern in patterns)
+
+    def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in self.model._get_dtype_plan(dtype))
+
+    @cached_property
+    def _renamer(self) -> conversions.Renamer:
+        return conversions.Renamer(self.model)
+
+    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+        return conversions.load_as_saved(self.model, tensors)
+
+    def memory_name(self, key: str) -> tuple[str, bool]:
+        name, converter = self._renamer(key)
+        return name, converter is not None
+
+    def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+        return conversions.name_for_disk(self.model, tensors, base)
+
+    def disk_names(self) -> set[str]:
+        return conversions.default_disk_names(self.model)
+
+    def resized(self: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
+        return sizes.with_label_count(sizes.with_vocabulary(self, shapes, notes), shapes, notes)
+
+    def untied(self: Own) -> Own | None:
+        return ties.untied(self)
+
+    @property
+    def base_dtype(self) -> torch.dtype | None:
+        return config_dtype(self.config)
+
+    def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
+        return {"config.json": final_config(self, dtype)}
+
+    def loading_lines(self, source: str, more: str = "") -> list[str]:
+        remote = [auto for auto, reference in self.auto_map.items() if reference.endswith(f".{self.class_name}")]
+        loader, trust = (remote[0], ", trust_remote_code=True") if remote else (self.class_name, "")
+        return [f"model = transformers.{loader}.from_pretrained({source}{more}{trust})"]
+
+    def probe(self, folders: list[Path]) -> Probe:
+        return probe.make_probe(self.model, folders)
+
+    def extra_probes(self) -> dict[str, list[Probe]]:
+        forms = [Probe(inputs, method="get_image_features") for inputs in probe.image_inputs(self.model)]
+        return {"vision": forms} if forms else {}
+
+    def prepare_streaming(self, module: torch.nn.Module) -> None:
+        if choose := getattr(unwrapped(module), "set_experts_implementation", None):
+            choose("eager")  # the others take all experts' weights at once
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.model.can_generate())
+
+    def continue_text(self, module: torch.nn.Module, prompt: str, folder: str, device: torch.device) -> str:
+        if not self.generates:
+            return super().continue_text(module, prompt, folder, device)
+        if self.model.main_input_name != "input_ids":
+            raise NotImplementedError(f"{self.class_name} takes {self.model.main_input_name}, not text")
+        return generation.continue_text(module, prompt, folder, device, self.trust_remote_code)
+
+    @property
+    def task_type(self) -> str | None:
+        if task := next((task for end, task in _TASKS.items() if self.class_name.endswith(end)), None):
+            return task
+        if self.model.main_input_name != "input_ids":
+            return None  # PEFT's task classes pass input_ids, which a speech or vision model does not take
+        if self.generates:
+            return "SEQ_2_SEQ_LM" if self.settings.is_encoder_decoder else "CAUSAL_LM"
+        return "FEATURE_EXTRACTION" if self.backbone is None else None

@@ -7,27 +7,12 @@ from typing import Any
 import torch
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Blueprint
+from fsdp_convert.libraries.architecture import Architecture, Json, Own
+from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.dtypes import dtype_name, named_float
 
-Json = dict[str, Any]
-_INCIDENTAL = {
-    *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "architectures", "auto_map", "use_cache"),
-    *("gradient_checkpointing", "quantization_config", "output_router_logits", "return_dict", "attn_implementation"),
-}
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
-
-
-def _differences(blueprint: Blueprint, wanted: Json) -> list[tuple[tuple[str, ...], Any, Any]]:
-    def walk(path: tuple[str, ...], old: Json, new: Json) -> Any:
-        for key, value in new.items():
-            if isinstance(value, dict) and "model_type" in value and isinstance(old.get(key), dict):
-                yield from walk((*path, key), old[key], value)
-            elif key not in _INCIDENTAL and not key.startswith("_") and old.get(key) != value:
-                yield (*path, key), old.get(key), value
-
-    return list(walk((), blueprint.parse().to_dict(), wanted))
 
 
 def _is_flat(document: Json) -> bool:
@@ -50,10 +35,10 @@ def _assign(document: Json, path: tuple[str, ...], value: Any) -> None:
         document[path[-1]] = value
 
 
-def adopt_own_config(base: Blueprint, own: Json, notes: Notes) -> Blueprint:
+def adopt_own_config(base: Own, own: Json, notes: Notes) -> Own:
     """Take over what the checkpoint's own config says differently in meaning."""
     trained = replace(base, config={**own, "auto_map": base.config["auto_map"]} if "auto_map" in base.config else own)
-    ours, theirs = trained.parse(), base.parse()
+    ours, theirs = trained.settings, base.settings
     texts = [config.get_text_config() for config in (ours, theirs)]
     widths = [getattr(text, "hidden_size", None) for text in texts]
     if texts[0].model_type != texts[1].model_type or widths[0] != widths[1]:
@@ -66,21 +51,17 @@ def adopt_own_config(base: Blueprint, own: Json, notes: Notes) -> Blueprint:
         notes.add("correction", f"model_type {theirs.model_type} -> {ours.model_type} (the checkpoint's own config)")
         return trained
     wanted, document = ours.to_dict(), copy.deepcopy(base.config)
-    for path, old, new in _differences(base, wanted):
+    for path, old, new in differences(theirs.to_dict(), wanted):
         _assign(document, path, new)
         if path[-1] != "label2id":
-            notes.add("correction", f"{'.'.join(path)} {_brief(old)} -> {_brief(new)} (the checkpoint's own config)")
+            notes.add("correction", f"{'.'.join(path)} {brief(old)} -> {brief(new)} (the checkpoint's own config)")
     corrected = replace(base, config=document)
-    return trained if _differences(corrected, wanted) else corrected
+    return trained if any(differences(corrected.settings.to_dict(), wanted)) else corrected
 
 
-def _brief(value: Any) -> str:
-    return text if len(text := str(value)) <= 80 else f"{text[:77]}..."
-
-
-def with_text_field(blueprint: Blueprint, field: str, value: Any) -> Blueprint:
+def with_text_field(architecture: Own, field: str, value: Any) -> Own:
     """Set a field of the language model, at each level of a nested config that has it."""
-    config, document = blueprint.parse(), copy.deepcopy(blueprint.config)
+    config, document = architecture.settings, copy.deepcopy(architecture.config)
     text = config.get_text_config()
     nested = next((key for key in config.sub_configs if getattr(config, key, None) is text), None)
     field = getattr(text, "attribute_map", {}).get(field, field)
@@ -88,14 +69,14 @@ def with_text_field(blueprint: Blueprint, field: str, value: Any) -> Blueprint:
         _assign(document, (nested, field), value)
     if not nested or field in document or (field == "tie_word_embeddings" and hasattr(config, field)):
         document[field] = value
-    return replace(blueprint, config=document)
+    return replace(architecture, config=document)
 
 
-def with_labels(blueprint: Blueprint, count: int) -> Blueprint:
-    document = {key: value for key, value in blueprint.config.items() if key not in ("num_labels", "_num_labels")}
+def with_labels(architecture: Own, count: int) -> Own:
+    document = {key: value for key, value in architecture.config.items() if key not in ("num_labels", "_num_labels")}
     document["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
     document["label2id"] = {f"LABEL_{index}": index for index in range(count)}
-    return replace(blueprint, config=document)
+    return replace(architecture, config=document)
 
 
 def config_dtype(config: Json) -> torch.dtype | None:
@@ -104,9 +85,9 @@ def config_dtype(config: Json) -> torch.dtype | None:
     return next(filter(None, found), None)
 
 
-def final_config(blueprint: Blueprint, dtype: torch.dtype | None) -> Json:
-    document = copy.deepcopy(blueprint.config)
-    document["architectures"] = [blueprint.class_name]
+def final_config(architecture: Architecture, dtype: torch.dtype | None) -> Json:
+    document = copy.deepcopy(architecture.config)
+    document["architectures"] = [architecture.class_name]
     if dtype is not None:
         if not {"dtype", "torch_dtype"} & document.keys():
             is_old = str(document.get("transformers_version", "4")).startswith("4")

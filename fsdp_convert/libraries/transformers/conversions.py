@@ -1,7 +1,6 @@
 """Between names on disk and names in memory, by tracing transformers' own conversion tables."""
 
 import copy
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,31 +8,15 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.blueprint import Model
+from fsdp_convert.libraries.state import Placed, shapes_of
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.proxy import Proxy, as_lazy, trace
 
 
-@dataclass
-class Placed:
-    """Tensors as a model would load them."""
-
-    tensors: dict[str, Lazy] = field(default_factory=dict)  # by name in memory
-    renamed_from: dict[str, str] = field(default_factory=dict)  # for those whose values are as they were stored
-    converted_from: dict[str, list[str]] = field(default_factory=dict)  # for the others
-    unplaced: dict[str, Lazy] = field(default_factory=dict)
-    transforms: list[Any] = field(default_factory=list)  # those that were needed
-    stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name on disk
-
-
-def shapes_of(model: Model) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(value.shape) for name, value in model.state_dict().items() if torch.is_tensor(value)}
-
-
 class Renamer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Any) -> None:
         self.transforms = get_model_conversion_mapping(model)
         self.renamings = [item for item in self.transforms if isinstance(item, loading.WeightRenaming)]
         self.converters = [item for item in self.transforms if isinstance(item, loading.WeightConverter)]
@@ -51,7 +34,7 @@ class Renamer:
         return key.removeprefix(f"{self.prefix}.")
 
 
-def load_as_saved(model: Model, tensors: dict[str, Lazy]) -> Placed:
+def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
     """Place tensors as `from_pretrained` does."""
     rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
     by_pattern = {pattern: item for item in rename.converters for pattern in item.source_patterns}
@@ -81,24 +64,7 @@ def load_as_saved(model: Model, tensors: dict[str, Lazy]) -> Placed:
     return placed
 
 
-def load_state(model: Model, tensors: dict[str, Lazy]) -> Placed:
-    """Place a live model's state dict, whose names are this version's, or an older version's and so those on disk."""
-    expected = shapes_of(model)
-    direct = Placed(
-        {name: tensor for name, tensor in tensors.items() if name in expected},
-        {name: name for name in tensors if name in expected},
-        unplaced={name: tensor for name, tensor in tensors.items() if name not in expected},
-    )
-
-    def fitting(placed: Placed) -> tuple[int, int]:
-        return len(placed.tensors), sum(tensor.shape == expected.get(name) for name, tensor in placed.tensors.items())
-
-    if fitting(direct)[1] in (len(tensors), len(expected)):
-        return direct
-    return max(direct, load_as_saved(model, tensors), key=fitting)
-
-
-def _revert(model: Model, tensors: dict[str, Lazy], transforms: list[Any] | None) -> dict[str, Lazy]:
+def _revert(model: Any, tensors: dict[str, Lazy], transforms: list[Any] | None) -> dict[str, Lazy]:
     stand_in = copy.copy(model)
     stand_in._weight_conversions = transforms
     try:
@@ -117,7 +83,7 @@ def _oriented(tensor: Lazy, stored: tuple[int, ...] | None) -> Lazy:
     return tensor
 
 
-def name_for_disk(model: Model, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     if not base.tensors:
         return _revert(model, tensors, None)
@@ -136,7 +102,7 @@ def name_for_disk(model: Model, tensors: dict[str, Lazy], base: Placed) -> dict[
     return named
 
 
-def default_disk_names(model: Model) -> set[str]:
+def default_disk_names(model: Any) -> set[str]:
     stand_in = copy.copy(model)
     stand_in._weight_conversions = None
     try:

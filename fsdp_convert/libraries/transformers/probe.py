@@ -1,38 +1,18 @@
 """The short, fixed input that a model is run on, for each kind of model."""
 
 import inspect
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fsdp_convert.libraries.transformers.blueprint import Model, quietly
+from fsdp_convert.libraries.probe import Probe, noise
 
 TEXT = (
     "Water boils at one hundred degrees Celsius, and it freezes at zero. The sun rises in the east and "
     "sets in the west."
 )
 _MOST_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Probe:
-    inputs: dict[str, torch.Tensor]
-    targets: torch.Tensor | None = None  # for the logits' last positions but one, if the input is real text
-    settings: dict[str, Any] = field(default_factory=dict)
-
-    def run(self, model: Model, device: torch.device) -> torch.Tensor:
-        with torch.no_grad(), quietly():
-            result = model(**{name: value.to(device) for name, value in self.inputs.items()}, **self.settings)
-        values = result.values() if hasattr(result, "values") else result
-        found: torch.Tensor = next(value for value in values if torch.is_tensor(value) and value.ndim)
-        return found.float().cpu()
-
-    def loss(self, logits: torch.Tensor) -> float | None:
-        if self.targets is None or logits.ndim != 3 or logits.shape[1] != len(self.targets) + 1:
-            return None
-        return float(torch.nn.functional.cross_entropy(logits[0, :-1], self.targets))
 
 
 def _token_ids(folders: list[Path]) -> list[int]:
@@ -50,30 +30,26 @@ def _token_ids(folders: list[Path]) -> list[int]:
     return []
 
 
-def _noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
 def _pixels(config: Any) -> torch.Tensor:
     size = getattr(config, "image_size", None) or 224
     height, width = (size, size) if isinstance(size, int) else size
-    return _noise(1, getattr(config, "num_channels", 3), height, width)
+    return noise(1, getattr(config, "num_channels", 3), height, width)
 
 
 def _audio_features(config: Any) -> torch.Tensor:
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):  # Whisper takes just one length
-        return _noise(1, config.num_mel_bins, 2 * config.max_source_positions)
+        return noise(1, config.num_mel_bins, 2 * config.max_source_positions)
     widths = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
-    return _noise(1, 64, next((getattr(config, name) for name in widths if hasattr(config, name)), 80))
+    return noise(1, 64, next((getattr(config, name) for name in widths if hasattr(config, name)), 80))
 
 
-def _main_inputs(model: Model, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+def _main_inputs(model: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     config, main = model.config, model.main_input_name
     encoder = getattr(config, "encoder", None) or getattr(config, "encoder_config", config)
     if main == "input_features":
         return {main: _audio_features(encoder)}
     if main in ("input_values", "inputs"):
-        return {main: _noise(1, 8000)}
+        return {main: noise(1, 8000)}
     if main == "pixel_values":
         takes_text = "input_ids" in inspect.signature(model.forward).parameters
         return {main: _pixels(getattr(config, "vision_config", encoder))} | ({"input_ids": ids} if takes_text else {})
@@ -82,7 +58,7 @@ def _main_inputs(model: Model, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"input_ids": ids}
 
 
-def make_probe(model: Model, folders: list[Path]) -> Probe:
+def make_probe(model: Any, folders: list[Path]) -> Probe:
     """`model` is the skeleton without any adapter, and `folders` may hold its tokenizer."""
     text = model.config.get_text_config()
     vocabulary = getattr(text, "vocab_size", None) or 2
@@ -95,15 +71,15 @@ def make_probe(model: Model, folders: list[Path]) -> Probe:
     settings = {"use_cache": False} if model.can_generate() and {"use_cache", "kwargs"} & accepted.keys() else {}
     if not model.config.is_encoder_decoder:
         is_text_alone = real and model.can_generate() and inputs.keys() == {"input_ids"}
-        return Probe(inputs, ids[0, 1:] if is_text_alone else None, settings)
+        return Probe(inputs | settings, ids[0, 1:] if is_text_alone else None)
     if not type(model).__name__.endswith("ForSequenceClassification"):
         inputs["decoder_input_ids"] = ids[:, :8]
     elif isinstance(eos := getattr(text, "eos_token_id", None), int):
         ids[0, -1] = eos  # where an encoder-decoder reads its classes
-    return Probe(inputs, None, settings)
+    return Probe(inputs | settings)
 
 
-def image_inputs(model: Model) -> list[dict[str, torch.Tensor]]:
+def image_inputs(model: Any) -> list[dict[str, torch.Tensor]]:
     """Arguments for `get_image_features`, in the forms that vision towers take them. None if there is no tower."""
     vision = getattr(model.config, "vision_config", None)
     if vision is None or not hasattr(model, "get_image_features") or model.main_input_name == "pixel_values":
@@ -111,7 +87,7 @@ def image_inputs(model: Model) -> list[dict[str, torch.Tensor]]:
     if (merge := getattr(vision, "spatial_merge_size", None)) and hasattr(vision, "temporal_patch_size"):
         width = getattr(vision, "in_channels", 3) * vision.temporal_patch_size * vision.patch_size**2
         side = 2 * merge
-        return [{"pixel_values": _noise(side * side, width), "image_grid_thw": torch.tensor([[1, side, side]])}]
+        return [{"pixel_values": noise(side * side, width), "image_grid_thw": torch.tensor([[1, side, side]])}]
     pixels = _pixels(vision)
     sizes = torch.tensor([pixels.shape[-2:]])
     if grids := getattr(model.config, "image_grid_pinpoints", None):  # an overview, then the tiles of one grid

@@ -1,24 +1,22 @@
-"""The adapter in a checkpoint: its config, the tensors of its file, and the weights beneath it."""
+"""The adapter in a checkpoint: its config, the tensors of its file, and the frozen weights that it adapts."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, lora_part, plain_name
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED
+from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.peft.model import copied_names, unknown_variants
-from fsdp_convert.libraries.transformers.blueprint import Model
-from fsdp_convert.libraries.transformers.conversions import shapes_of
-from fsdp_convert.libraries.transformers.ties import with_aliases
-from fsdp_convert.messages import some
-from fsdp_convert.options import SourceOptions
+from fsdp_convert.libraries.peft import merge
+from fsdp_convert.libraries.peft.model import PeftModel, copied_names, unknown_variants
+from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.accounting import check_shapes
 from fsdp_convert.skeleton.fit import Fit
-from fsdp_convert.skeleton.lora.file import AdapterFile, fit_adapter_file
-from fsdp_convert.skeleton.lora.frozen import Comparison, compare_with_base, unsaved_names
+from fsdp_convert.skeleton.lora.file import fit_adapter_file
+from fsdp_convert.skeleton.lora.frozen import FrozenWeights, compare_with_base, unsaved_names
 from fsdp_convert.skeleton.lora.settings import Settings, choose_adapter, find_settings
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, read_adapter
 from fsdp_convert.tensors.lazy import Lazy
@@ -34,17 +32,30 @@ class Adapter:
     name: str  # as it was called in training
     config: dict[str, Any]
     tensors: dict[str, Lazy]  # as its file names them
-    model: Model  # PEFT's, on the meta device
-    weights: dict[str, Lazy]  # the model beneath it, as far as the checkpoint and the base hold it
-    lost: list[str]  # the parameters beneath it that neither holds
+    model: PeftModel  # on the meta device
+    weights: dict[str, Lazy]  # the base model's, as far as the checkpoint and the base hold them
+    changed: list[str]  # those of them that were frozen, yet are not the base's that users will load the adapter on
+    lost: list[str]  # the base model's parameters that neither holds
     guessed_alpha: float | None
-    needs_initialiser: bool  # the weights beneath it are right only once its initialiser has changed them
+    needs_initialiser: bool  # the base's weights are right only once the adapter's initialiser has changed them
     strays: dict[str, Lazy]
-    unused: dict[str, str]
+
+    @property
+    def why_not_streamed(self) -> str | None:
+        """What makes this more than the LoRA that the streaming merge knows, if anything."""
+        if self.needs_initialiser:
+            return f"LoRA initialised with {self.config['init_lora_weights']}"
+        return merge.why_not_streamed(self.model, self.config)
+
+    def require_known_alpha(self, consequence: str) -> None:
+        if self.guessed_alpha is not None:
+            raise ModelError(
+                f"The adapter's lora_alpha is not stored in the checkpoint, and {consequence}. Pass --lora-alpha with "
+                "the value from the training script, or --adapter-config. (fsdp_convert.SaveConfigCallback stores it.)"
+            )
 
     def require_mergeable(self) -> None:
-        if self.guessed_alpha is not None:
-            raise unknown_alpha("a merge with a guessed one could not be undone")
+        self.require_known_alpha("a merge with a guessed one could not be undone")
         if unknown := unknown_variants(self.config):
             raise ModelError(
                 f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know, so it cannot be "
@@ -58,29 +69,24 @@ class Adapter:
             )
 
 
-def unknown_alpha(consequence: str) -> ModelError:
-    return ModelError(
-        f"The adapter's lora_alpha is not stored in the checkpoint, and {consequence}. Pass --lora-alpha with the "
-        "value from the training script, or --adapter-config. (fsdp_convert.SaveConfigCallback stores it.)"
-    )
-
-
-def recover_adapter(fit: Fit, checkpoint: Checkpoint, options: SourceOptions, notes: Notes) -> Adapter:
-    names = trained_names(checkpoint)
+def recover_adapter(fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, drops_frozen: bool) -> Adapter:
+    """Work out the adapter's file from the stored tensors, and add the fates of those that it leaves out."""
+    names = trained_names(fit.checkpoint)
     trained = None if names is None else [name.rpartition(PEFT_PREFIX)[2] for name in names]
-    key, name = choose_adapter(sorted(fit.sorted.lora), trained, options.adapter_name, notes)
-    settings = find_settings(checkpoint, name, options, notes, is_alone=len(fit.sorted.lora) < 2)
-    stored = read_adapter(fit, key, name, trained)
-    check_shapes(fit, checkpoint, stored.held | stored.copies)
-    comparison = compare_with_base(stored, (settings.config or {}).get("bias", "none"))
-    file = fit_adapter_file(stored, settings, comparison.travelling)
-    weights, lost = _weights_beneath(stored, file.model)
+    key, name = choose_adapter(sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes)
+    settings = find_settings(fit.checkpoint, name, fit.options, notes, is_alone=len(fit.sorted.lora) < 2)
+    stored = read_adapter(fit, key, name, trained, is_resized)
+    check_shapes(fit, stored.held | stored.copies)
+    frozen = compare_with_base(stored, (settings.config or {}).get("bias", "none"), whole=drops_frozen)
+    file = fit_adapter_file(stored, settings, frozen.saved_with_adapter)
+    weights, lost = _base_weights(stored, file.model)
+    _add_fates(stored, key, frozen, fates)
 
     start = _initialiser(file.config)
     changes_base = any(kind.fullmatch(start) for kind in (_REPEATABLE, _APPROXIMATE, _DATA_DRIVEN))
     needs_initialiser = changes_base and (not stored.holds_base or bool(stored.packed))
     guessed_alpha = _report_settings(stored, settings, file.config, notes)
-    _report_base(stored, comparison, start, notes)
+    changed = _report_base(stored, frozen, start, drops_frozen, notes)
     _report_losses(stored, lost, start if needs_initialiser else "", notes)
     base_name = None if fit.base.is_own_config else fit.base.name
     return Adapter(
@@ -89,11 +95,11 @@ def recover_adapter(fit: Fit, checkpoint: Checkpoint, options: SourceOptions, no
         tensors=file.tensors,
         model=file.model,
         weights=weights,
+        changed=changed,
         lost=lost,
         guessed_alpha=guessed_alpha,
         needs_initialiser=needs_initialiser,
         strays=stored.strays if settings.is_lora else {},
-        unused=_unused(stored, file, comparison),
     )
 
 
@@ -101,24 +107,33 @@ def _initialiser(config: dict[str, Any]) -> str:
     return str(config.get("init_lora_weights")).lower()
 
 
-def _weights_beneath(stored: StoredAdapter, model: Model) -> tuple[dict[str, Lazy], list[str]]:
+def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, Lazy], list[str]]:
     """The checkpoint's tensors, else the base's; and the parameters that neither has."""
-    fit, copied, shapes = stored.fit, set(copied_names(model)), shapes_of(stored.fit.model)
+    fit, copied, shapes = stored.fit, set(copied_names(model)), stored.fit.architecture.shapes
     # Trainer saves a trained copy under its original's name.
     originals = {name: t for name, t in stored.held.items() if name not in copied or name in stored.copies}
     base = {name: t for name, t in fit.from_base.tensors.items() if t.shape == shapes[name]}
-    weights = with_aliases(base, fit.groups) | with_aliases(originals, fit.groups)
-    parameters = (name for name, _ in fit.model.named_parameters(remove_duplicate=False))
-    return weights, [name for name in parameters if name not in weights and name not in copied]
+    weights = with_aliases(base, fit.architecture.ties) | with_aliases(originals, fit.architecture.ties)
+    return weights, [name for name in fit.architecture.parameters if name not in weights and name not in copied]
 
 
-def _unused(stored: StoredAdapter, file: AdapterFile, comparison: Comparison) -> dict[str, str]:
-    written, reasons = set(file.tensors.values()), {}
-    frozen = "a frozen weight that differs from the base's" if comparison.changed else "a frozen weight, as in the base"
-    for key, tensor in stored.fit.tensors.items():
-        if tensor not in written and plain_name(key) not in stored.strays:
-            reasons[stored.fit.prefix + key] = f"part of the adapter {part[0]}" if (part := lora_part(key)) else frozen
-    return reasons
+def _add_fates(stored: StoredAdapter, key: str, frozen: FrozenWeights, fates: Fates) -> None:
+    """`key` is the adapter's name in the checkpoint's keys."""
+    fit, changed = stored.fit, set(frozen.changed)
+    for name, modules in fit.sorted.lora.items():
+        tensors = [tensor for parts in modules.values() for tensor in parts.values()]
+        # Of its own tensors, PEFT's file leaves out only a tied head's copy of the trainable tokens.
+        fates.add(tensors, Reason.DUPLICATE if name == key else Fate(Reason.OTHER_ADAPTER, name))
+    for name, copies in fit.sorted.copies.items():
+        fates.add(
+            copies.values(), Reason.DUPLICATE if name in (stored.name, UNNAMED) else Fate(Reason.OTHER_ADAPTER, name)
+        )
+    fates.add(fit.sorted.spare, Reason.DUPLICATE)
+    fates.add((fit.placed.tensors[name] for name in stored.packed), Reason.QUANTISED)
+    fates.add((tensor for name, tensor in fit.strays.items() if name not in stored.strays), Reason.QUANTISED)
+    for name, tensor in stored.held.items():
+        reason = Reason.FROZEN_CHANGED if name in changed else Reason.FROZEN_UNCHECKED
+        fates.add([tensor], Reason.FROZEN if name in frozen.same else reason)
 
 
 def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str, Any], notes: Notes) -> float | None:
@@ -144,10 +159,13 @@ def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str
     return float(config["lora_alpha"])
 
 
-def _report_base(stored: StoredAdapter, comparison: Comparison, start: str, notes: Notes) -> None:
-    base, changed = stored.fit.base, comparison.changed
+def _report_base(
+    stored: StoredAdapter, frozen: FrozenWeights, start: str, drops_frozen: bool, notes: Notes
+) -> list[str]:
+    """Say how far the base is known to be the adapter's, and return the frozen weights in which it is not."""
+    base, changed = stored.fit.base, frozen.changed
     if stored.packed:
-        notes.add("note", "the frozen weights in the checkpoint are quantised (QLoRA), so the base's are used")
+        notes.add("note", "the frozen weights in the checkpoint are quantised, so the base's are used")
     if not stored.holds_base or not base.tensors:
         lacking = "the base has no" if stored.holds_base else "the checkpoint has no frozen"
         notes.add(
@@ -155,19 +173,26 @@ def _report_base(stored: StoredAdapter, comparison: Comparison, start: str, note
             f"{base.name} is the model that the adapter was trained on (after SFT, not the pretrained one); "
             f"it could not be checked, as {lacking} weights",
         )
+    elif drops_frozen and not base.is_downloaded:
+        notes.add(
+            "assumption",
+            f"the checkpoint's frozen weights are those of {base.name}. They are unchecked but for the start of "
+            f"{counted(frozen.compared, 'tensor')}; after `hf download {base.name}` all are compared",
+        )
     if not changed:
-        return
+        return []
     only_adapted = all(name.removesuffix(".weight") in stored.modules for name in changed)
     if only_adapted and _REPEATABLE.fullmatch(start):
         notes.add("note", f"{start} changed the adapted layers' frozen weights; PEFT repeats that on loading")
-        return
+        return []
     hint = " Only adapted layers differ, as after PiSSA, OLoRA or an earlier merge." if only_adapted else ""
     notes.add(
         "warning",
         f"the frozen weights in the checkpoint differ from those of {base.name} ({len(changed)} of "
-        f"{comparison.sampled} sampled, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
+        f"{frozen.compared} compared, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
         "alone works only on the model that it was trained on, which is not this base",
     )
+    return changed
 
 
 def _report_losses(stored: StoredAdapter, lost: list[str], start: str, notes: Notes) -> None:

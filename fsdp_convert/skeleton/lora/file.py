@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.configs import inferred_configs, rank_of, whole_modules
 from fsdp_convert.libraries.peft.model import (
-    Json,
     PeftError,
+    PeftModel,
     copied_names,
     frozen_keys,
     load_adapter,
@@ -17,8 +18,7 @@ from fsdp_convert.libraries.peft.model import (
     tied_token_modules,
     wrap,
 )
-from fsdp_convert.libraries.transformers.blueprint import Model
-from fsdp_convert.libraries.transformers.ties import embedding_names, with_aliases
+from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.lora.settings import Settings
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
@@ -30,17 +30,19 @@ from fsdp_convert.tensors.stored import same_values
 class AdapterFile:
     config: Json
     tensors: dict[str, Lazy]
-    model: Model  # PEFT's, on the meta device
+    model: PeftModel  # PEFT's, on the meta device
 
 
-def fit_adapter_file(stored: StoredAdapter, settings: Settings, travelling: set[str]) -> AdapterFile:
+def fit_adapter_file(stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str]) -> AdapterFile:
     """The first config under which PEFT loads the tensors with none missing, left over or misshapen."""
-    configs = _saved_configs(stored, settings.config) if settings.config else _inferred(stored, settings, travelling)
+    configs = (
+        _saved_configs(stored, settings.config) if settings.config else _inferred(stored, settings, saved_with_adapter)
+    )
     failures = []
     for config in configs:
         try:
-            model = wrap(stored.fit.blueprint.build(), config)
-            tensors = _own_tensors(stored, settings, model) | _model_tensors(stored, model, travelling)
+            model = wrap(stored.fit.architecture.build(), config)
+            tensors = _own_tensors(stored, settings, model) | _model_tensors(stored, model, saved_with_adapter)
             faults = load_adapter(model, tensors).faults()
             if uncopied := sorted(stored.copies.keys() - copied_names(model)):
                 faults.append(f"its modules_to_save lacks {some(uncopied, 2)}")
@@ -55,7 +57,7 @@ def fit_adapter_file(stored: StoredAdapter, settings: Settings, travelling: set[
 def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
     yield config
     if stored.was_renamed and stored.layers:
-        for inferred in inferred_configs(stored.fit.model, stored.layers, set(), set()):
+        for inferred in inferred_configs(stored.fit.architecture, stored.layers, set(), set()):
             yield config | {"target_modules": inferred["target_modules"]}
 
 
@@ -70,16 +72,16 @@ def _beyond_inference(stored: StoredAdapter) -> str | None:
     return None
 
 
-def _inferred(stored: StoredAdapter, settings: Settings, travelling: set[str]) -> Iterator[Json]:
+def _inferred(stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str]) -> Iterator[Json]:
     if what := _beyond_inference(stored):
         raise ModelError(
             f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
             "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
         )
     adapted = [plain_name(module) for module in stored.modules]
-    copied = whole_modules(stored.fit.model, _copied_tensors(stored, travelling), adapted)
-    biases = {name for name in travelling if name.endswith("bias") and not _is_inside(name, copied)}
-    for config in inferred_configs(stored.fit.model, stored.layers, copied, biases):
+    copied = whole_modules(stored.fit.architecture.module, _copied_tensors(stored, saved_with_adapter), adapted)
+    biases = {name for name in saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
+    for config in inferred_configs(stored.fit.architecture, stored.layers, copied, biases):
         yield config | {"lora_alpha": settings.alpha or 2 * config["r"]}
 
 
@@ -87,26 +89,26 @@ def _is_inside(name: str, modules: set[str]) -> bool:
     return any(name.startswith(f"{module}.") for module in modules)
 
 
-def _copied_tensors(stored: StoredAdapter, travelling: set[str]) -> set[str]:
+def _copied_tensors(stored: StoredAdapter, saved_with_adapter: set[str]) -> set[str]:
     """Those of `modules_to_save`. Trainer's keys do not mark them, but the optimizer's do."""
     if stored.trained is not None:
         marked = {name.partition(".modules_to_save.")[0] for name in stored.trained if ".modules_to_save." in name}
         return {name for name in stored.held if _is_inside(name, marked)} | stored.copies.keys()
     if stored.holds_base:
         return set(stored.copies)
-    return (travelling - _merely_resized(stored)) | stored.copies.keys()
+    return (saved_with_adapter - _merely_resized(stored)) | stored.copies.keys()
 
 
 def _merely_resized(stored: StoredAdapter) -> set[str]:
     """PEFT saves both embeddings of a resized model, trained or not. Tied ones that differ can only be copies."""
-    pair = {name for name in embedding_names(stored.fit.model) if name is not None and name in stored.held}
+    pair = {name for name in stored.fit.architecture.embeddings if name is not None and name in stored.held}
     if not stored.is_resized or len(pair) < 2:
         return set()
-    are_tied = any(pair <= set(group) for group in stored.fit.groups)
+    are_tied = any(pair <= set(group) for group in stored.fit.architecture.ties)
     return set() if are_tied and not same_values(*(stored.held[name] for name in pair)) else pair
 
 
-def _own_tensors(stored: StoredAdapter, settings: Settings, model: Model) -> dict[str, Lazy]:
+def _own_tensors(stored: StoredAdapter, settings: Settings, model: PeftModel) -> dict[str, Lazy]:
     """The tensors that the method adds to the model."""
     tied = tied_token_modules(model)
     tensors = {
@@ -130,15 +132,15 @@ def _own_tensors(stored: StoredAdapter, settings: Settings, model: Model) -> dic
     return tensors | {segment.sub("", key): tensor for key, tensor in own.items() if segment.search(key)}
 
 
-def _model_tensors(stored: StoredAdapter, model: Model, travelling: set[str]) -> dict[str, Lazy]:
-    """The model's own tensors that the base cannot supply: the trained copies, then the other travelling ones."""
+def _model_tensors(stored: StoredAdapter, model: PeftModel, saved_with_adapter: set[str]) -> dict[str, Lazy]:
+    """The model's own tensors that the base cannot supply: the trained copies, then the others to be saved."""
     fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
     tensors = {PEFT_PREFIX + name: t for name, t in trained.items() if name in copied}
-    originals = {name: stored.held[name] for name in travelling if name not in copied or name in stored.copies}
-    base, keys = with_aliases(fit.from_base.tensors, fit.groups), frozen_keys(model)
-    for name, tensor in with_aliases(originals, fit.groups).items():
+    originals = {name: stored.held[name] for name in saved_with_adapter if name not in copied or name in stored.copies}
+    base, keys = with_aliases(fit.from_base.tensors, fit.architecture.ties), frozen_keys(model)
+    for name, tensor in with_aliases(originals, fit.architecture.ties).items():
         # A head that is tied to a copied embedding keeps the original, which the base lacks if it was resized.
-        is_needed = name in travelling or (name in base and base[name].shape != tensor.shape)
+        is_needed = name in saved_with_adapter or (name in base and base[name].shape != tensor.shape)
         if is_needed and name not in copied:
             tensors[keys[name]] = tensor
     return tensors
@@ -148,7 +150,7 @@ def _contradiction(stored: StoredAdapter, settings: Settings, faults: str) -> Mo
     fit, config = stored.fit, settings.config
     if config is None:
         return ModelError(
-            f"The adapter does not fit {fit.blueprint.class_name} from {fit.base.name}: {faults}. "
+            f"The adapter does not fit {fit.architecture.class_name} from {fit.base.name}: {faults}. "
             "Pass the model that it was trained on as --base, or its --adapter-config."
         )
     if settings.is_lora and stored.layers:

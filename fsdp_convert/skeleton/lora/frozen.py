@@ -1,53 +1,64 @@
-"""The weights beneath an adapter: which were trained, and whether the frozen ones are the base's."""
+"""The base model's tensors in a PEFT checkpoint: which were trained, and whether the frozen ones are the base's."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
 
 from fsdp_convert.checkpoint.adapters import lora_part, plain_name
 from fsdp_convert.checkpoint.checkpoint import first_elements
-from fsdp_convert.libraries.transformers.conversions import shapes_of
-from fsdp_convert.libraries.transformers.ties import embedding_names, with_aliases
-from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
 from fsdp_convert.tensors.lazy import Lazy
 
 _REMOTE_SAMPLE = 8
+_SAMPLE = 4096
+_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """The tensors that a checkpoint holds beside its adapter, set against the base."""
+class FrozenWeights:
+    """A frozen tensor that is in neither `same` nor `changed` was only sampled, or not compared at all."""
 
-    travelling: set[str]  # trained, new or resized, so they go in the adapter's file
+    saved_with_adapter: set[str]  # the adapter's file must include these: they were trained, added or resized
+    same: set[str] = field(default_factory=set)  # frozen, and equal to the base's in every value
     changed: list[str] = field(default_factory=list)  # frozen, yet not the base's
-    sampled: int = 0
+    compared: int = 0
 
 
-def compare_with_base(stored: StoredAdapter, bias_mode: str) -> Comparison:
+def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> FrozenWeights:
+    """A sample can show that a tensor differs, but never that it is the same. `whole` compares all that is at hand."""
     if not stored.holds_base:
-        return Comparison(set(stored.held))  # PEFT saved each for a reason
-    new = _new_names(stored)
+        return FrozenWeights(set(stored.held))  # PEFT saved each for a reason
+    base = with_aliases(stored.fit.from_base.tensors, stored.fit.architecture.ties)
+    new = _new_names(stored, base)
     trained = {plain_name(name) for name in stored.trained or []} & stored.held.keys()
-    sample = _sample(stored.fit, stored.held.keys() - new - trained)
-    changed = [name for name in sample if not _agree(stored.held[name], stored.fit.from_base.tensors[name])]
+    names = sorted((stored.held.keys() - new - trained) & base.keys())
+    is_at_hand = stored.fit.base.is_downloaded
+    names = names if is_at_hand else _few(names)
+    in_full = {name for name in names if (whole and is_at_hand) or stored.held[name].numel <= _SAMPLE}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        verdicts = list(pool.map(lambda name: _agree(stored.held[name], base[name], name in in_full), names))
+    changed = [name for name, agrees in zip(names, verdicts) if not agrees]
     if stored.trained is None:
         trained = _trained_biases(stored, bias_mode, changed)
-    return Comparison(new | trained, [name for name in changed if name not in trained], len(sample))
+    return FrozenWeights(new | trained, in_full - set(changed), [n for n in changed if n not in trained], len(names))
 
 
 def unsaved_names(stored: StoredAdapter) -> list[str]:
     """Parameters that were unfrozen by hand, which Trainer's adapter-only save leaves out."""
-    saved, expected = with_aliases(stored.fit.placed.tensors, stored.fit.groups), shapes_of(stored.fit.model)
+    saved, expected = (
+        with_aliases(stored.fit.placed.tensors, stored.fit.architecture.ties),
+        stored.fit.architecture.shapes,
+    )
     names = (plain_name(key) for key in stored.trained or [] if not lora_part(key) and ".original_module." not in key)
     return [name for name in names if name in expected and name not in saved]
 
 
-def _new_names(stored: StoredAdapter) -> set[str]:
-    fit = stored.fit
-    if base := with_aliases(fit.from_base.tensors, fit.groups):
+def _new_names(stored: StoredAdapter, base: dict[str, Lazy]) -> set[str]:
+    if base:
         return {name for name, t in stored.held.items() if name not in base or base[name].shape != t.shape}
-    return {name for name in stored.held if stored.is_resized and name in embedding_names(fit.model)}
+    return {name for name in stored.held if stored.is_resized and name in stored.fit.architecture.embeddings}
 
 
 def _trained_biases(stored: StoredAdapter, mode: str, changed: list[str]) -> set[str]:
@@ -59,20 +70,18 @@ def _trained_biases(stored: StoredAdapter, mode: str, changed: list[str]) -> set
     return adapted if mode != "all" and set(changed) <= adapted else biases
 
 
-def _sample(fit: Fit, candidates: set[str]) -> list[str]:
-    """All that the base has too. On the Hub each costs a request, so there a few biases and a few weights."""
-    names = sorted(candidates & fit.from_base.tensors.keys())
-    if not fit.base.hub:
-        return names
+def _few(names: list[str]) -> list[str]:
+    """On the Hub each tensor costs a request, so take a few biases and a few weights."""
     kinds = ([name for name in names if name.endswith("bias") == is_bias] for is_bias in (True, False))
     return [name for kind in kinds for name in kind[:: -(-len(kind) // _REMOTE_SAMPLE) or 1]]
 
 
-def _agree(held: Lazy, base: Lazy) -> bool:
-    """Whether the first values are equal, allowing for a base that was loaded in a narrower dtype."""
-    if not held.numel:
-        return True
-    box = first_elements(held)
-    ours, theirs = held.read(box), base.read(box)
-    roundings = (theirs.dtype, torch.bfloat16, torch.float16) if theirs.is_floating_point() else (theirs.dtype,)
-    return any(torch.equal(ours, theirs.to(dtype).to(ours.dtype)) for dtype in roundings)
+def _agree(held: Lazy, base: Lazy, whole: bool) -> bool:
+    """Whether the values are equal, allowing for a base that was loaded in a narrower dtype."""
+    roundings = [base.dtype, torch.bfloat16, torch.float16] if base.dtype.is_floating_point else [base.dtype]
+    for box in held.bands() if whole or not held.numel else [first_elements(held, _SAMPLE)]:
+        ours, theirs = held.read(box), base.read(box)
+        while not torch.equal(ours, theirs.to(roundings[0]).to(ours.dtype)):
+            if not (roundings := roundings[1:]):
+                return False
+    return True

@@ -102,13 +102,3 @@ def refuse_prompt_learning(checkpoint: Checkpoint) -> None:
             f"{checkpoint.place} holds a PEFT prompt ({some(keys, 1)}), as prompt, prefix and P-tuning make, and "
             "those are not supported. --raw consolidates the tensors under their own names."
         )
-
-
-def task_class(checkpoint: Checkpoint, options: SourceOptions) -> str | None:
-    """The ending of the class name that a saved adapter config implies."""
-    given = options.adapter_config
-    place = open_config(given, LocalStore()) if given else checkpoint.records.adapter_config(options.adapter_name)
-    config = read_json(place) if place else {}
-    endings = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
-    named = (config.get("auto_mapping") or {}).get("base_model_class")
-    return endings.get(str(config.get("task_type"))) or (named.removeprefix("FSDP") if named else None)

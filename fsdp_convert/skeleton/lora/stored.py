@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.conversions import Renamer, shapes_of
-from fsdp_convert.libraries.transformers.ties import with_aliases
+from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
-_QUANTIZATION_STATE = re.compile(r".*\.(weight\.(absmax|quant_map|nested_\w+|quant_state\..*)|SCB|weight_format)")
+_QUANTIZATION_STATE = re.compile(
+    r".*\.(weight\.(absmax|quant_map|nested_\w+|quant_state\..*)|SCB|weight_format"
+    r"|\w*(weight|proj)_scale(_inv|_2)?|(input|activation)_scale)"
+)
 
 
 @dataclass(frozen=True)
@@ -27,44 +29,40 @@ class StoredAdapter:
     was_renamed: bool  # an older transformers had other names for some of them
     copies: dict[str, Lazy]  # the tensors that the keys mark as `modules_to_save`
     held: dict[str, Lazy]  # the model's other tensors, frozen or trained, as far as they were saved
-    packed: set[str]  # QLoRA's quantised weights, which come without what is needed to unpack them
+    packed: set[str]  # frozen weights that were quantised for training, for which the base's are used
     holds_base: bool  # every parameter of the model was saved
     strays: dict[str, Lazy]
+    is_resized: bool
 
     @property
     def layers(self) -> dict[str, Parts]:
         """The modules with LoRA."""
         return {module: parts for module, parts in self.modules.items() if not is_tokens_only(parts)}
 
-    @property
-    def is_resized(self) -> bool:
-        configs = (self.fit.blueprint.config, self.fit.base.config)
-        return len({(config.get("text_config") or config).get("vocab_size") for config in configs}) > 1
 
-
-def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None) -> StoredAdapter:
+def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_resized: bool) -> StoredAdapter:
     """`key` is the adapter's name in the checkpoint's keys, which Trainer leaves empty."""
-    rename, found = Renamer(fit.model), fit.sorted
-    known = {module for module, _ in fit.model.named_modules(remove_duplicate=False)}
+    found, known = fit.sorted, fit.architecture.modules
     as_stored, modules = found.lora.get(key, {}), {}
     for module, parts in as_stored.items():
         _check_parts(module, parts)
-        modules[module if plain_name(module) in known else _current_name(fit, rename, module)] = parts
+        modules[module if plain_name(module) in known else _current_name(fit, module)] = parts
     _check_none_lost(as_stored, name, trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
-    only_copied = _in_memory(rename, {name: t for name, t in all_copies.items() if name not in found.plain})
-    packed, covered = _packed_names(fit), with_aliases(fit.placed.tensors, fit.groups)
+    only_copied = _in_memory(fit, {name: t for name, t in all_copies.items() if name not in found.plain})
+    packed, covered = _packed_names(fit), with_aliases(fit.placed.tensors, fit.architecture.ties)
     return StoredAdapter(
         fit=fit,
         name=name,
         trained=trained,
         modules=modules,
         was_renamed=modules.keys() != as_stored.keys(),
-        copies=_in_memory(rename, found.copies.get(UNNAMED, {}) | found.copies.get(name, {})),
+        copies=_in_memory(fit, found.copies.get(UNNAMED, {}) | found.copies.get(name, {})),
         held={name: t for name, t in fit.placed.tensors.items() if name not in packed and name not in only_copied},
         packed=packed,
-        holds_base=all(name in covered for name, _ in fit.model.named_parameters()),
+        holds_base=all(name in covered for name in fit.architecture.parameters),
         strays={name: t for name, t in fit.strays.items() if not _QUANTIZATION_STATE.fullmatch(name)},
+        is_resized=is_resized,
     )
 
 
@@ -85,29 +83,30 @@ def _check_none_lost(saved: dict[str, Parts], name: str, trained: list[str]) -> 
         )
 
 
-def _current_name(fit: Fit, rename: Renamer, module: str) -> str:
+def _current_name(fit: Fit, module: str) -> str:
     """An expert of transformers 4 keeps its old name, by which PEFT's loader fuses it with the others."""
-    name, converter = rename(f"{module}.weight")
-    if name not in rename.expected:
+    name, is_converted = fit.architecture.memory_name(f"{module}.weight")
+    if name not in fit.architecture.shapes:
         raise ModelError(
-            f"The checkpoint adapts {module}, which {fit.blueprint.class_name} from {fit.base.name} does not have. "
+            f"The checkpoint adapts {module}, which {fit.architecture.class_name} from {fit.base.name} does not have. "
             "Pass the model that the adapter was trained on as --base."
         )
-    return module if converter else name.removesuffix(".weight")
+    return module if is_converted else name.removesuffix(".weight")
 
 
-def _in_memory(rename: Renamer, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
-    named = {key if key in rename.expected else rename(key)[0]: tensor for key, tensor in tensors.items()}
-    return {name: tensor for name, tensor in named.items() if name in rename.expected}
+def _in_memory(fit: Fit, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+    shapes = fit.architecture.shapes
+    named = {key if key in shapes else fit.architecture.memory_name(key)[0]: t for key, t in tensors.items()}
+    return {name: tensor for name, tensor in named.items() if name in shapes}
 
 
 def _packed_names(fit: Fit) -> set[str]:
-    """bitsandbytes packs a matrix into one column, which FSDP needs labelled as floats."""
-    expected = shapes_of(fit.model)
+    """8-bit weights, and those that bitsandbytes packed into one column, which FSDP needs labelled as floats."""
+    expected = fit.architecture.shapes
     return {
         name
         for name, tensor in fit.placed.tensors.items()
         if len(expected[name]) >= 2
-        and name.endswith("weight")
+        and name in fit.architecture.parameters
         and (tensor.dtype not in FLOATS or (tensor.shape[1:] == (1,) and tensor.shape != expected[name]))
     }

@@ -1,0 +1,230 @@
+"""`Architecture`: what one model library knows about one model. The defaults suit a plain `nn.Module`."""
+
+import pickle
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
+from fsdp_convert.reports import Notes
+from fsdp_convert.tensors.boxes import Shape
+from fsdp_convert.tensors.lazy import Lazy
+
+Json = dict[str, Any]
+Own = TypeVar("Own", bound="Architecture")
+
+_COMPUTED = re.compile(
+    r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"
+    r"|_extra_state|tokens_per_expert|n_averaged|(attn|attention)\.bias|(en|de)coder\.version)"
+)
+
+
+@dataclass(frozen=True)
+class Architecture(ABC):
+    """A class and its config. It holds no weights, so it can be sent to any rank and built there."""
+
+    config: Json  # the JSON that will be written
+    class_name: str
+    origin: str  # the base's id or folder, which also holds any remote code
+    revision: str | None = None
+    trust_remote_code: bool = False
+    is_named: bool = field(default=False, compare=False)  # a file or a flag names the class, so it is no guess
+
+    library: ClassVar[str | None] = None  # as the Hub spells it; None if no library describes the model
+    weights_stem: ClassVar[str] = "model"  # of the safetensors files that are written
+    loaded_stems: ClassVar[tuple[str, ...]] = ("model", "pytorch_model")  # of the files that the loader looks for
+    reads_text: ClassVar[bool] = False  # whether a tokenizer belongs beside the weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    # The model
+
+    @abstractmethod
+    def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
+        """A new model with its parameters on the meta device. If `runnable`, its computed buffers are real."""
+
+    @cached_property
+    def module(self) -> torch.nn.Module:
+        """The model on the meta device. Equal architectures share it, so it must not be changed."""
+        return _shared_module(pickle.dumps(replace(self, is_named=False)))
+
+    @property
+    def settings(self) -> Any:
+        """The config as the library parses it, with defaults filled in and fields as attributes."""
+        return None
+
+    @property
+    def parsed_config(self) -> Json:
+        """`settings` as JSON, in which defaults and older spellings no longer differ."""
+        return self.config
+
+    @property
+    def text_settings(self) -> Any:
+        """The part of `settings` that describes the language model."""
+        return self.settings
+
+    @property
+    def vocabulary(self) -> int | None:
+        return getattr(self.text_settings, "vocab_size", None)
+
+    def as_saved(self: Own, config: Json) -> Own:
+        """The architecture that the library's loader makes of a folder with this config."""
+        return replace(self, config=config)
+
+    # Its tensors, by their names in memory
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Those of the state dict, in its order."""
+        return shapes_of(self.module)
+
+    @cached_property
+    def parameters(self) -> dict[str, bool]:
+        """Each parameter under all its tied names, and whether it is trainable."""
+        return {name: value.requires_grad for name, value in self.module.named_parameters(remove_duplicate=False)}
+
+    @cached_property
+    def modules(self) -> set[str]:
+        return {name for name, _ in self.module.named_modules(remove_duplicate=False)}
+
+    @cached_property
+    def buffers(self) -> set[str]:
+        """Those that the state dict leaves out are included."""
+        return {name for name, _ in self.module.named_buffers(remove_duplicate=False)}
+
+    @cached_property
+    def declared_ties(self) -> Ties:
+        """The groups of names that the class makes share one tensor."""
+        return alias_groups(self.module)
+
+    @property
+    def ties(self) -> Ties:
+        """The declared ties, less those that the loader gives up when the files hold different values."""
+        return self.declared_ties
+
+    @property
+    def embeddings(self) -> tuple[str | None, str | None]:
+        """The names of the input embedding's weight and of the output head's."""
+        return None, None
+
+    @property
+    def backbone(self) -> str | None:
+        """The prefix of the model's tensors apart from its head, or None if the class has no head."""
+        return None
+
+    @property
+    def never_saved(self) -> set[str]:
+        """Tensors that the library leaves out of its files, and computes again when it loads."""
+        return set()
+
+    def may_be_absent(self, name: str) -> bool:
+        """Whether the loader accepts files without this tensor."""
+        return bool(_COMPUTED.fullmatch(name))
+
+    def computed(self, names: Iterable[str]) -> set[str]:
+        """Those of these stored buffers that the model now computes for itself."""
+        return {name for name in names if name in self.buffers or _COMPUTED.fullmatch(name)}
+
+    def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether the loader keeps this tensor in float32 when asked for `dtype`, since rounding would harm it."""
+        return False
+
+    # Between names on disk and names in memory
+
+    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+        """Place the tensors of a saved model, as the library's loader does."""
+        return place_by_name(tensors, self.shapes)
+
+    def place_state(self, tensors: dict[str, Lazy]) -> Placed:
+        """Place the tensors of a live model's state dict, from this version of the library or an older one."""
+        direct = place_by_name(tensors, self.shapes)
+
+        def fitting(placed: Placed) -> tuple[int, int]:
+            held = placed.tensors.items()
+            return len(held), sum(tensor.shape == self.shapes.get(name) for name, tensor in held)
+
+        if fitting(direct)[1] in (len(tensors), len(self.shapes)):
+            return direct
+        return max(direct, self.place_saved(tensors), key=fitting)
+
+    def memory_name(self, key: str) -> tuple[str, bool]:
+        """The name in memory of a tensor on disk, and whether its values are rearranged on the way."""
+        return key, False
+
+    def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+        """Name and arrange tensors as the base's files do, or else as the library would save them."""
+        return tensors
+
+    def disk_names(self) -> set[str]:
+        return set(self.shapes)
+
+    # Corrections that a checkpoint's tensors prove
+
+    def resized(self: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
+        """With the config corrected where training changed a size, such as the vocabulary's."""
+        return self
+
+    def untied(self: Own) -> Own | None:
+        """With the head's tie turned off in the config, or None if that would change more than the tie."""
+        return None
+
+    # Its folder
+
+    @property
+    def base_dtype(self) -> torch.dtype | None:
+        """The dtype that the config names."""
+        return None
+
+    @abstractmethod
+    def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
+        """The JSON files that describe the model, for weights that are mostly of `dtype`."""
+
+    @abstractmethod
+    def loading_lines(self, source: str, more: str = "") -> list[str]:
+        """Python that loads `model` from `source`, which is an expression. `more` adds keyword arguments."""
+
+    # Running it
+
+    def probe(self, folders: list[Path]) -> Probe | None:
+        """A short input, or None if none can be built. `folders` may hold a tokenizer."""
+        return None
+
+    def extra_probes(self) -> dict[str, list[Probe]]:
+        """For each part that the main probe does not reach, such as a vision tower, the inputs to try on it."""
+        return {}
+
+    def layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
+        """The repeated blocks of a built model that FSDP shards one by one, inner ones first."""
+        kinds = set(getattr(self.module, "_no_split_modules", None) or ())
+        lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList))
+        return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
+
+    def prepare_streaming(self, module: torch.nn.Module) -> None:  # noqa: B027
+        """Make a built model read as few weights at a time as it can."""
+
+    @property
+    def generates(self) -> bool:
+        return False
+
+    def continue_text(self, module: torch.nn.Module, prompt: str, folder: str, device: torch.device) -> str:
+        """A short greedy continuation, with the tokenizer in `folder`."""
+        raise NotImplementedError(f"{self.class_name} does not generate text")
+
+    @property
+    def task_type(self) -> str | None:
+        """PEFT's name for what the model does."""
+        return None
+
+
+@lru_cache(maxsize=16)
+def _shared_module(pickled: bytes) -> torch.nn.Module:
+    architecture: Architecture = pickle.loads(pickled)
+    return architecture.build()
