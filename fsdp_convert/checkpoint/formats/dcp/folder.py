@@ -19,7 +19,7 @@ from fsdp_convert.checkpoint.formats.damage import (
     parsing,
     read_index,
 )
-from fsdp_convert.checkpoint.formats.dcp_blobs import Blobs, ShardFiles
+from fsdp_convert.checkpoint.formats.dcp.blobs import Blobs, ShardFiles
 from fsdp_convert.checkpoint.formats.unpickle import collector_paused, unpickle
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import Place
