@@ -1,9 +1,10 @@
-"""The leaf of every lazy tensor: chunks in files, read in place and checksummed as they pass."""
+"""Tensors whose values lie in files. They are read in place, and checksummed as they are read."""
 
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Storage:
             self.passed.append((offset, len(buffer), crc32(buffer)))
 
     def verify(self, name: str) -> None:
-        """Join the checksums of what was read, and read whatever was not."""
+        """Combine the checksums of the parts that were read, read the rest, and compare with the saved checksum."""
         if self.checksum is None or self.verified:
             return
         passed, self.passed = self.passed, []
@@ -89,6 +90,39 @@ class Chunks:
         return None
 
 
+class _Tiling(NamedTuple):
+    """A tensor's distinct, non-empty chunks, sorted by their starts."""
+
+    indices: Indices  # each chunk's position in the file format's own list
+    starts: Indices
+    sizes: Indices
+    is_exact: bool  # they cover every element once
+    by_rows: bool  # each holds whole rows
+
+
+@lru_cache(maxsize=256)
+def _tiling(shape: Shape, count: int, listed: bytes) -> _Tiling:
+    """Cached, because a model's layers are cut alike: they then share one tiling, in memory and in a pickle."""
+    boxes = np.frombuffer(listed, dtype=np.int64).reshape(count, 2 * len(shape))
+    order = np.lexsort(boxes.T[::-1]) if shape else np.arange(count)
+    order = order[(boxes[order, len(shape) :] != 0).all(axis=1)]
+    if len(order) > 1:
+        order = order[np.append(True, (boxes[order[1:]] != boxes[order[:-1]]).any(axis=1))]
+    starts, sizes = boxes[order, : len(shape)], boxes[order, len(shape) :]
+    by_rows = bool(shape) and bool((sizes[:, 1:] == shape[1:]).all())
+    return _Tiling(order, starts, sizes, tiles(shape, starts, sizes), by_rows)
+
+
+class Unreadable(Lazy):
+    """A tensor that its checkpoint lists, but describes unsoundly. Only a job that needs it fails."""
+
+    def __init__(self, error: CheckpointError) -> None:
+        self.error, self.shape, self.dtype = error, (), torch.uint8
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        raise self.error
+
+
 class Stored(Lazy):
     """A tensor whose values lie in files, as chunks that are numbered in the order of `boxes()`.
 
@@ -104,22 +138,16 @@ class Stored(Lazy):
             raise CheckpointError(f"{where} is damaged: {name} has the impossible shape {list(shape)[:16]}.")
         self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks
         self.store = where.store
-        boxes = np.hstack([np.array(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)])
-        order = np.lexsort(boxes.T[::-1]) if shape else np.arange(len(boxes))
-        order = order[(boxes[order, len(shape) :] != 0).all(axis=1)]
-        if len(order) > 1:
-            order = order[np.append(True, (boxes[order[1:]] != boxes[order[:-1]]).any(axis=1))]
-        self.indices: Indices = order
-        self.starts: Indices = boxes[order, : len(shape)]
-        self.sizes: Indices = boxes[order, len(shape) :]
-        if not tiles(shape, self.starts, self.sizes):
+        sides = [np.asarray(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)]
+        tiling = _tiling(shape, len(starts), np.concatenate(sides, axis=1).tobytes())
+        self.indices, self.starts, self.sizes, is_exact, self._by_rows = tiling
+        if not is_exact:
             held = sum(prod(size) for size in self.sizes.tolist())
             raise CheckpointError(
                 f"{where} is incomplete or damaged: the shards of {name} {list(shape)} leave gaps or overlap "
                 f"(they hold {held:,} of its {self.numel:,} elements). Check that every rank's files are here, "
                 "and that they all come from one save."
             )
-        self._by_rows = bool(shape) and bool((self.sizes[:, 1:] == shape[1:]).all())
         self._reset()
 
     def _reset(self) -> None:
@@ -164,7 +192,7 @@ class Stored(Lazy):
         return extent
 
     def signature(self) -> list[Any] | None:
-        """Equal for two tensors only if their values are, going by the stored checksums; None without those."""
+        """The chunks' layout and checksums, if they have any. Tensors with equal signatures have equal values."""
         signature: list[Any] = [self.dtype]
         for index, box in zip(self.indices.tolist(), self.boxes()):
             storage, offset, strides = self.chunks.locate(index, box.sizes)
@@ -187,7 +215,7 @@ class Stored(Lazy):
             out.copy_(band)
 
     def _fill_rows(self, box: Box, band: torch.Tensor) -> None:
-        """The common case, kept free of tensor operations: with many ranks, a band holds hundreds of chunks."""
+        """Read whole rows. A band can hold hundreds of chunks, so this avoids a tensor operation for each."""
         top, bottom, rest = box.starts[0], box.starts[0] + box.sizes[0], self.shape[1:]
         first, last = np.searchsorted(self.starts[:, 0], (top + 1, bottom)).tolist()
         touched = slice(first - 1, last)

@@ -5,14 +5,14 @@ import struct
 import zipfile
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.formats.contents import digest_of, integers
 from fsdp_convert.checkpoint.formats.damage import damaged, read_index
-from fsdp_convert.checkpoint.formats.unpickle import Inert, unpickle
+from fsdp_convert.checkpoint.formats.unpickle import Inert, attributes, unpickle
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape, reach
 from fsdp_convert.tensors.dtypes import STORAGE_NAMES
@@ -22,7 +22,19 @@ ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _LEGACY_INDEX_BYTES = 16 << 20
 _MAX_ITEMS = 1_000_000
+_MAX_DEPTH = 32
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()} | {"UntypedStorage": torch.uint8}
+# torchao's training wrappers, each with the attribute that holds the full-precision weight. A class must be known by
+# name: an inner tensor of the right shape and dtype could still lack a scale.
+_WRAPPED_WEIGHTS = {
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+    "WeightWithDelayedFloat8CastTensor": "_tensor",
+    "WeightWithStaticFloat8CastTensor": "_tensor",
+    "Float8TrainingWeightWrapperTensor": "_data",
+    "MXFP8TrainingWeightWrapperTensor": "_data",
+    "ScaledGroupedMMTensor": "_data",
+    "Int8MixedPrecisionTrainingLinearWeight": "_data",
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +71,7 @@ class Saved:
 
     def read(self) -> torch.Tensor:
         storage = self.entry.storage()
-        data = bytearray(read_index(storage.place, storage.start, storage.size))
+        data = bytearray(storage.place.read(storage.start, storage.size))
         if storage.checksum is not None and crc32(data) != storage.checksum:
             raise ValueError("a tensor fails its checksum")
         flat = torch.frombuffer(data or bytearray(16), dtype=self.dtype)
@@ -97,15 +109,15 @@ class _Window(io.RawIOBase):
 
 
 class Archive:
-    """Call within `damage.parsing`."""
+    """One `torch.save` file, or such a range of a file. `root` is its object. Call within `damage.parsing`."""
 
-    def __init__(self, place: Place, start: int = 0, length: int | None = None, *, lenient: bool = True) -> None:
+    def __init__(self, place: Place, start: int = 0, length: int | None = None) -> None:
         self.place, self.start = place, start
         self.end = start + (place.size if length is None else length)
         self._entries: dict[str, Entry] = {}
         self._members: dict[str, zipfile.ZipInfo] = {}
         if place.read(start, min(len(LEGACY_MAGIC), self.end - start)) == LEGACY_MAGIC:
-            self.root = self._read_legacy(lenient)
+            self.root = self._read_legacy()
             return
         try:
             members = zipfile.ZipFile(_Window(place, start, self.end - start)).infolist()
@@ -115,7 +127,7 @@ class Archive:
         if "byteorder" in self._members and self._record("byteorder") != b"little":
             raise ValueError("it was written on a big-endian machine")
         self.digest = digest_of(f"{member.CRC} {member.file_size} " for member in members)
-        self.root, _ = unpickle(self._record("data.pkl"), place, lenient=lenient, storage=self._entry)
+        self.root, _ = unpickle(self._record("data.pkl"), storage=self._entry)
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         member = self._members[name]
@@ -145,12 +157,12 @@ class Archive:
                 entry.header, entry.checksum = self.start + member.header_offset, member.CRC or None
         return self._entries[key]
 
-    def _read_legacy(self, lenient: bool) -> Any:
+    def _read_legacy(self) -> Any:
         """Five pickles (magic, version, system, the object, its storages' keys), then each storage after its length."""
         data = self.place.read(self.start, min(_LEGACY_INDEX_BYTES, self.end - self.start))
         at, objects = 0, []
         for _ in range(5):
-            found, at = unpickle(data, self.place, start=at, lenient=lenient, storage=self._entry)
+            found, at = unpickle(data, start=at, storage=self._entry)
             objects.append(found)
         self.digest, at = digest_of([data]), self.start + at
         for key in objects[4]:
@@ -162,16 +174,55 @@ class Archive:
         return objects[3]
 
 
+class Subclass(NamedTuple):
+    """A tensor of a class that has no storage of its own, such as DTensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    state: Any
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return attributes(self.state)
+
+
+def subclass_of(value: Any) -> Subclass | None:
+    if not isinstance(value, Inert) or value.kind != "_rebuild_from_type_v2":
+        return None
+    rebuild, kind, arguments, state = value.args
+    if rebuild.kind != "_rebuild_wrapper_subclass":
+        return None
+    if not isinstance(dtype := arguments[1], torch.dtype):
+        raise ValueError(f"a {kind.kind} has no dtype")
+    return Subclass(kind.kind, dtype, integers(arguments[2]), state)
+
+
+def class_name(value: Any) -> str:
+    """What to call an object that cannot be read. A DTensor is called by the class of its local tensor."""
+    if (subclass := subclass_of(value)) and subclass.name == "DTensor":
+        value = unwrapped(subclass.fields["_local_tensor"])
+    if not isinstance(value, Inert):
+        return type(value).__name__
+    return str(value.args[1] if value.kind == "_rebuild_from_type_v2" else value)
+
+
 def unwrapped(value: Any) -> Any:
-    """A tensor without the wrapping that parameters and tensors with attributes are pickled in."""
-    while isinstance(value, Inert):
+    """A tensor without the wrapping of a parameter, of a tensor with attributes, or of a float8 training weight."""
+    for _ in range(_MAX_DEPTH):
+        if not isinstance(value, Inert):
+            return value
         if value.kind.startswith("_rebuild_parameter"):
             value = value.args[0]
-        elif value.kind == "_rebuild_from_type_v2" and value.args[0].kind.startswith("_rebuild_tensor"):
+        elif value.kind != "_rebuild_from_type_v2":
+            return value
+        elif value.args[0].kind.startswith("_rebuild_tensor"):
             value = value.args[0](*value.args[2])
+        elif (inner := _WRAPPED_WEIGHTS.get(value.args[1].kind)) and inner in attributes(value.args[3]):
+            value = attributes(value.args[3])[inner]
         else:
-            break
-    return value
+            return value
+    raise ValueError("it is nested without end")
 
 
 def dense(value: Any) -> Saved | None:
@@ -194,16 +245,16 @@ def plain(value: Any) -> Any:
     budget = iter(range(_MAX_ITEMS))  # a pickle can hold one list many times over, at each of many depths
 
     def convert(value: Any, depth: int) -> Any:
-        if depth > 32 or next(budget, None) is None:
+        if depth > _MAX_DEPTH or next(budget, None) is None:
             raise ValueError("it is nested without end")
         if isinstance(value, dict):
             return {key: convert(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(convert(item, depth + 1) for item in value)
-        if not isinstance(value, Inert | type):
+        if not callable(value):  # classes and their objects are all callable here
             return value
         if saved := dense(value):
             return saved.read()
-        raise ValueError(f"it holds an object of {getattr(value, 'kind', 'a class')}, which is not plain data")
+        raise ValueError(f"it holds an object of {class_name(value)}, which is not plain data")
 
     return convert(value, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import Unreadable
 
 KeyPath = tuple[str | int, ...]
 
@@ -34,6 +35,12 @@ class Contents:
     def path(self, key: str) -> KeyPath:
         return self.paths.get(key, (key,))
 
+    def require(self, keys: Iterable[str]) -> None:
+        """Raise now the error that reading one of these tensors would raise later, if the index shows one."""
+        for key in keys:
+            if isinstance(tensor := self.tensors.get(key), Unreadable):
+                raise tensor.error
+
 
 def digest_of(parts: Iterable[bytes | str]) -> str:
     digest = hashlib.sha256()
@@ -46,3 +53,9 @@ def integers(values: Sequence[Any]) -> tuple[int, ...]:
     if not isinstance(values, list | tuple) or not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
         raise ValueError("a size or an offset is not a natural number")
     return tuple(values)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("a name is not text")
+    return value

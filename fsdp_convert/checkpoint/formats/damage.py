@@ -1,21 +1,37 @@
 """Turning a file that cannot be parsed into a message that says what it really is."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fsdp_convert.errors import CheckpointError, ConversionError
 from fsdp_convert.messages import cause, size_text, spans
 from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import Unreadable
 
-MAX_INDEX_BYTES = 64 << 30
+MAX_INDEX_BYTES = 1 << 30
+MAX_JSON_BYTES = 512 << 20
+MAX_JSON_DEPTH = 100
 MAX_RANKS = 1 << 20
 COPY_AGAIN = "Copy it again from where it was written, or use another step."
 
 
 class Unfinished(CheckpointError):
     """A save that never got as far as its index."""
+
+
+class Unsupported(CheckpointError):
+    """Sound data in a form that cannot be read here."""
+
+
+def unsupported(place: Place, key: str, kind: str) -> Unsupported:
+    return Unsupported(
+        f"{key} in {place} is a {kind}, which is unsupported: it is not a dense tensor, and may be quantised, sparse "
+        "or on the meta device. Nothing in the file was run. Load it with the code that saved it, and save a state "
+        "dict of plain tensors."
+    )
 
 
 def damaged(place: Place, fault: str, offset: int = 0) -> CheckpointError:
@@ -34,7 +50,7 @@ def damaged(place: Place, fault: str, offset: int = 0) -> CheckpointError:
 
 @contextmanager
 def parsing(place: Place, offset: int = 0) -> Iterator[None]:
-    """The edge at which untrusted bytes are validated: whatever goes wrong inside is the file's fault."""
+    """Report any error that is raised while untrusted bytes are parsed as damage to their file."""
     try:
         yield
     except ConversionError:
@@ -43,21 +59,45 @@ def parsing(place: Place, offset: int = 0) -> Iterator[None]:
         raise damaged(place, f"it cannot be parsed ({cause(error)})", offset) from error
 
 
-def read_index(place: Place, offset: int = 0, length: int | None = None) -> bytes:
+def readable_or_not(place: Place, describe: Callable[[], Lazy]) -> Lazy:
+    """One tensor of a file. If it is unsound, the error waits, since the job may not need that tensor."""
+    try:
+        with parsing(place):
+            return describe()
+    except CheckpointError as error:
+        return Unreadable(error)
+
+
+def read_index(place: Place, offset: int = 0, length: int | None = None, limit: int = MAX_INDEX_BYTES) -> bytes:
+    """Read a range that is parsed whole, such as a header or a pickle, unless it is implausibly large."""
     length = place.size if length is None else length
     if offset < 0 or length < 0 or offset + length > place.size:
         raise damaged(place, f"it ends at byte {place.size:,}, but its index needs {offset + length:,}")
-    if length > MAX_INDEX_BYTES:
-        raise CheckpointError(f"{place} has an index of {size_text(length)}, beyond what any real run writes.")
+    if length > limit:
+        raise CheckpointError(
+            f"{place} has {size_text(length)} to parse, beyond the limit of {size_text(limit)}, which no real run "
+            f"reaches. {COPY_AGAIN}"
+        )
     return place.read(offset, length)
 
 
 def read_json(place: Place) -> dict[str, Any]:
     with parsing(place):
-        document = json.loads(read_index(place))  # from bytes, json detects a BOM and UTF-16 by itself
+        document = json.loads(read_index(place, limit=MAX_JSON_BYTES))  # given bytes, json detects the encoding
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
+        _check_depth(document)
         return document
+
+
+def _check_depth(document: Any) -> None:
+    """Libraries copy and print a config recursively, and run out of stack long before the JSON parser does."""
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH):
+        items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
 
 
 def missing_files(folder: Place, names: list[str], total: int, ranks: list[int]) -> CheckpointError:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.checkpoint.formats.archive import Saved, dense
+from fsdp_convert.checkpoint.formats.archive import Saved, Subclass, dense, subclass_of
 from fsdp_convert.checkpoint.formats.contents import integers
 from fsdp_convert.checkpoint.formats.damage import MAX_RANKS
-from fsdp_convert.checkpoint.formats.unpickle import Inert
+from fsdp_convert.checkpoint.formats.decoded import saved_tensor
 from fsdp_convert.tensors.boxes import Box, Shape, dot
 
 
@@ -35,27 +35,20 @@ class Cut:
 
 
 def pieces_of(value: Any) -> Pieces | None:
-    if saved := dense(value):
+    """What one rank's file holds of a tensor, or None if the value is no tensor that can be read."""
+    if saved := saved_tensor(value):
         return Pieces(saved.sizes, saved.dtype, [((0,) * len(saved.sizes), saved)], None)
-    kind = subclass_name(value)
-    if kind not in ("DTensor", "ShardedTensor"):
+    tensor = subclass_of(value)
+    if tensor is None or tensor.name not in ("DTensor", "ShardedTensor"):
         return None
-    _, _, (_, dtype, shape, *_), state = value.args
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError("a sharded tensor has no dtype")
-    pieces = (_dtensor if kind == "DTensor" else _sharded_tensor)(integers(shape), dtype, state)
-    if pieces and any(saved.dtype != dtype for _, saved in pieces.parts):
+    pieces = _dtensor(tensor) if tensor.name == "DTensor" else _sharded_tensor(tensor)
+    if pieces and any(saved.dtype != tensor.dtype for _, saved in pieces.parts):
         raise ValueError("a shard has another dtype than its tensor")
     return pieces
 
 
-def subclass_name(value: Any) -> str | None:
-    is_subclass = isinstance(value, Inert) and value.kind == "_rebuild_from_type_v2"
-    return str(value.args[1].kind) if is_subclass else None
-
-
-def _sharded_tensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
-    shards, metadata, group = state[:3]
+def _sharded_tensor(tensor: Subclass) -> Pieces | None:
+    shards, metadata, group = tensor.state[:3]
     shape = integers(metadata.fields["size"])
     parts = []
     for shard in shards:
@@ -66,12 +59,12 @@ def _sharded_tensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | No
         if len(sizes) != len(saved.sizes) or any(size > held for size, held in zip(sizes, saved.sizes)):
             raise ValueError("a shard is smaller than its metadata says")
         parts.append((integers(place["shard_offsets"]), replace(saved, sizes=sizes)))
-    return Pieces(shape, dtype, parts, int(group.fields["local_world_size"]))
+    return Pieces(shape, tensor.dtype, parts, int(group.fields["local_world_size"]))
 
 
-def _dtensor(shape: Shape, dtype: torch.dtype, state: Any) -> Pieces | None:
-    fields = {key: value for part in state for key, value in (part or {}).items()} if type(state) is tuple else state
-    saved, spec = dense(fields["_local_tensor"]), fields["_spec"].fields
+def _dtensor(tensor: Subclass) -> Pieces | None:
+    shape, dtype, fields = tensor.shape, tensor.dtype, tensor.fields
+    saved, spec = saved_tensor(fields["_local_tensor"]), fields["_spec"].fields
     if saved is None:
         return None
     counts, coordinate = _mesh_shape(spec["mesh"].fields), spec["mesh"].fields["_coordinate_on_dim"]

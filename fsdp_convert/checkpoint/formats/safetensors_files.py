@@ -18,6 +18,7 @@ from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
 from fsdp_convert.tensors.stored import Chunks, Extent, Stored, plain_extent
 
 RANK_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
 
 
@@ -53,7 +54,7 @@ def read_header(place: Place, start: int = 0) -> tuple[dict[str, Piece], bytes]:
     """The tensors of a safetensors file that begins at `start` and fills the rest of the place."""
     with parsing(place, start):
         length = int.from_bytes(read_index(place, start, 8), "little")
-        text = read_index(place, start + 8, length)
+        text = read_index(place, start + 8, length, _MAX_HEADER_BYTES)
         header, data = json.loads(text), start + 8 + length
         offsets = json.loads((header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}"))
         pieces, at = {}, 0

@@ -7,15 +7,23 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.checkpoint.formats.archive import Archive, Saved, plain, unwrapped
+from fsdp_convert.checkpoint.formats.archive import Archive, Saved, class_name, plain, unwrapped
 from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_of
-from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, MAX_RANKS, missing_files, parsing
-from fsdp_convert.checkpoint.formats.meshes import Pieces, pieces_of, subclass_name
-from fsdp_convert.checkpoint.formats.unpickle import Foreign, Inert, collector_paused, refusal
+from fsdp_convert.checkpoint.formats.damage import (
+    COPY_AGAIN,
+    MAX_RANKS,
+    damaged,
+    missing_files,
+    parsing,
+    readable_or_not,
+)
+from fsdp_convert.checkpoint.formats.meshes import Pieces, pieces_of
+from fsdp_convert.checkpoint.formats.unpickle import Inert, collector_paused
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.messages import cause
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
-from fsdp_convert.tensors.stored import Chunks, Extent, Stored
+from fsdp_convert.tensors.stored import Chunks, Extent, Stored, Unreadable
 
 _MAX_ENTRIES = 10_000_000
 
@@ -39,8 +47,7 @@ class _SavedChunks(Chunks):
             return None  # torch's safe loader takes fewer files than we do
         for step in self.path:
             value = value[step]
-        result: torch.Tensor = value.detach()
-        return result
+        return value.detach() if type(value) in (torch.Tensor, torch.nn.Parameter) else None
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -48,9 +55,9 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, dict) or getattr(value, "kind", "").startswith("_rebuild")
 
 
-def _stands_for_weight(path: KeyPath, value: Any) -> bool:
+def _is_foreign(path: KeyPath, value: Any) -> bool:
     """An object under a parameter's dotted name, such as a NumPy array, must not pass for a mere setting."""
-    return isinstance(value, Inert) and "." in str(path[-1])
+    return isinstance(value, Inert) and (value.is_foreign or "." in str(path[-1]))
 
 
 def _leaves(root: Any) -> Iterator[tuple[KeyPath, Any]]:
@@ -75,21 +82,29 @@ def _read_value(place: Place, value: Any) -> Any:
         return plain(value)
 
 
-def _read_file(place: Place) -> tuple[Contents, dict[str, Pieces]]:
+def _read_file(place: Place) -> tuple[Contents, dict[str, Pieces | CheckpointError]]:
+    """The file's own values, and its share of each tensor or the reason why that cannot be placed."""
     with parsing(place):
         archive = Archive(place)
-        if isinstance(archive.root, Foreign):
-            raise refusal(place, f"{archive.root.module}.{archive.root.kind}")
         if not isinstance(archive.root, dict):
-            raise CheckpointError(f"{place} holds no state dict. Save `model.state_dict()`, not the model itself.")
-        contents, tensors = Contents(place, "torch.save", digest=archive.digest), {}
+            raise CheckpointError(
+                f"{place} holds a {class_name(archive.root)} in place of a state dict, which is unsupported. "
+                "Nothing in the file was run. Save `model.state_dict()`, not the model itself."
+            )
+        contents = Contents(place, "torch.save", digest=archive.digest)
+        tensors: dict[str, Pieces | CheckpointError] = {}
         for path, value in _leaves(archive.root):
             key = ".".join(map(str, path))
             contents.paths[key] = path
-            if pieces := pieces_of(value):
+            try:
+                pieces = pieces_of(value)
+            except Exception as error:
+                tensors[key] = damaged(place, f"{key} cannot be placed ({cause(error)})")
+                continue
+            if pieces:
                 tensors[key] = pieces
-            elif isinstance(value, Foreign) or _holds_tensors(value) or _stands_for_weight(path, value):
-                contents.foreign[key] = subclass_name(value) or f"{value.module}.{value.kind}"
+            elif _holds_tensors(value) or _is_foreign(path, value):
+                contents.foreign[key] = class_name(value)
                 if _holds_tensors(value):
                     contents.opaque.add(key)
             else:
@@ -108,6 +123,7 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
     contents = Contents(where, "torch.save", digest=digest_of(own.digest for own, _ in read))
     contents.keeps_order, contents.shard_files = True, files
     shares: dict[str, list[Pieces]] = {}
+    unreadable: dict[str, Unreadable] = {}
     for own, _ in reversed(read):  # the first rank's values prevail
         contents.values |= own.values
         contents.paths |= own.paths
@@ -115,14 +131,17 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
         contents.opaque |= own.opaque
     for _, tensors in read:
         for key, pieces in tensors.items():
-            shares.setdefault(key, []).append(pieces)
+            if isinstance(pieces, Pieces):
+                shares.setdefault(key, []).append(pieces)
+            else:
+                unreadable.setdefault(key, Unreadable(pieces))
     needed = max((pieces[0].world_size or 1 for pieces in shares.values()), default=1)
     if names:
         contents.format, contents.world_size = "per-rank torch.save", max(needed, len(files))
         check_ranks(files[0].parent, names, contents.world_size)
     for key, pieces_by_rank in shares.items():
-        with parsing(files[0]):
-            contents.tensors[key] = _join(key, pieces_by_rank, contents)
+        contents.tensors[key] = readable_or_not(files[0], partial(_join, key, pieces_by_rank, contents))
+    contents.tensors |= unreadable
     return contents
 
 

@@ -1,10 +1,8 @@
 """The chunks inside `.distcp` files: `torch.save` archives, zstd frames around them, or safetensors."""
 
+import pickle
 import struct
-import tempfile
-import threading
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -12,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from fsdp_convert.checkpoint.formats.archive import Archive, dense, plain
-from fsdp_convert.checkpoint.formats.damage import damaged, parsing
+from fsdp_convert.checkpoint.formats.archive import Archive, class_name, plain
+from fsdp_convert.checkpoint.formats.damage import parsing, unsupported
+from fsdp_convert.checkpoint.formats.decoded import decompressed, saved_tensor
 from fsdp_convert.checkpoint.formats.safetensors_files import Piece, read_header
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.storage.store import Listing, Place, Store, scatter
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices, Shape, is_row_major
 from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, corrupt, plain_extent
 
@@ -34,40 +33,6 @@ class _Frame(NamedTuple):
     is_exact: bool  # the storage is the chunk's elements, in order, and no more
 
 
-class _Unpacked(Store):
-    """One decompressed blob, kept on disk if it is large."""
-
-    def __init__(self, place: Place, offset: int, length: int, limit: int) -> None:
-        import zstandard
-
-        super().__init__()
-        self._origin, self._lock = place, threading.Lock()
-        self._file = tempfile.SpooledTemporaryFile(1 << 16)  # noqa: SIM115
-        stream, step = zstandard.ZstdDecompressor().decompressobj(), 1 << 12  # a block can grow 30,000-fold
-        for at in range(offset, offset + length, 1 << 20):
-            block = place.read(at, min(1 << 20, offset + length - at))
-            for start in range(0, len(block), step):
-                self._file.write(stream.decompress(block[start : start + step]))
-                if self._file.tell() > limit:
-                    raise ValueError("a chunk decompresses to far more than its tensor's size")
-        self._size = self._file.tell()
-
-    def __del__(self) -> None:
-        self._file.close()
-
-    def scan(self, folder: str) -> Listing:
-        return {"blob": self._size}
-
-    def label(self, path: str) -> str:
-        return str(self._origin)
-
-    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            data = self._file.read(sum(map(len, buffers)))
-        scatter(data, buffers, str(self._origin))
-
-
 @dataclass
 class ShardFiles:
     """The files of one DCP folder, and what has been learnt about them."""
@@ -76,8 +41,12 @@ class ShardFiles:
     compressed: bool = False
     frames: dict[tuple[int, Shape, torch.dtype], _Frame] = field(default_factory=dict)
     headers: dict[int, dict[str, Piece]] = field(default_factory=dict)
-    tensor_starts: dict[int, int] = field(default_factory=dict)  # where each file's first tensor is said to be
+    tensor_starts: list[int] = field(default_factory=list)  # where each file's first tensor is said to be
     is_safetensors: bool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Headers list every tensor's chunks, and another rank is sent only the tensors that it reads."""
+        return self.__dict__ | {"headers": {}}
 
     def holds_safetensors(self, file: int) -> bool:
         """`.metadata` does not name the format, and one save has only one."""
@@ -86,18 +55,20 @@ class ShardFiles:
             self.is_safetensors = place.read(start, min(10, place.size - start))[8:] == b'{"'
         return self.is_safetensors
 
-    def archive(self, file: int, offset: int, length: int, limit: int, lenient: bool) -> Archive:
+    def archive(self, file: int, offset: int, length: int, limit: int) -> Archive:
         place = self.places[file]
         if self.compressed:
-            return Archive(Place(_Unpacked(place, offset, length, limit), "blob"), lenient=lenient)
-        return Archive(place, offset, length, lenient=lenient)
+            return Archive(decompressed(place, offset, length, limit))
+        return Archive(place, offset, length)
 
     def read_value(self, file: int, offset: int, length: int) -> Any:
         with parsing(self.places[file], offset):
-            return plain(self.archive(file, offset, length, 1 << 30, lenient=True).root)
+            return plain(self.archive(file, offset, length, 1 << 30).root)
 
 
 class Blobs(Chunks):
+    """The chunks of one tensor. torch calls the bytes that it writes for a chunk a blob."""
+
     def __init__(self, files: ShardFiles, name: str, dtype: torch.dtype, table: Indices) -> None:
         """`table` has a row for each chunk: its file's number, its offset and its length."""
         self.files, self.name, self.dtype, self.table = files, name, dtype, table
@@ -141,13 +112,13 @@ class Blobs(Chunks):
 
     def _parse(self, file: int, offset: int, length: int, sizes: Shape) -> Extent:
         place, nbytes = self.files.places[file], prod(sizes) * self.dtype.itemsize
-        saved = dense(self.files.archive(file, offset, length, 16 * nbytes + (1 << 20), lenient=False).root)
-        if saved is None:
-            raise damaged(place, f"the chunk of {self.name} is not a plain tensor", offset)
+        root = self.files.archive(file, offset, length, 16 * nbytes + (1 << 20)).root
+        if (saved := saved_tensor(root)) is None:
+            raise unsupported(place, self.name, class_name(root))
         self._compare(place, saved.sizes, saved.dtype, sizes)
         extent = saved.extent()
         storage = extent.storage
-        if not self.files.compressed and storage.start - offset < _MAX_FRAME:
+        if storage.place == place and storage.start - offset < _MAX_FRAME:
             head = place.read(offset, storage.start - offset)
             exact = storage.size == nbytes and is_row_major(sizes, saved.strides)
             self.files.frames[length, sizes, self.dtype] = _Frame(
@@ -167,7 +138,9 @@ class Blobs(Chunks):
         """Stock `dcp.load`, given metadata that was parsed safely. It loads each chunk with `weights_only`."""
         import torch.distributed.checkpoint as dcp
         from torch.distributed.checkpoint import metadata as stock
+        from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.filesystem import _StorageInfo
+        from torch.distributed.checkpoint.state_dict_loader import load
 
         rows = self.table[tensor.indices].tolist()
         paths = [self.files.places[file].local for file, _, _ in rows]
@@ -188,7 +161,13 @@ class Blobs(Chunks):
         state = {"tensor": torch.empty(tensor.shape, dtype=self.dtype)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            dcp.load(state, storage_reader=Reader("/"), no_dist=True)  # type: ignore[attr-defined, unused-ignore]
+            try:
+                load(state, storage_reader=Reader("/"), no_dist=True)
+            except CheckpointException as error:
+                failure = error.failures[0][0]
+                if isinstance(failure, pickle.UnpicklingError):
+                    return None  # torch reads a tensor subclass only once its library is imported
+                raise failure from None
         return state["tensor"]
 
 

@@ -1,14 +1,11 @@
-"""Folders written by `torch.distributed.checkpoint`: their `.metadata`, or one such file for each rank."""
+"""A DCP folder: its `.metadata`, or one such file for each rank, checked against its shard files."""
 
 import re
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 
-from fsdp_convert.checkpoint.formats.contents import Contents, digest_of, integers
+from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import (
     COPY_AGAIN,
     MAX_RANKS,
@@ -17,28 +14,23 @@ from fsdp_convert.checkpoint.formats.damage import (
     inside,
     missing_files,
     parsing,
-    read_index,
+    readable_or_not,
 )
 from fsdp_convert.checkpoint.formats.dcp.blobs import Blobs, ShardFiles
-from fsdp_convert.checkpoint.formats.unpickle import collector_paused, unpickle
+from fsdp_convert.checkpoint.formats.dcp.index import Index
+from fsdp_convert.checkpoint.formats.unpickle import collector_paused
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.messages import size_text
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.boxes import Shape
+from fsdp_convert.tensors.boxes import Indices
 from fsdp_convert.tensors.stored import Stored
 
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _SHARD = re.compile(r"__(\d+)_\d+\.distcp")
+_MAX_METADATA_BYTES = 64 << 30
+_SMALL_METADATA_BYTES = 16 << 20
 _MAX_COMPRESSION = 50_000  # zstd's limit, which all-zero tensors approach
-_UNREACHABLE = np.iinfo(np.int64).max
-
-
-@dataclass
-class _Listed:
-    shape: Shape
-    dtype: torch.dtype
-    starts: list[Any] = field(default_factory=list)
-    sizes: list[Any] = field(default_factory=list)
-    blobs: list[tuple[int, int, int]] = field(default_factory=list)
+_MAX_PACKING = 64  # a quantised tensor reports its full dtype, and may store one bit for each element
 
 
 def is_dcp(folder: Place) -> bool:
@@ -46,14 +38,15 @@ def is_dcp(folder: Place) -> bool:
 
 
 def read_dcp(folder: Place) -> Contents:
-    indexes = _indexes(folder)
-    reader = _Reader(folder)
+    """Describe a checkpoint from its index. A tensor that the index describes unsoundly becomes `Unreadable`."""
+    places, index = _indexes(folder), Index(folder)
+    _check_index_size(folder, places)
     with collector_paused():
-        for index in indexes:
-            with parsing(index):
-                reader.add(index)
-        with parsing(indexes[0]):
-            return reader.finish()
+        for place in places:
+            with parsing(place):
+                index.add(place)
+        with parsing(places[0]):
+            return _contents(folder, index, places)
 
 
 def _rank(name: str) -> int | None:
@@ -78,118 +71,89 @@ def _indexes(folder: Place) -> list[Place]:
     return [folder / f"__{rank}.metadata" for rank in range(world_size)]
 
 
-class _Reader:
-    def __init__(self, folder: Place) -> None:
-        self.contents, self.files = Contents(folder, "DCP"), ShardFiles()
-        self.listed: dict[str, _Listed] = {}
-        self.numbers: dict[str, int] = {}
-        self.value_blobs: list[tuple[int, int, int]] = []
+def _check_index_size(folder: Place, indexes: list[Place]) -> None:
+    """A chunk takes about 150 bytes in the index, and more than that in its shard file even if it is tiny."""
+    size = sum(place.size for place in indexes)
+    if size > _MAX_METADATA_BYTES:
+        raise CheckpointError(
+            f"{indexes[0]} takes {size_text(size)}, beyond the limit of {size_text(_MAX_METADATA_BYTES)}, which "
+            f"no real run reaches. {COPY_AGAIN}"
+        )
+    if size > _SMALL_METADATA_BYTES and size > 4 * (shards := _bytes_under(folder) - size):
+        raise CheckpointError(
+            f"{indexes[0]} takes {size_text(size)}, which is too large to describe the {size_text(shards)} of shard "
+            f"files beside it. Either it is damaged, or most of the shards are missing. {COPY_AGAIN}"
+        )
 
-    def add(self, index: Place) -> None:
-        data = read_index(index)
-        self.contents.index_files.append(index)
-        self.contents.digest = digest_of([self.contents.digest, data])
-        root, _ = unpickle(data, index)
-        if getattr(root, "kind", None) != "Metadata":
-            raise ValueError("it is not a checkpoint's index")
-        blobs = self._blobs(root.state["storage_data"], index)
-        for key, entry in root.state["state_dict_metadata"].items():
-            if not isinstance(key, str):
-                raise ValueError("a key is not text")
-            if entry.kind == "BytesStorageMetadata":
-                if blob := blobs.pop((key, None), None):
-                    self.value_blobs.append(blob)
-                    self.contents.values.setdefault(key, partial(self.files.read_value, *blob))
-            else:
-                self._add_tensor(key, entry.state, blobs)
-        paths = root.state.get("planner_data")
-        if isinstance(paths, dict):
-            self.contents.paths |= {key: tuple(path) for key, path in paths.items() if _spells(path, key)}
 
-    def _blobs(self, stored: dict[Any, Any], index: Place) -> dict[tuple[str, Any], tuple[int, int, int]]:
-        blobs, numbers = {}, self.numbers
-        for position, blob in stored.items():
-            where, what = blob.state, position.state
-            if (name := where["relative_path"]) not in numbers:
-                numbers[name] = len(numbers)
-                self.files.places.append(inside(index.parent, name, index))
-            if transforms := where.get("transform_descriptors"):
-                if list(transforms) != ["stream.zstd/1"]:
-                    raise CheckpointError(
-                        f"{index.parent} was saved through {transforms}, and only zstd can be undone here. "
-                        "Load it with the code that saved it, and save it plainly."
-                    )
-                self.files.compressed = True
-            blobs[what["fqn"], what.get("offset")] = (numbers[name], where["offset"], where["length"])
-        return blobs
+def _bytes_under(folder: Place) -> int:
+    places = [folder, *(folder / name for name in folder.folders())]
+    return sum(size or 0 for place in places for size in place.entries.values())
 
-    def _add_tensor(self, key: str, entry: dict[str, Any], blobs: dict[tuple[str, Any], tuple[int, int, int]]) -> None:
-        properties = entry["properties"].state
-        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        shape = integers(entry["size"])
-        listed = self.listed.setdefault(key, _Listed(shape, dtype))
-        if not isinstance(dtype, torch.dtype) or (listed.shape, listed.dtype) != (shape, dtype):
-            raise ValueError(f"the shape or dtype of {key} is unreadable, or differs between ranks")
-        for chunk in entry["chunks"]:
-            starts, sizes = chunk.state["offsets"], chunk.state["sizes"]
-            if 0 not in sizes and (blob := blobs.get((key, starts))):
-                listed.starts.append(starts)
-                listed.sizes.append(sizes)
-                listed.blobs.append(blob)
 
-    def finish(self) -> Contents:
-        contents, places = self.contents, self.files.places
-        contents.shard_files = places
-        names = [*contents.place.files(), *self.numbers]
-        contents.world_size = 1 + max((rank for name in names if (rank := _rank(name)) is not None), default=0)
-        if absent := sorted((_rank(place.name) or 0, place.name) for place in places if not place.is_file()):
-            ranks = [rank for rank, _ in absent]
-            raise missing_files(contents.place, [name for _, name in absent], len(places), ranks)
-        tables = {key: np.array(item.blobs, dtype=np.int64).reshape(-1, 3) for key, item in self.listed.items()}
-        rows = np.vstack([np.empty((0, 3), dtype=np.int64), *tables.values()])
-        self._check_lengths(np.vstack([rows, np.array(self.value_blobs, dtype=np.int64).reshape(-1, 3)]))
-        first = np.full(len(places), _UNREACHABLE)
+def _contents(folder: Place, index: Index, indexes: list[Place]) -> Contents:
+    names = list(index.columns.files)
+    files = ShardFiles([inside(folder, name, indexes[0]) for name in names], index.columns.is_compressed)
+    if absent := sorted((_rank(place.name) or 0, place.name) for place in files.places if not place.is_file()):
+        raise missing_files(folder, [name for _, name in absent], len(names), [rank for rank, _ in absent])
+    index.finish()
+    _check_lengths(files.places, index.blobs)
+    _check_filled(files.places)
+    if len(rows := index.tensor_blobs()):
+        first = np.full(len(names), np.iinfo(np.int64).max)
         np.minimum.at(first, rows[:, 0], rows[:, 1])
-        self.files.tensor_starts = dict(enumerate(first.tolist()))
-        if len(rows) and not self.files.holds_safetensors(int(rows[0, 0])):
-            self._check_overlap(rows)
-        self._check_filled()
-        for key, item in self.listed.items():
-            blobs = Blobs(self.files, key, item.dtype, tables[key])
-            tensor = Stored(key, item.shape, item.dtype, item.starts, item.sizes, blobs, contents.place)
-            if tensor.nbytes > int(tables[key][:, 2].sum()) * (_MAX_COMPRESSION if self.files.compressed else 1):
-                raise ValueError(f"{key} {list(item.shape)} is larger than the bytes that are listed for it")
-            contents.tensors[key] = tensor
-        contents.format += " (zstd)" * self.files.compressed + " (safetensors)" * bool(self.files.is_safetensors)
-        return contents
-
-    def _check_lengths(self, rows: Any) -> None:
-        if (rows < 0).any() or (rows > 1 << 60).any():
-            raise ValueError("an offset or a length is impossible")
-        needed = np.zeros(len(self.files.places), dtype=np.int64)
-        np.maximum.at(needed, rows[:, 0], rows[:, 1] + rows[:, 2])
-        for place, size in zip(self.files.places, needed.tolist()):
-            if place.size < size:
-                if place.size < 1024:
-                    raise damaged(place, f"it is truncated to {place.size:,} of {size:,} bytes")
-                raise CheckpointError(
-                    f"{place} is truncated: it has {place.size:,} bytes, and .metadata needs {size:,}. "
-                    f"The save or the copy did not finish, or is still running. {COPY_AGAIN}"
-                )
-
-    def _check_filled(self) -> None:
-        """A crash can leave a file at its full length with no data. Every format begins with a byte that is not 0."""
-        for place in self.files.places:
-            if place.local and place.size and not any(place.read(0, min(place.size, 8))):
-                raise damaged(place, "it begins with zeros")
-
-    def _check_overlap(self, rows: Any) -> None:
-        """Two chunks that share bytes would both pass their checksum, though one has lost its own."""
-        rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
-        if ((rows[1:, 0] == rows[:-1, 0]) & (rows[1:, 1] < rows[:-1, 1] + rows[:-1, 2])).any():
-            raise ValueError("two chunks are listed at the same bytes")
+        files.tensor_starts = first.tolist()
+        if not files.holds_safetensors(int(rows[0, 0])):
+            _check_overlap(files.places, rows)
+    contents = Contents(
+        folder,
+        "DCP" + " (zstd)" * files.compressed + " (safetensors)" * bool(files.is_safetensors),
+        world_size=1 + max((_rank(name) or 0 for name in [*folder.files(), *names]), default=0),
+        digest=index.digest,
+        index_files=indexes,
+        shard_files=sorted(files.places, key=lambda place: (_rank(place.name) or 0, place.name)),
+        paths=index.paths,
+    )
+    for key in index.values:
+        if len(blobs := index.blobs[index.rows(key)]):
+            contents.values[key] = partial(files.read_value, *blobs[0].tolist())
+    for key in index.tensors:
+        contents.tensors[key] = readable_or_not(indexes[0], partial(_tensor, key, index, files, folder))
+    return contents
 
 
-def _spells(path: Any, key: Any) -> bool:
-    is_path = isinstance(path, tuple | list) and all(isinstance(step, str | int) for step in path)
-    return is_path and ".".join(map(str, path)) == key
+def _tensor(key: str, index: Index, files: ShardFiles, folder: Place) -> Stored:
+    shape, dtype = index.description(key)
+    blobs = Blobs(files, key, dtype, index.blobs[index.rows(key)])
+    starts, sizes = index.boxes(key, len(shape))
+    tensor = Stored(key, shape, dtype, starts, sizes, blobs, folder)
+    if tensor.nbytes > int(blobs.table[:, 2].sum()) * (_MAX_COMPRESSION if files.compressed else _MAX_PACKING):
+        raise ValueError(f"{key} {list(shape)} is larger than the bytes that are listed for it")
+    return tensor
+
+
+def _check_lengths(places: list[Place], rows: Indices) -> None:
+    needed = np.zeros(len(places), dtype=np.int64)
+    np.maximum.at(needed, rows[:, 0], rows[:, 1] + rows[:, 2])
+    for place, size in zip(places, needed.tolist()):
+        if place.size < size:
+            if place.size < 1024:
+                raise damaged(place, f"it is truncated to {place.size:,} of {size:,} bytes")
+            raise CheckpointError(
+                f"{place} is truncated: it has {place.size:,} bytes, and .metadata needs {size:,}. "
+                f"The save or the copy did not finish, or is still running. {COPY_AGAIN}"
+            )
+
+
+def _check_filled(places: list[Place]) -> None:
+    """A crash can leave a file at its full length with no data. Every format begins with a byte that is not 0."""
+    for place in places:
+        if place.local and place.size and not any(place.read(0, min(place.size, 8))):
+            raise damaged(place, "it begins with zeros")
+
+
+def _check_overlap(places: list[Place], rows: Indices) -> None:
+    """Two chunks that share bytes would both pass their checksum, though one has lost its own."""
+    starts = np.cumsum([0, *(place.size for place in places)])[rows[:, 0]] + rows[:, 1]  # as if the files were joined
+    if (np.sort(starts)[1:] < np.sort(starts + rows[:, 2])[:-1]).any():
+        raise ValueError("two chunks are listed at the same bytes")
