@@ -1,0 +1,6 @@
+"""The model that training started from: which it is, its config and its weights."""
+
+from fsdp_convert.checkpoint.base.base import Base, named_class, unquantised
+from fsdp_convert.checkpoint.base.choice import Bases, open_config, open_repo, saved_adapter_config
+
+__all__ = ["Base", "Bases", "named_class", "open_config", "open_repo", "saved_adapter_config", "unquantised"]

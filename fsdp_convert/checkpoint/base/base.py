@@ -1,0 +1,176 @@
+"""The model that training started from, as a local folder or a Hub repo."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import yaml
+
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.formats.damage import read_json
+from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
+from fsdp_convert.errors import CheckpointError, ModelError
+from fsdp_convert.messages import some
+from fsdp_convert.storage.hub import HubStore
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
+
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
+_VARIANT = re.compile(
+    r"(?P<stem>model|(diffusion_)?pytorch_model)(-\d+-of-\d+)?\.(?P<variant>\w+)(-\d+-of-\d+)?"
+    r"\.(?P<suffix>safetensors|bin)"
+)
+_MAX_SUBFOLDERS = 32
+_DOWNLOADS = 8  # at once
+
+
+def unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def named_class(config: dict[str, Any]) -> str | None:
+    """A config that was saved from a live FSDP2 model names a subclass that exists nowhere."""
+    names = config.get("architectures") or [config.get("_class_name")]
+    return str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names[0] else None
+
+
+def _weights(folder: Place) -> Layout | None:
+    """The files that a loader reads by default, or else those of one variant, such as `model.fp16.safetensors`."""
+    if layout := next(pretrained_weights(folder), None):
+        return layout
+    variants: dict[tuple[bool, str, str], list[Place]] = {}
+    for name in folder.files():
+        if match := _VARIANT.fullmatch(name):
+            variants.setdefault((match["suffix"] == "bin", match["variant"], match["stem"]), []).append(folder / name)
+    return Layout("0", folder, partial(read_files, variants[min(variants)]), True) if variants else None
+
+
+@dataclass
+class Base:
+    folder: Place
+    name: str
+    is_own_config: bool = False  # the checkpoint's own config stands in for a base that is not known
+    fault: str | None = None  # why its weights cannot be read
+    whole: "Base | None" = None  # the repo, if this is one of its subfolders
+    subfolder: str | None = None
+    _parts: dict[str, "Base"] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def absent(cls, checkpoint: Checkpoint) -> "Base":
+        """For `--raw`, which consults no base."""
+        return cls(checkpoint.place, checkpoint.name, is_own_config=True)
+
+    @property
+    def repo(self) -> Place:
+        """The folder that holds its card and licence, which is above `folder` for a part."""
+        return (self.whole or self).folder
+
+    def parts(self, subfolder: str | None) -> list["Base"]:
+        """The models that may have been trained: the given subfolder, a pipeline's parts, or else the base itself."""
+        if subfolder is not None and not self.is_own_config:
+            subfolder = posixpath.normpath(subfolder)
+            if not (self.folder / subfolder / "config.json").is_file():
+                others = self._with_config(self.folder.folders())
+                advice = f"Pass one of {some(others, 12)}" if others else "No subfolder has one, so drop the flag"
+                raise ModelError(f"--subfolder {subfolder}: {self.folder / subfolder} has no config.json. {advice}.")
+            names = [subfolder]
+        elif (index := self.folder / "model_index.json").is_file():
+            names = self._with_config(name for name in read_json(index) if name in self.folder.folders())
+        else:
+            names = []
+        for name in names:
+            self._parts.setdefault(name, Base(self.folder / name, self.name, whole=self, subfolder=name))
+        return [self._parts[name] for name in names] or [self]
+
+    def _with_config(self, folders: Iterable[str]) -> list[str]:
+        return [name for name in folders if (self.folder / name / "config.json").is_file()]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if (self.folder / "config.json").is_file():
+            return read_json(self.folder / "config.json")
+        advice = "Pass a model's folder as --base"
+        if (self.folder / "adapter_config.json").is_file():
+            advice = "It is an adapter: pass the model that it adapts as --base"
+        elif inner := self._with_config(self.folder.folders()[:_MAX_SUBFOLDERS]):
+            advice = f"Pass the one of {some(inner, 12)} that was trained as --subfolder"
+        raise ModelError(f"The base {self.folder} has no config.json. {advice}, or use --raw.")
+
+    @property
+    def hub(self) -> HubStore | None:
+        return self.folder.store if isinstance(self.folder.store, HubStore) else None
+
+    @property
+    def origin(self) -> str:
+        """What a library's `from_pretrained` would be given."""
+        return self.name if self.hub else str(self.repo.local or self.name)
+
+    @property
+    def plain_config(self) -> dict[str, Any]:
+        return unquantised(self.config)
+
+    @property
+    def named_class(self) -> str | None:
+        return named_class(self.config)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+    @property
+    def _weight_files(self) -> set[Place]:
+        return {leaf.extent(0).storage.place for leaf in leaves(self.tensors.values()) if leaf.numel}
+
+    @cached_property
+    def tensors(self) -> dict[str, Lazy]:
+        """Its weights under their names on disk. Only the files' headers are read."""
+        layout = None if self.is_own_config or self.is_quantized else _weights(self.folder)
+        if layout is None and self.hub and self.hub.offline and not self.is_quantized:
+            self.fault = (
+                f"{self.hub.offline}, and the cache holds no weights of {self.name}, and perhaps not all of its other "
+                f"files. Run `hf download {self.name}` where the Hub can be reached."
+            )
+        try:
+            return layout.read().tensors if layout else {}
+        except CheckpointError as error:
+            self.fault = str(error)
+            return {}
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether its weights can be read whole without fetching them from the Hub."""
+        return self.hub is None or all(file.local for file in self._weight_files)
+
+    def fetch(self, tensors: Iterable[Lazy]) -> None:
+        """Download the weight files, if most of their data is about to be read. A little is read by ranges."""
+        if self.hub:
+            own = set(self.tensors.values())
+            needed = {node for tensor in tensors for node in tensor.nodes() if node in own}
+            if 2 * sum(node.nbytes for node in needed) > sum(node.nbytes for node in own):
+                with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                    list(pool.map(self.hub.download, ([file.path] for file in self._weight_files)))
+
+    def describe(self) -> dict[str, Any]:
+        """What may be published about it, which a local path may not."""
+        card = self.hub.card if self.hub and self.hub.card else self._card()
+        return {
+            "name": self.name if self.hub else self.repo.name,
+            "id": self.name if self.hub else None,
+            "revision": self.hub.commit if self.hub else None,
+            **{key: card[key] for key in _LICENCE_FIELDS if isinstance(card.get(key), str | list)},
+        }
+
+    def _card(self) -> dict[str, Any]:
+        readme = self.repo / "README.md"
+        text = readme.read().decode("utf-8-sig", "replace") if readme.is_file() else ""
+        front = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
+        try:
+            card = yaml.safe_load(front[1]) if front else None
+        except yaml.YAMLError:
+            return {}
+        return card if isinstance(card, dict) else {}
