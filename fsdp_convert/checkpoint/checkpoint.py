@@ -1,19 +1,24 @@
 """The `Checkpoint`, and the choice of step and model that leads to one."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 
+from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.fates import Fate, Reason
-from fsdp_convert.checkpoint.foreign import refuse_foreign_keys
-from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath, digest_of
-from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished
-from fsdp_convert.checkpoint.formats.unpickle import refusal
-from fsdp_convert.checkpoint.layouts import MAIN_LABELS, Layout, Reader, find_optimizer
-from fsdp_convert.checkpoint.records import Records, find_records, trainer_of
+from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
+from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, unsupported
+from fsdp_convert.checkpoint.layouts.file_sets import Reader
+from fsdp_convert.checkpoint.layouts.folder import Layout, find_optimizer
+from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
+from fsdp_convert.checkpoint.layouts.tree import choose_model
+from fsdp_convert.checkpoint.records import Records, has_model_config
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
-from fsdp_convert.checkpoint.trainers import Trainer
+from fsdp_convert.checkpoint.steps.run_folder import note_rivals, numbered_step, unnumbered_steps
+from fsdp_convert.checkpoint.surroundings import find_records, note_unused, own_files
+from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
+from fsdp_convert.checkpoint.training_state import optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -24,11 +29,6 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
-_TRAINING_STATE = re.compile(
-    r"(lr_)?schedulers?(_\d+)?|(grad_?)?scaler|rng(_states?)?|random_states?|data_?loader|dataset_state|train_state"
-    r"|loops|callbacks|(train|eval)_metrics|timestamp|(global_)?step|epoch|iteration|loss"
-)
-_OPTIMIZER = re.compile(r"optim(izers?)?(_\w+)?|opt")
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Checkpoint:
     select: str | None  # a model that is still to be found among the tensors
     other_models: list[str]
     optimizer: Reader | None
+    optimizer_files: list[Place] = field(default_factory=list)  # none if it shares the model's files
 
     def __enter__(self) -> "Checkpoint":
         return self
@@ -66,6 +67,11 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def optimizer_size(self) -> int:
+        keys = (key for key, fate in self.set_aside.items() if fate.reason is Reason.OPTIMIZER)
+        return sum(file.size for file in self.optimizer_files) + sum(self.contents.tensors[key].nbytes for key in keys)
 
     @property
     def has_checksums(self) -> bool:
@@ -93,44 +99,13 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def optimizer_roots(contents: Contents) -> set[str]:
-    """The prefixes under which an optimizer's `state` and `param_groups` lie."""
-    keys = [*contents.values, *contents.tensors]
-    return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
-
-
-def _role(path: KeyPath, state_dicts: set[KeyPath], roots: tuple[str, ...]) -> Reason | None:
-    """What a key holds, unless it can be a weight. Only nesting is trusted: a module may be called `scaler` too."""
-    outer = [str(step) for step in (path[:-1] if path[:-1] in state_dicts else path)][:2]
-    if ".".join(map(str, path)).startswith(roots):
-        return Reason.OPTIMIZER
-    if outer[:1] == ["model"]:
-        return None
-    if any(_OPTIMIZER.fullmatch(step) for step in outer):
-        return Reason.OPTIMIZER
-    return Reason.TRAINING_STATE if any(_TRAINING_STATE.fullmatch(step) for step in outer) else None
-
-
-def _roles(contents: Contents) -> dict[str, Reason]:
-    """The keys that cannot be weights, each with what it is."""
-    roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
-    state_dicts = {path[:-1] for path in map(contents.path, contents.tensors) if "." in str(path[-1])}
-    keys = [*contents.tensors, *contents.foreign]
-    return {key: role for key in keys if (role := _role(contents.path(key), state_dicts, roots))}
-
-
 def _check_objects(contents: Contents, weights: list[str], roles: dict[str, Reason], notes: Notes) -> None:
     """Objects that could not be read are harmless beside a model, but not within one."""
     nests = {contents.path(key)[:-1] for key in weights}
     for key, kind in contents.foreign.items():
         path = contents.path(key)
         if not weights or ("." in str(path[-1]) and path[:-1] in nests and not key.endswith("._extra_state")):
-            if key not in contents.opaque:
-                raise refusal(contents.place, f"{kind} as {key}")
-            raise CheckpointError(
-                f"{key} in {contents.place} is a {kind}, not a dense tensor, so its values cannot be read. It may be "
-                "quantised, sparse or on the meta device. Save the model again with plain tensors."
-            )
+            raise unsupported(contents.place, key, kind)
         if key not in roles:
             notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
 
@@ -152,30 +127,25 @@ def _check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> No
         notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
 
 
-def _choose_layout(step: Step, select: str | None, notes: Notes) -> tuple[Layout, str | None, list[str]]:
-    layouts = step.layouts()
-    by_label = {layout.label: layout for layout in layouts}
-    label = select if select in by_label else step.select
-    if label is not None and label not in by_label:
-        raise CheckpointError(f"{step.place} has no model {label}. Its models: {some(by_label)}.")
-    layout = by_label[label] if label else layouts[0]
-    others = [other for other in by_label if other != layout.label]
-    if others and label is None:
-        notes.add("note", f"took model {layout.label}; --select {' or '.join(others)} takes another")
-    if label is None and layout.label not in MAIN_LABELS:
-        notes.add("warning", f"{step.place} lacks a main model, so its model {layout.label} is taken")
-    return layout, None if select in by_label else select, others
+def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collection[Place] = ()) -> Checkpoint:
+    """Read the index of one of a step's models, and find what lies beside it. No weights are read.
 
-
-def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
-    step = replace(step, place=Place(step.place.store.snapshot(), step.place.path))
-    layout, select, others = _choose_layout(step, select, notes)
-    contents = layout.read()
+    Raises `Unfinished` for a save that has not got as far as its index, and `CheckpointError` for any other fault.
+    `given` are the paths that the user passed in other options, such as the base, which are not named as unused.
+    """
+    step = replace(step, place=step.place.snapshot())
+    passed = {place.path for place in given} - {step.place.path}
+    main, *rest = step.require_models()
+    models = [main, *(model for model in rest if model.place.path not in passed)]
+    label = select if any(model.layout.label == select for model in models) else step.select
+    model, others = choose_model(step.place, models, label, notes)
+    contents = model.layout.read()
     refuse_foreign_keys(step.place, contents.tensors)
-    roles = _roles(contents)
+    roles = state_roles(contents)
     set_aside = {key: Fate(role) for key, role in roles.items() if key in contents.tensors}
     keys = [key for key in contents.tensors if key not in set_aside]
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
+    contents.require(keys)
     _check_objects(contents, keys, roles, notes)
     _check_unsharded(contents, keys, notes)
     if len(tensors) < len(keys):
@@ -183,28 +153,28 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes) -> Checkpoint:
     if not tensors:
         held = f"only {some(sorted(set(map(str, set_aside.values()))))}" if set_aside else "no tensors"
         raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
-    records = find_records(step.place, layout.folder)
+    records = find_records(step, model)
+    note_unused(step, records, adapter_names(keys), given, notes)
+    trainer = detect_trainer(step.name, own_files(step, model), [*contents.tensors, *contents.values])
+    optimizer = find_optimizer(model.layout)
     if (place := records.find("trainer_state.json")) and not records.trainer_state():
         notes.add("note", f"{place} is damaged or empty, so the training loss is unknown")
     return Checkpoint(
         place=step.place,
         name=step.name,
         step=records.trainer_state().get("global_step", step.number),
-        trainer=trainer_of(step.name, contents, records),
-        layout=layout,
+        trainer=trainer or (TRANSFORMERS if any(map(has_model_config, records.folders)) else PYTORCH),
+        layout=model.layout,
         contents=contents,
         records=records,
         tensors=tensors,
         sections={without_wrappers(key): "".join(f"{part}." for part in contents.path(key)[:-1]) for key in keys},
         set_aside=set_aside,
-        select=select,
+        select=None if select == label else select,
         other_models=others,
-        optimizer=find_optimizer(layout) or (partial(_same, contents) if optimizer_roots(contents) else None),
+        optimizer=cache(optimizer.read) if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
+        optimizer_files=optimizer.files if optimizer else [],
     )
-
-
-def _same(contents: Contents) -> Contents:
-    return contents
 
 
 @dataclass(frozen=True)
@@ -221,38 +191,40 @@ class Choice:
         return self.outcome
 
 
-def choose_checkpoints(place: Place, wanted: str | tuple[int, ...] | None, select: str | None) -> Iterator[Choice]:
-    """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None."""
+def choose_checkpoints(
+    place: Place, wanted: str | tuple[int, ...] | None, select: str | None, given: Collection[Place] = ()
+) -> Iterator[Choice]:
+    """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
     shared = Notes()
-    steps, _ = find_steps(place, wanted is not None, shared)
+    steps, is_run = find_steps(place, wanted is not None, shared)
 
-    def attempt(step: Step) -> Choice:
-        notes = Notes(shared)
+    def attempt(step: Step | int) -> Choice:
+        notes, name = Notes(shared), f"step {step}"
         try:
-            return Choice(step.name, open_checkpoint(step, select, notes), notes)
+            found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
+            name = found.name
+            return Choice(name, open_checkpoint(found, select, notes, given), notes)
         except CheckpointError as error:
-            return Choice(step.name, error, notes)
+            return Choice(name, error, notes)
 
-    numbers = (best_step(steps),) if wanted == "best" else wanted
-    if isinstance(numbers, tuple):
-        for number in numbers:
-            matching = [step for step in steps if step.number == number]
-            there = some((step.number for step in steps if step.number is not None), 12) or "not numbered"
-            absent = CheckpointError(f"{place} has no step {number}. Its steps are {there}.")
-            yield attempt(matching[-1]) if matching else Choice(f"step {number}", absent, Notes())
-        return
-    skipped: list[Choice] = []
-    while steps and isinstance((newest := attempt(steps.pop())).outcome, CheckpointError):
-        skipped.append(newest)
-    if isinstance(newest.outcome, CheckpointError):
-        yield skipped[0]
+    if isinstance(numbers := (best_step(steps, shared),) if wanted == "best" else wanted, tuple):
+        yield from map(attempt, numbers)
         return
     # The newest saves may still be in progress. An older one that has an index and cannot be read is a failure.
-    for choice in map(attempt, steps if wanted == "all" else []):
-        if isinstance(choice.outcome, Unfinished):
-            skipped.append(choice)
-        else:
-            yield choice
+    skipped: list[Choice] = []
+    while isinstance((newest := attempt(last := steps.pop())).outcome, CheckpointError):
+        skipped.append(newest)
+        if not steps:
+            yield skipped[0]
+            return
+    if wanted == "all":
+        for choice in map(attempt, [*steps, *(unnumbered_steps(last.place.parent) if is_run else [])]):
+            if isinstance(choice.outcome, Unfinished):
+                skipped.append(choice)
+            else:
+                yield choice
+    else:
+        note_rivals(last, steps, newest.notes)
     for choice in skipped:
         newest.notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
     yield newest

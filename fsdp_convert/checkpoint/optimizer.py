@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, optimizer_roots, without_wrappers
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, without_wrappers
 from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing
+from fsdp_convert.checkpoint.training_state import optimizer_roots
 from fsdp_convert.errors import CheckpointError
 
 Parameter = str | int  # its name, or its position where the optimizer kept no names
@@ -99,6 +100,7 @@ def read_optimizer(checkpoint: Checkpoint) -> OptimizerState | None:
     roots = sorted(optimizer_roots(contents))
     if len(roots) != 1:
         raise refusal(f"{contents.place} holds the parameter groups of {len(roots)} optimizers, not of one")
+    contents.require(key for key in contents.tensors if key.startswith(f"{roots[0]}state."))
     return OptimizerState(contents, roots[0])
 
 

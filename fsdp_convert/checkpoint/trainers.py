@@ -27,7 +27,7 @@ class Trainer:
     copies: tuple[str, ...] = ()  # folders with another form of the same weights
     side_folders: tuple[str, ...] = ()  # folders with a config or a tokenizer
     state: tuple[str, ...] = ()  # patterns for files and folders of training state, without their suffixes
-    base_fields: tuple[tuple[str, str], ...] = ()  # a YAML or JSON file, and the dotted field that names the base
+    base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
     counts_updates: bool = False  # its step number is the number of the optimizer's updates
 
 
@@ -42,7 +42,7 @@ TRANSFORMERS_TRAINER = Trainer(
 ACCELERATE = Trainer(
     "accelerate",
     (Sign(files=(r"pytorch_model_fsdp.*|pytorch_model_\d+/.*|random_states_\d+\.pkl|optimizer\.bin",)),),
-    state=(r"random_states(_\d+)?", r"custom_checkpoint_\d+", r"dl_state_dict.*"),
+    state=(r"random_states.*", r"custom_checkpoint_\d+", r"dl_state_dict.*"),
 )
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
@@ -52,7 +52,7 @@ TRAINERS = (
     TRANSFORMERS_TRAINER,
     Trainer(
         "verl",
-        (Sign(files=(r"(.*/)?model_world_size_\d+_rank_\d+\.pt",)),),
+        (Sign(files=(r"model_world_size_\d+_rank_\d+\.pt",)),),
         models=("actor",),
         copies=("huggingface", "lora_adapter"),
         side_folders=("huggingface",),
@@ -67,7 +67,7 @@ TRAINERS = (
         "LitGPT",
         (Sign(files=(r"lit_model\.pth.*",)),),
         models=("lit_model",),
-        base_fields=(("model_config.yaml", "hf_config"),),
+        base_fields=(("model_config.yaml", "hf_config.org/hf_config.name"),),
     ),
     Trainer(
         "Lightning",
@@ -102,7 +102,7 @@ TRAINERS = (
     Trainer(
         "NeMo Automodel",
         (
-            Sign(files=(r"(model/)?(\.hf_metadata/.*|consolidate\.sh)|step_scheduler\.pt",)),
+            Sign(files=(r"\.hf_metadata/.*|consolidate\.sh|step_scheduler\.pt",)),
             Sign(files=("model/.*",), in_own_step=True),
         ),
         step_name=r"epoch_(?P<epoch>\d+)_step_(?P<step>\d+)",
@@ -151,7 +151,7 @@ TRAINERS = (
         ),
         step_name=r"step-(?P<step>\d+)",
         copies=("sharded",),
-        state=(r"train_state(_\d+)?",),
+        state=("train_state.*",),
         counts_updates=True,
     ),
     Trainer(
@@ -162,8 +162,8 @@ TRAINERS = (
     ACCELERATE,
     Trainer(
         "diffusers",
-        (Sign(files=(r"(.*/)?(diffusion_pytorch_model|pytorch_lora_weights)\b.*",)),),
-        models=("transformer", "unet", "controlnet", "pytorch_lora_weights"),
+        (Sign(files=(r"(diffusion_pytorch_model|pytorch_lora_weights)\b.*",)),),
+        models=("transformer", "unet", "controlnet"),
     ),
     Trainer("sentence-transformers", (Sign(files=(r"modules\.json", r"config_sentence_transformers\.json")),)),
     Trainer("PEFT", (Sign(files=(r"adapter_model\b.*",)),)),

@@ -1,0 +1,65 @@
+"""One checkpoint of a run, as its folder's listing shows it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fsdp_convert.checkpoint.formats.damage import Unfinished
+from fsdp_convert.checkpoint.layouts.folder import file_layout, find_layouts
+from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_files
+from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, is_archive
+from fsdp_convert.checkpoint.layouts.tree import Model, Standing, find_models, walk
+from fsdp_convert.checkpoint.steps.names import Progress, progress_of
+from fsdp_convert.storage.store import Place
+
+
+@dataclass(frozen=True)
+class Step:
+    """One checkpoint, not yet read."""
+
+    place: Place  # its folder, or its only file
+    select: str | None = None  # the model that the path itself pointed at
+
+    @property
+    def name(self) -> str:
+        if MODEL_FOLDER.fullmatch(self.place.name):
+            return self.place.parent.name or self.place.name
+        return self.place.name.rpartition(".")[0] if self.place.is_file() else self.place.name
+
+    @cached_property
+    def progress(self) -> Progress:
+        return progress_of(self.place.name) or Progress()
+
+    @property
+    def number(self) -> int | None:
+        """None for a dated name. Steps that are counted within each epoch share their numbers."""
+        return self.progress.number
+
+    @cached_property
+    def folders(self) -> list[Place]:
+        """Its folder and those within it, less any that are checkpoints of their own."""
+        return [] if self.place.is_file() else walk(self.place, lambda name: not progress_of(name))
+
+    @cached_property
+    def models(self) -> list[Model]:
+        """The likeliest to be the main one is first. There are none while nothing has been saved."""
+        if self.place.is_file():
+            return [] if is_archive(self.place.name) else [Model(file_layout(self.place), self.place, Standing.OWN)]
+        return find_models(self.folders)
+
+    def files(self) -> list[Place]:
+        folders = walk(self.place, lambda name: bool(progress_of(self.place.name)) or not progress_of(name))
+        return [self.place] if self.place.is_file() else [at / name for at in folders for name in at.files()]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files())
+
+    def require_models(self) -> list[Model]:
+        """Its models, or the reason why it has none."""
+        if self.place.is_file() and not self.models:
+            raise Unfinished(f"{self.place} is an archive. Unpack it, and pass the folder that comes out.")
+        if not find_layouts(self.place) or {".metadata", "common.pt"} <= self.place.entries.keys():
+            refuse_foreign_files(self.place, depth=1)
+        if models := self.models or find_models(walk(self.place)):  # as in epoch_1/step_500/
+            return models
+        raise Unfinished(f"{self.place} holds no weights: its save did not finish. Use another step.")

@@ -1,0 +1,65 @@
+"""Telling a trainer's own state from weights, by how a saved state dict is nested."""
+
+import re
+
+from fsdp_convert.checkpoint.fates import Reason
+from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath
+
+_SUFFIX = r"(_\d+|_states?|_state_dict)?"
+_OPTIMIZER = re.compile(rf"optim(izers?)?{_SUFFIX}")
+_TRAINING_STATE = re.compile(
+    rf"((lr_)?schedulers?|grad_?scaler|(\w+_)?rng|random|(\w+_)?data_?loaders?){_SUFFIX}|dataset_state|train_state"
+    r"|loops|callbacks|(train|eval)_metrics|timestamp"
+    r"|_sampler_iter_state|_index_sampler_state|_snapshot|_shared_seed|fetcher_state"  # torchdata's loader
+)
+# A module can have any of these names, so each counts only with what state of that name holds.
+_MAYBE_OPTIMIZER = re.compile(r"(\w+_)?(opt|optim|optimizers?)(_\w+)?")
+_COUNTER = re.compile(r"(global_)?step|epoch|iteration|loss")
+_SCALER = re.compile(rf"scaler{_SUFFIX}")
+
+
+def optimizer_roots(contents: Contents) -> set[str]:
+    """The prefixes under which an optimizer's `state` and `param_groups` lie."""
+    keys = (key for key in [*contents.values, *contents.tensors] if "param_groups" in key)
+    return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
+
+
+def _state_dicts(contents: Contents) -> set[KeyPath]:
+    """The dicts whose keys are a module's names for its tensors. Nothing in one of these is training state."""
+    paths = [contents.path(key) for key in contents.tensors]
+    dotted = {path[:-1] for path in paths if "." in str(path[-1]) or path[-1] in ("weight", "bias")}
+    return dotted or {path[:-1] for path in paths if not _COUNTER.fullmatch(str(path[-1]))}
+
+
+def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> Reason | None:
+    path = [str(step) for step in contents.path(key)]
+    outer = (path[:-1] if contents.path(key)[:-1] in state_dicts else path)[:2]
+    if outer[:1] == ["model"]:
+        return None
+    for depth, name in enumerate(outer):
+        inner = ".".join(path[depth + 1 :])
+        if _OPTIMIZER.fullmatch(name) or (_MAYBE_OPTIMIZER.fullmatch(name) and re.match(r"(\w+\.)?state\.", inner)):
+            return Reason.OPTIMIZER
+        is_scaler = _SCALER.fullmatch(name) and ".".join([*path[: depth + 1], "growth_factor"]) in contents.values
+        if _TRAINING_STATE.fullmatch(name) or is_scaler or (_COUNTER.fullmatch(name) and not inner):
+            return Reason.TRAINING_STATE
+    return None
+
+
+def state_roles(contents: Contents) -> dict[str, Reason]:
+    """The keys that cannot be weights, each with what it is."""
+    roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
+    state_dicts = _state_dicts(contents)
+    roles = {
+        key: Reason.OPTIMIZER if key.startswith(roots) else _role(key, contents, state_dicts)
+        for key in [*contents.tensors, *contents.foreign]
+    }
+    return {key: role for key, role in roles.items() if role}
+
+
+def holds_weights(contents: Contents) -> bool:
+    """Whether any tensor can be a weight. Samplers and random generators keep only integers."""
+    roles = state_roles(contents)
+    floats = (key for key, tensor in contents.tensors.items() if tensor.dtype.is_floating_point and tensor.shape)
+    unread = (key for key in contents.foreign if key.endswith(".weight"))
+    return any(key not in roles for key in [*floats, *unread])
