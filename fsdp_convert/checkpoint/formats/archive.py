@@ -145,8 +145,10 @@ class Archive:
             raise ValueError(f"{name} fails its checksum")
         return data
 
-    def _entry(self, reference: Any) -> Entry:
+    def _entry(self, reference: Any) -> Entry | None:
         _, storage_class, key, _device, numel, *_ = reference
+        if self._members and storage_class.kind not in _STORAGE_DTYPES:
+            return None  # a quantised or complex128 storage, whose tensor the job may not need
         if key not in self._entries:
             dtype = _STORAGE_DTYPES[storage_class.kind]
             entry = self._entries[key] = Entry(self.place, dtype, integers([numel])[0] * dtype.itemsize, end=self.end)
@@ -230,6 +232,8 @@ def dense(value: Any) -> Saved | None:
     if not isinstance(value, Inert) or not value.kind.startswith("_rebuild_tensor"):
         return None
     entry, offset, sizes, strides = value.args[:4]
+    if entry is None:
+        return None
     dtype = value.args[6] if value.kind.endswith("v3") else entry.dtype
     saved = Saved(entry, dtype, integers([offset])[0], integers(sizes), integers(strides))
     span = reach(saved.sizes, saved.strides)

@@ -145,6 +145,16 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
     return contents
 
 
+def read_unsharded(file: Place) -> Contents:
+    """One rank's file by itself: its values and its whole tensors, without the shards that need the other ranks."""
+    with collector_paused():
+        contents, tensors = _read_file(file)
+    for key, pieces in tensors.items():
+        if isinstance(pieces, Pieces) and pieces.world_size is None:
+            contents.tensors[key] = readable_or_not(file, partial(_join, key, [pieces], contents))
+    return contents
+
+
 def check_ranks(folder: Place, names: str, world_size: int) -> None:
     if world_size > MAX_RANKS:
         raise CheckpointError(f"The files in {folder} claim {world_size:,} ranks, which no run has. {COPY_AGAIN}")

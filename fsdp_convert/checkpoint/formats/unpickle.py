@@ -69,9 +69,9 @@ def _dict(*args: Any) -> dict[Any, Any]:
     return dict(*(arg for arg in args if isinstance(arg, list | dict)))
 
 
-def _nested_class(owner: Inert, name: str) -> Inert:
+def _nested_class(owner: Any, name: str) -> Inert:
     """Pickles name nested classes through `getattr`. This looks nothing up."""
-    return Inert(owner.module, text(name))
+    return Inert(getattr(owner, "module", "builtins"), text(name))
 
 
 _PLAIN: dict[tuple[str, str], Callable[..., Any]] = {

@@ -8,8 +8,10 @@ from torch.distributed.tensor import DTensor, Partial
 
 import fsdp_convert
 from fsdp_convert.checkpoint.formats.damage import Unsupported
+from fsdp_convert.checkpoint.formats.torch_files import read_unsharded
 from fsdp_convert.errors import CheckpointError
 from tests.checkpoint.formats.posing import TORCHAO, as_torchao, float8_weight, packed_weight, posing
+from tests.checkpoint.formats.test_unpickle import place
 from tests.checkpoint.reading import opened, read, weights
 from tests.checkpoint.test_meshes import mesh_of, save_ranks, shard_of
 from tests.checkpoint.test_untrusted import edited_metadata
@@ -117,3 +119,17 @@ def test_a_partial_sum_in_the_training_state_does_not_fail_the_weights(tmp_path)
         opened(
             save_ranks(tmp_path / "partial", (2,), lambda mesh: DTensor.from_local(torch.ones(1), mesh, [Partial()]))
         )
+
+
+def test_state_of_a_dtype_that_cannot_be_read_does_not_fail_the_weights(tmp_path):
+    state = {"phase": torch.ones(2, dtype=torch.complex128), "mask": torch.eye(2).to_sparse(), "make": dict.fromkeys}
+    torch.save({"model": weights(), "train_state": state}, tmp_path / "saved.pt")
+    assert_same_tensors(read(tmp_path / "saved.pt"), weights())
+
+
+def test_one_ranks_file_gives_what_is_not_sharded(tmp_path):
+    shard = shard_of(numbered((7, 4)), mesh_of((3,), 1), [0], [0])
+    torch.save({"state": {"exp_avg": shard, "step": torch.tensor(5.0)}, "lr": 0.1}, tmp_path / "rank1.pt")
+    contents = read_unsharded(place(tmp_path / "rank1.pt"))
+    assert {key: tensor.read().item() for key, tensor in contents.tensors.items()} == {"state.step": 5.0}
+    assert contents.values["lr"]() == 0.1
