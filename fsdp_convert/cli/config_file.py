@@ -8,7 +8,17 @@ import click
 import yaml
 from click.core import ParameterSource
 
+from fsdp_convert.messages import size_text
+
 _UNSET = ("", "~", "null")
+_MOST_BYTES = 200_000
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, so that a revision 1.10 stays what was typed, and a mapping as all of its pairs."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        return tuple(self.construct_pairs(node, deep))
 
 
 def read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -28,13 +38,18 @@ def with_flags_winning(given: dict[str, Any], exclusive: tuple[str, ...]) -> dic
     return given | dict.fromkeys(from_file if is_overruled else (), False)
 
 
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Nodes keep every value as text, so that a revision such as 1.10 or 0123 stays what was typed."""
+def _entries(path: Path) -> tuple[tuple[Any, Any], ...]:
     with path.open("rb") as file:
-        root = yaml.compose(file, Loader=yaml.BaseLoader)
-    if root is not None and root.value and not isinstance(root, yaml.MappingNode):
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"it is larger than {size_text(_MOST_BYTES)}, which is too much for a list of options.")
+    try:
+        entries = yaml.load(data, Loader=_TextLoader) or ()
+    except RecursionError:
+        entries = None
+    if not isinstance(entries, tuple) or not all(isinstance(key, str) for key, _ in entries):
         raise ValueError("it must hold lines of the form `option: value`.")
-    return list(root.value) if root else []
+    return entries
 
 
 def _spellings(command: click.Command) -> dict[str, click.Parameter]:
@@ -46,28 +61,31 @@ def _spellings(command: click.Command) -> dict[str, click.Parameter]:
     }
 
 
-def _defaults(entries: list[tuple[yaml.Node, yaml.Node]], context: click.Context) -> dict[str, Any]:
+def _defaults(entries: tuple[tuple[str, Any], ...], context: click.Context) -> dict[str, Any]:
     options, defaults = _spellings(context.command), {}
     for key, value in entries:
-        where = f"line {key.start_mark.line + 1}"
-        spelling = str(key.value).strip().lstrip("-").replace("_", "-").lower()
+        spelling = key.strip().lstrip("-").replace("_", "-").lower()
         if (option := options.get(spelling)) is None:
-            raise ValueError(f"{where}: {_unknown(spelling, context)}")
+            raise ValueError(_unknown(spelling, context))
         if (name := str(option.name)) in defaults:
-            raise ValueError(f"{where}: {spelling} is given twice.")
+            raise ValueError(f"{spelling} is given twice.")
         try:
             defaults[name] = _value(value, option, f"--{spelling}" in option.secondary_opts)
         except click.BadParameter as error:
-            raise ValueError(f"{where}: {spelling}: {error.message}") from error
+            raise ValueError(f"{spelling}: {error.message}") from error
     return {name: value for name, value in defaults.items() if value is not None}
 
 
-def _value(node: yaml.Node, option: click.Parameter, is_opposite: bool) -> Any:
-    items = node.value if isinstance(node, yaml.SequenceNode) and option.name == "step" else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        raise click.BadParameter("it takes a single value.")
-    if (text := ",".join(item.value for item in items)) in _UNSET:
+def _value(given: Any, option: click.Parameter, is_opposite: bool) -> Any:
+    """A list may stand for several arguments, or for a value that the command line writes with commas."""
+    takes_list = option.nargs != 1 or "," in (option.metavar or "")
+    items = given if takes_list and isinstance(given, list) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise click.BadParameter(f"it takes a single value{', or a list of them' * takes_list}.")
+    if (text := ",".join(items)) in _UNSET:
         return None
+    if option.nargs != 1:
+        return items
     value = option.type.convert(text, option, None)
     return not value if is_opposite else value
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fsdp_convert
+from fsdp_convert.cli.commands import commands
 from tests.publish.hub_server import running_hub
 from tests.training import loop
 from tests.training.assertions import assert_same_adapter, assert_same_model, tensors_on_disk
@@ -37,6 +38,12 @@ def test_a_file_from_any_editor_sets_options_and_flags_win(planned, encoding):
     assert (report["dtype"], report["output"]) == ("float16", "0123")
 
 
+def test_values_that_look_like_numbers_stay_text(tmp_path):
+    (config := tmp_path / "job.yaml").write_text("base-revision: 1.10\nbranch: no\nselect: 01\n")
+    found = commands.commands["convert"].make_context("convert", ["ckpt", "--config", str(config)]).params
+    assert (found["base_revision"], found["branch"], found["select"]) == ("1.10", "no", "01")
+
+
 def test_a_flag_turns_off_the_switch_that_it_excludes(planned):
     assert planned("merge: yes", "--peft", name="neox-lora-train")[0]["kind"] == "adapter"
 
@@ -48,17 +55,22 @@ def test_steps_may_be_a_list(planned):
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
-        ("base: b\ndtpye: keep", "line 2: there is no option 'dtpye'. Did you mean 'dtype'?"),
+        ("base: b\ndtpye: keep", "there is no option 'dtpye'. Did you mean 'dtype'?"),
         ("for: fsdp", "'for' is an option of prepare-resume, not of convert"),
-        ("lora-alpha: 1\nlora_alpha: 2", "line 2: lora-alpha is given twice"),
-        ("dtype: int4", "line 1: dtype: 'int4' is not one of"),
-        ("merge: perhaps", "line 1: merge: 'perhaps' is not a valid boolean"),
+        ("lora-alpha: 1\nlora_alpha: 2", "lora-alpha is given twice"),
+        ("dtype: keep\ndtype: auto", "dtype is given twice"),
+        ("dtype: int4", "dtype: 'int4' is not one of"),
+        ("merge: perhaps", "merge: 'perhaps' is not a valid boolean"),
         ("base: [a, b]", "a single value"),
         ("- base", "option: value"),
         ("base: 'b", "line 1"),
+        ("base: {a: b}", "a single value"),
+        ("[base]: b", "option: value"),
+        pytest.param("base: " + "[" * 5000, "option: value", id="deep"),
+        pytest.param("# " + "long " * 50_000, "larger than 200.0 kB", id="long"),
     ],
 )
-def test_a_mistake_names_the_file_and_the_line(cli, tmp_path, text, phrase):
+def test_a_mistake_names_the_file_and_the_option(cli, tmp_path, text, phrase):
     (tmp_path / "job.yaml").write_text(text)
     cli("ckpt", "--config", "job.yaml").refused("job.yaml", phrase, status=2)
 
