@@ -1,39 +1,84 @@
 """What reaches the terminal: results on stdout; progress, warnings and errors on stderr."""
 
 import json
+import logging
+import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from fsdp_convert.cli.summary import summary
+from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import size_text
 from fsdp_convert.reports import InspectReport, Progress, PushReport, Report, VerifyReport
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw on
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control codes, marks that reverse the direction of text, and the surrogates that stand for undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _echo(text: str, *, err: bool) -> None:
-    """Names come from untrusted files, so they must not reach the terminal as control codes."""
-    click.echo(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), err=err)
+def _printable(text: str, stream: Any) -> str:
+    """Spell out what a terminal would obey or the stream cannot encode, since names come from untrusted files."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return _UNPRINTABLE.sub(_escape, text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else repr(match[0])[1:-1]
+
+
+def echo(text: str, *, err: bool) -> OSError | None:
+    """Print a line. A stream that fails is silenced and its error returned, so that the work goes on."""
+    stream = sys.stderr if err else sys.stdout
+    try:
+        click.echo(_printable(text, stream), err=err)
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())  # or Python's last flush would fail too
+        return error
+    return None
+
+
+class _LogHandler(logging.Handler):
+    def __init__(self, display: "Display") -> None:
+        super().__init__(logging.WARNING)
+        self._display = display
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._display.warning(record.getMessage())
 
 
 class Display(Progress):
+    """Shows one command's stages and reports. `failed` is set once an error has been shown."""
+
     def __init__(self, *, as_json: bool, quiet: bool, verbose: bool, tensors: bool = False) -> None:
         self.as_json, self.quiet, self.verbose, self.tensors = as_json, quiet, verbose, tensors
         self.failed = False
         self._bar: Any = None
         self._began = self._started = self._logged = time.monotonic()
 
+    @contextmanager
+    def showing_logs(self) -> Iterator[None]:
+        """Show the package's logged warnings, which are those that cannot wait for a report."""
+        logger, handler = logging.getLogger("fsdp_convert"), _LogHandler(self)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
     def stage(self, text: str) -> None:
         self.clear()
         self._started = self._logged = time.monotonic()
         if self.verbose:
-            _echo(f"{self._started - self._began:6.1f} s  {text}", err=True)
-        if sys.stderr.isatty() and not self.quiet:
+            echo(f"{self._started - self._began:6.1f} s  {text}", err=True)
+        if sys.stderr and sys.stderr.isatty() and not self.quiet:
             from rich import progress
             from rich.console import Console
 
@@ -46,7 +91,7 @@ class Display(Progress):
                     progress.TimeRemainingColumn(),
                 ]
             self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-            self._bar.add_task(text, total=None)
+            self._bar.add_task(_printable(" ".join(text.split()), sys.stderr), total=None)
             self._bar.start()
 
     def progress(self, done: int, total: int) -> None:
@@ -54,7 +99,7 @@ class Display(Progress):
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
         elif done and not self.quiet and (now := time.monotonic()) - self._logged > _LOG_SECONDS:
             self._logged, rate = now, done / (now - self._started)
-            _echo(
+            echo(
                 f"{size_text(done)} of {size_text(total)}, {size_text(rate)}/s, {(total - done) / rate:.0f} s left",
                 err=True,
             )
@@ -64,23 +109,35 @@ class Display(Progress):
             self._bar.stop()
             self._bar = None
 
+    def warning(self, text: str) -> None:
+        self._say(f"warning: {text}")
+
     def error(self, text: str) -> None:
         self.clear()
         self.failed = True
-        _echo(f"error: {text}".replace("\n", "\n  "), err=True)
+        self._say(f"error: {text}")
 
     def finished(self, report: Report | VerifyReport | InspectReport | PushReport) -> None:
         self.clear()
         for note in getattr(report, "notes", ()):
             if note.kind == "warning":
-                _echo(f"warning: {note.text}", err=True)
+                self.warning(note.text)
         has_failed = isinstance(report, Report) and report.status == "failed"
         if self.as_json:
             fields = report.to_dict()
-            click.echo(json.dumps(fields | ({"tensors": {}} if "tensors" in fields and not self.tensors else {})))
+            self._print(json.dumps(fields | ({"tensors": {}} if "tensors" in fields and not self.tensors else {})))
         elif not self.quiet and not has_failed:
-            _echo(summary(report, self.tensors), err=False)
+            self._print(summary(report, self.tensors))
         if isinstance(report, Report) and report.error:
             self.error(f"{report.output} was not written: {report.error}")
         elif isinstance(report, InspectReport) and report.problem:
             self.error(report.problem)
+
+    def _say(self, text: str) -> None:
+        printable = _printable(text, sys.stderr).replace("\n", "\n  ")
+        echo(wrapped(printable, sys.stderr, indent=2), err=True)
+
+    def _print(self, text: str) -> None:
+        """A reader that closes the pipe, as `head` does, has seen enough. Any other failure loses the report."""
+        if (error := echo(text, err=False)) and not isinstance(error, BrokenPipeError):
+            self.error(f"The report cannot be written to stdout: {error.strerror}. Redirect it elsewhere.")

@@ -2,31 +2,34 @@
 
 import ctypes
 import gc
+import io
 import os
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import click
 
-from fsdp_convert.cli.display import Display
+from fsdp_convert.cli.display import Display, echo
 from fsdp_convert.errors import ConversionError, UsageError
 from fsdp_convert.messages import cause
 from fsdp_convert.ranks.group import FirstRankLost
 from fsdp_convert.ranks.interrupt import INTERRUPT
 from fsdp_convert.ranks.launch import under_torchrun
 
-LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first must have its say
+LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first needs time to print why
+_NOTHING_PUBLISHED = "No unfinished output was published."
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _tune() -> None:
     # Importing torch and transformers makes millions of objects that all live on, so collecting is wasted time.
     gc.set_threshold(2_000_000, 50, 100)
-    # glibc would hand each band's buffer back to the kernel, and then fault it in again.
+    # glibc would hand each read buffer back to the kernel, and then fault it in again.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
@@ -40,13 +43,21 @@ def is_first_rank() -> bool:
 def start(commands: click.Command) -> None:
     """Parse the arguments and run the command. Every rank meets a mistake in them, and only the first says so."""
     try:
-        commands(prog_name="fsdp-convert", standalone_mode=is_first_rank())
+        commands(prog_name="fsdp-convert", standalone_mode=False)
     except click.ClickException as error:
+        if is_first_rank():
+            error.show(text := io.StringIO())
+            echo(text.getvalue().rstrip(), err=True)
         _exit(error.exit_code)
+    except click.Abort:
+        _exit(1)
 
 
 def run(action: Callable[[], object], display: Display) -> NoReturn:
-    """Of all ranks, one says why the job failed: the first, or the one that saw it die."""
+    """Run a command's work, and exit. The first rank reports a failure, and others only if it cannot.
+
+    SIGTERM raises `Terminated` in `action`. A command that catches it and returns ends as if it had finished.
+    """
     _tune()
     if display.quiet:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -54,7 +65,8 @@ def run(action: Callable[[], object], display: Display) -> NoReturn:
         # When a node is lost, every rank would log a C++ stack for each request to the store there.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     status = 1
-    with INTERRUPT.on((signal.SIGTERM, signal.SIGINT) if under_torchrun() else (signal.SIGTERM,)):
+    signals = (signal.SIGTERM, signal.SIGINT) if under_torchrun() else (signal.SIGTERM,)
+    with INTERRUPT.on(signals), display.showing_logs():
         try:
             action()
             INTERRUPT.disarm()
@@ -65,7 +77,7 @@ def run(action: Callable[[], object], display: Display) -> NoReturn:
             INTERRUPT.disarm()
             display.clear()
             if display.verbose:
-                traceback.print_exc()
+                echo(traceback.format_exc().rstrip(), err=True)
             if is_first_rank() or isinstance(error, FirstRankLost):
                 display.error(_message(error))
         finally:
@@ -76,8 +88,9 @@ def run(action: Callable[[], object], display: Display) -> NoReturn:
 def _exit(status: int) -> NoReturn:
     gc.freeze()  # spares the interpreter a last, slow collection
     if under_torchrun():
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
         if status and not is_first_rank():
             time.sleep(LINGER_SECONDS)
         os._exit(status)  # gloo's threads may be waiting on a rank that is gone
@@ -88,5 +101,5 @@ def _message(error: BaseException) -> str:
     if isinstance(error, ConversionError):
         return str(error)
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted. No unfinished output is left."
-    return f"Unexpected {cause(error)}. No unfinished output is left. Run again with --verbose, and report it as a bug."
+        return f"Interrupted. {_NOTHING_PUBLISHED}"
+    return f"Unexpected {cause(error)}. {_NOTHING_PUBLISHED} Run again with --verbose, and report it as a bug."
