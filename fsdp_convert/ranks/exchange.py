@@ -1,71 +1,97 @@
-"""Requests from one rank to another, from any thread at any time, each answered with a known number of bytes."""
+"""Requests from one rank to another, from any thread at any time."""
 
 import itertools
-import json
+import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fsdp_convert.ranks.group import Broken
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.messages import cause
+from fsdp_convert.ranks.group import Broken, Result
+from fsdp_convert.ranks.threads import call_in_thread
 
-_REQUEST_BYTES = 8192  # holds any path
-_REQUESTS = 0  # the tag of every request; each answer has its own
+_ANNOUNCEMENTS = 0  # the tag under which a rank sends the tag of its request
 
 
-def _buffer(length: int) -> torch.Tensor:
-    return torch.zeros(length, dtype=torch.uint8, device="cpu")
+def send_bytes(data: bytes, rank: int, process_group: Any, tag: int) -> None:
+    """Send one or more bytes to a rank that calls `receive_bytes`."""
+    dist.send(_number(len(data)), rank, group=process_group, tag=tag)
+    dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, group=process_group, tag=tag)
+
+
+def receive_bytes(rank: int, process_group: Any, tag: int) -> bytearray:
+    dist.recv(length := _number(0), rank, group=process_group, tag=tag)
+    data = bytearray(int(length))
+    dist.recv(torch.frombuffer(data, dtype=torch.uint8), rank, group=process_group, tag=tag)
+    return data
+
+
+def _number(value: int) -> torch.Tensor:
+    return torch.tensor([value], device="cpu")
 
 
 class Exchange:
-    """Each of `verbs` fills the answer that it is given, from the request's arguments."""
+    """`verbs` are the functions that other ranks may have this one call. `check` raises once the job has failed."""
 
-    def __init__(self, traffic: Any, verbs: dict[str, Callable[..., None]]) -> None:
-        self._traffic, self._verbs = traffic, verbs
+    def __init__(self, process_group: Any, verbs: Iterable[Callable[..., Any]], check: Callable[[], None]) -> None:
+        self._process_group, self._check = process_group, check
+        self._verbs = {verb.__name__: verb for verb in verbs}
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._tags = itertools.count()
+        self._requests = itertools.count()
         self._server = threading.Thread(target=self._serve, daemon=True)
         self._server.start()
 
-    def ask(self, rank: int, verb: str, arguments: list[Any], length: int) -> memoryview | None:
-        """The answer, or None if the verb failed there."""
-        tag, reply = 1 + next(self._tags) % (1 << 30), _buffer(1 + length)
+    def ask(self, rank: int, verb: Callable[..., Result], *arguments: Any) -> Result:
+        """Have a rank call its own `verb`. A failure there is raised here as a `CheckpointError`."""
+        if rank == self._rank:
+            return verb(*arguments)
+        self._check()
         try:
-            arrival = dist.irecv(reply, rank, group=self._traffic, tag=tag)
-            self._send(rank, [verb, arguments, length, tag])
-            assert arrival is not None
-            arrival.wait()
+            answer: Result | CheckpointError = call_in_thread(
+                partial(self._request, rank, verb, arguments), self._check
+            )
         except RuntimeError as error:
-            raise Broken(f"rank {rank} does not answer") from error
-        data = reply.numpy().data
-        return data[1:] if data[0] else None
+            raise Broken(f"Rank {self._rank} cannot reach rank {rank}. Check the network, then run again.") from error
+        if isinstance(answer, CheckpointError):
+            raise answer
+        return answer
 
     def close(self) -> None:
         """Every rank calls this, once none will ask again."""
         if self._size > 1:
-            self._send((self._rank + 1) % self._size, None)
+            self._announce((self._rank + 1) % self._size, _ANNOUNCEMENTS)
         self._server.join()
 
-    def _send(self, rank: int, request: Any) -> None:
-        text = bytearray(json.dumps(request).encode().ljust(_REQUEST_BYTES))
-        dist.send(torch.frombuffer(text, dtype=torch.uint8), rank, group=self._traffic, tag=_REQUESTS)
+    def _request(self, rank: int, verb: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """A request has an odd tag and its answer the next, so that two ranks can ask each other at once."""
+        tag = 1 + 2 * (next(self._requests) % (1 << 29))
+        self._announce(rank, tag)
+        send_bytes(pickle.dumps((verb.__name__, arguments)), rank, self._process_group, tag)
+        return pickle.loads(receive_bytes(rank, self._process_group, tag + 1))
+
+    def _announce(self, rank: int, tag: int) -> None:
+        dist.send(_number(tag), rank, group=self._process_group, tag=_ANNOUNCEMENTS)
 
     def _serve(self) -> None:
-        with suppress(RuntimeError):  # a dead peer is reported by the watch
+        with suppress(RuntimeError):  # the monitor reports a dead peer
             while self._size > 1:
-                text = _buffer(_REQUEST_BYTES)
-                asker = dist.recv(text, group=self._traffic, tag=_REQUESTS)
-                if (request := json.loads(text.numpy().tobytes())) is None:
+                asker = dist.recv(tag := _number(0), group=self._process_group, tag=_ANNOUNCEMENTS)
+                if int(tag) == _ANNOUNCEMENTS:
                     return
-                threading.Thread(target=self._answer, args=(asker, *request), daemon=True).start()
+                threading.Thread(target=self._answer, args=(asker, int(tag)), daemon=True).start()
 
-    def _answer(self, asker: int, verb: str, arguments: list[Any], length: int, tag: int) -> None:
-        reply = _buffer(1 + length)
-        with suppress(Exception):  # the asker waits for a reply, whatever went wrong
-            self._verbs[verb](reply.numpy().data[1:], *arguments)
-            reply[0] = 1
+    def _answer(self, asker: int, tag: int) -> None:
         with suppress(RuntimeError):
-            dist.send(reply, asker, group=self._traffic, tag=tag)
+            verb, arguments = pickle.loads(receive_bytes(asker, self._process_group, tag))
+            try:
+                answer = self._verbs[verb](*arguments)
+            except Exception as error:  # the asker waits for an answer, whatever went wrong
+                reason = error if isinstance(error, CheckpointError) else cause(error)
+                answer = CheckpointError(f"On the node of rank {self._rank}: {reason}")
+            send_bytes(pickle.dumps(answer), asker, self._process_group, tag + 1)

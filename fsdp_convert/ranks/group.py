@@ -24,11 +24,11 @@ class RankFailed(ConversionError):
 
 
 class FirstRankLost(ConversionError):
-    """Raised on the one rank that must report in the first's place."""
+    """The first rank died or is out of reach, so this rank must tell the user."""
 
 
 class Broken(BaseException):
-    """The group can run nothing more. Like an interrupt, it passes every handler that would carry on."""
+    """The group can run nothing more. It is no `Exception`, so that no handler carries on with the next step."""
 
 
 class Group:
@@ -67,7 +67,7 @@ class Group:
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Within a task: if this block fails on any rank, none goes on to a collective that it would wait in."""
+        """Within a task: if this block fails on any rank, it raises on all, so that none waits in a collective."""
         try:
             yield
         except Exception:
@@ -76,13 +76,11 @@ class Group:
         if not all(self.gather(True)):
             raise Stopped("Another rank failed.")
 
-    def leave_will(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Have another rank call `action(*arguments)` if the first is killed."""
-
     def abort(self, error: BaseException) -> None:
         """Tell the other ranks to give up the current task."""
 
     def check(self) -> None:
+        """Raise if another rank has failed. Long work calls this now and then."""
         if self.stopping.is_set():
             raise Stopped("Another rank failed.")
 
@@ -90,5 +88,5 @@ class Group:
         self._progress.append(count)
 
     def take_progress(self) -> int:
-        """The bytes that all ranks wrote since the last call."""
+        """The bytes written since the last call: on the first rank, by all ranks."""
         return sum(self._progress.popleft() for _ in range(len(self._progress)))

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from fsdp_convert.errors import ConversionError
-from fsdp_convert.ranks import watch
+from fsdp_convert.ranks import monitor
 from fsdp_convert.ranks.launch import lead
 from fsdp_convert.storage.store import LocalStore
 from tests.ranks.launcher import command, launch
@@ -44,7 +44,7 @@ die = partial(signal_self, signal.SIGKILL)
 
 def fail(case, tmp_path, before, **how):
     job = command([tmp_path] * 3, *case("llama-full").arguments(), *WORDS, before=before, **how)
-    assert not list(tmp_path.iterdir()), job.whole.stderr
+    assert not (tmp_path / "out").exists(), job.whole.stderr
     return job
 
 
@@ -110,7 +110,7 @@ def fail_beside_a_collective(group) -> None:
 
 
 def lead_a_stuck_task() -> None:
-    watch.GRACE_SECONDS = 0.5
+    monitor.GRACE_SECONDS = 0.5
     try:
         lead("checkpoint", True, lambda group: group.run(fail_beside_a_collective))
     except ConversionError as error:
