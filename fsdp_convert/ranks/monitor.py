@@ -63,11 +63,13 @@ class Monitor:
 
     def wait_for_all(self) -> None:
         """Return once every rank has called this. A blocking wait on the store would hold up the heartbeats."""
+        self._exchange_heartbeats(0)
         arrived = self._store.add("arrived", 1)
         while arrived < self._group.size:
             time.sleep(self.poll_seconds / 4)
             self.check()
             arrived = self._store.add("arrived", 0)
+        self._exchange_heartbeats(0)  # from now on, a silent rank is one that has joined
 
     def connect_ring(self, process_group: Any) -> None:
         """Start to wait for a message from the previous rank. If it dies, its sockets close and end the wait."""

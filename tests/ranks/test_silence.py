@@ -39,6 +39,7 @@ def impatient(warn, give_up, rank=None, fault=None):
 def freeze(seconds, then="CONT"):
     subprocess.Popen(["sh", "-c", f"sleep {seconds}; kill -{then} {os.getpid()}"])
     os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(2)  # or the job would end before its return is noticed
 
 
 def test_a_suspended_rank_does_not_blame_the_others(monkeypatch):
@@ -68,7 +69,7 @@ def test_ranks_that_never_start_the_command_are_named(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_frozen_rank_is_named_and_ends_the_job(case, tmp_path, rank):
-    before = partial(impatient, 3, 6, rank, partial(freeze, 20, "KILL"))
+    before = partial(impatient, 3, 6, rank, partial(freeze, 14, "KILL"))
     job = command([tmp_path] * 3, *case("llama-full").arguments(), *WORDS, before=before)
     silence = f"Rank {rank} on {socket.gethostname()} has been silent"
     job.failed_once(f"warning: {silence} for 3 s", f"error: {silence} for 6 s")
@@ -132,20 +133,8 @@ def test_a_cut_link_ends_the_job_on_both_nodes(case, tmp_path):
         "GLOO_SOCKET_IFNAME": "cable",
         "PYTHONPATH": str(REPOSITORY),
     }
-    words = [
-        *isolated,
-        "sh",
-        "-ec",
-        TWO_NODES,
-        "sh",
-        sys.executable,
-        "-c",
-        CUT_WHILE_SERVING,
-        "run",
-        "--raw",
-        "-o",
-        "out",
-    ]
+    each_rank = [sys.executable, "-c", CUT_WHILE_SERVING, "run", "--raw", "-o", "out"]
+    words = [*isolated, "sh", "-ec", TWO_NODES, "sh", *each_rank]
     ended = subprocess.run(words, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=240, check=True)
     assert ended.stdout.splitlines() == ["first failed", "second failed"]
     for log, other in (("first.log", 1), ("second.log", 0)):
