@@ -21,6 +21,7 @@ class Reason(Enum):
     QUANTISED = "a frozen weight, as quantised for training"
     OTHER_MODEL = "part of the model {}"
     OTHER_ADAPTER = "part of the adapter {}"
+    SUPERSEDED = "an integer buffer, which an average takes from its last checkpoint"
     NOT_SELECTED = "not selected"
 
 

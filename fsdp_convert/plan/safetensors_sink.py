@@ -4,9 +4,9 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import CheckpointError
 from fsdp_convert.plan.plan import Entry, Sink
-from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
+from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -18,13 +18,17 @@ class SafetensorsSink(Sink):
         return [(0, self.header)]
 
 
-def safetensors_sink(path: str, tensors: dict[str, Lazy], parameters: Collection[Lazy] = ()) -> Sink:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def safetensors_sink(
+    path: str, tensors: dict[str, Lazy], parameters: Collection[Lazy] = (), metadata: dict[str, str] | None = None
+) -> Sink:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     places, end = [], 0
     # The widest dtypes come first, so that every tensor is aligned for readers that map the file.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         if tensor.dtype not in SAFETENSORS_NAMES:
-            raise ModelError(f"{name} is {tensor.dtype}, which safetensors cannot hold. Save it in another dtype.")
+            raise CheckpointError(
+                f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot hold. Save it in another dtype."
+            )
         offsets = [end, end + tensor.nbytes]
         header[name] = {"dtype": SAFETENSORS_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
         places.append((name, tensor, end))
