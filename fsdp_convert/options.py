@@ -3,14 +3,17 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fsdp_convert.errors import UsageError
+from fsdp_convert.reports import Report
 
 StrPath = str | os.PathLike[str]
+DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
 DTYPES = ("auto", "keep", "bfloat16", "float16", "float32")
+SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 DEVICES = ("auto", "cpu", "cuda")
 LEVELS = ("tensors", "forward", "full")
 TARGETS = ("trainer", "accelerate", "fsdp")
@@ -20,6 +23,17 @@ _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 def _one_of(flag: str, value: Any, choices: Sequence[str]) -> None:
     if value is not None and value not in choices:
         raise UsageError(f"{flag} is {value!r}, and must be one of {', '.join(choices)}.")
+
+
+def _check_threads(threads: int | None) -> None:
+    if threads is not None and threads < 1:
+        raise UsageError(f"--threads is {threads}, and must be at least 1.")
+
+
+def _settle_dtype(options: "LoadOptions | ConvertOptions") -> None:
+    """Keep the long name, so that `bf16` and `bfloat16` are the same conversion to `--skip-existing`."""
+    object.__setattr__(options, "dtype", SHORT_DTYPES.get(options.dtype, options.dtype))
+    _one_of("--dtype", options.dtype, DTYPES)
 
 
 def _exclusive(**given: Any) -> None:
@@ -54,12 +68,19 @@ class SourceOptions:
             raise UsageError(f"--lora-alpha is {self.lora_alpha}, and must be a positive number.")
 
     def steps(self) -> str | tuple[int, ...] | None:
-        if self.step is None or self.step in ("last", "best", "all"):
-            return None if self.step is None else str(self.step)
+        """`last`, `best`, `all`, or the step numbers in ascending order."""
+        steps = self.steps_as_given()
+        return tuple(sorted(set(steps))) if isinstance(steps, tuple) else steps
+
+    def steps_as_given(self) -> str | tuple[int, ...] | None:
+        if self.step is None:
+            return None
+        if self.step in ("last", "latest", "best", "all"):
+            return "last" if self.step == "latest" else str(self.step)
         words = str(self.step).split(",") if isinstance(self.step, int | str) else list(map(str, self.step))
         if not words or not all(word.strip().isdecimal() for word in words):
             raise UsageError(f"--step is {self.step!r}, and must be last, best, all, or numbers such as 500,1000.")
-        return tuple(sorted({int(word) for word in words}))
+        return tuple(map(int, words))
 
     @property
     def several_steps(self) -> bool:
@@ -76,19 +97,18 @@ class RunOptions(SourceOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         _one_of("--device", self.device, DEVICES)
-        if self.threads is not None and self.threads < 1:
-            raise UsageError(f"--threads is {self.threads}, and must be at least 1.")
+        _check_threads(self.threads)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(RunOptions):
     merge: bool = False
-    dtype: Literal["auto", "keep", "bfloat16", "float16", "float32"] = "auto"
+    dtype: DType = "auto"
     distributed: bool | None = None  # by default, whether torchrun started this process
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _one_of("--dtype", self.dtype, DTYPES)
+        _settle_dtype(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +132,7 @@ class ConvertOptions(OutputOptions):
     peft: bool = False
     merge: bool = False
     raw: bool = False
-    dtype: Literal["auto", "keep", "bfloat16", "float16", "float32"] = "auto"
+    dtype: DType = "auto"
     max_shard_size: int | str = "5GB"
     verify: Literal["tensors", "forward", "full"] | None = None
     prompt: str | None = None
@@ -122,7 +142,7 @@ class ConvertOptions(OutputOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _one_of("--dtype", self.dtype, DTYPES)
+        _settle_dtype(self)
         _one_of("--verify", self.verify, LEVELS)
         _exclusive(peft=self.peft, merge=self.merge, raw=self.raw)
         _exclusive(prompt=self.prompt, raw=self.raw)
@@ -138,6 +158,71 @@ class ConvertOptions(OutputOptions):
         if size < 1:
             raise UsageError(f"--max-shard-size is {self.max_shard_size!r}, and must be a size such as 5GB or 500MiB.")
         return size
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageOptions(ConvertOptions):
+    last: int | None = None
+    weights: str | Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exclusive(step=self.step is not None, last=self.last is not None)
+        if self.last is not None and self.last < 1:
+            raise UsageError(f"--last is {self.last}, and must be at least 1.")
+        self.given_weights()
+
+    @property
+    def several_steps(self) -> bool:
+        """False, since any number of steps give one output."""
+        return False
+
+    def given_weights(self) -> list[float] | None:
+        if self.weights is None:
+            return None
+        words: Sequence[str | float] = self.weights.split(",") if isinstance(self.weights, str) else self.weights
+        try:
+            weights = [float(word) for word in words]
+        except (TypeError, ValueError):
+            weights = []
+        if not 0 < sum(weights) < math.inf or min(weights) < 0:
+            raise UsageError(
+                f"--weights is {self.weights!r}, and must be numbers such as 1,3: none negative, and not all zero."
+            )
+        return weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(ConvertOptions):
+    skip_existing: bool = True
+    idle_timeout: float | None = None  # in seconds; None waits for ever
+    on_report: Callable[[Report], object] | None = None  # called as each step is done
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps() not in (None, "all"):
+            raise UsageError("watch takes every step. Drop --step, or use convert for the steps that you name.")
+        if self.idle_timeout is not None and not self.idle_timeout >= 0:
+            raise UsageError(f"--idle-timeout is {self.idle_timeout}, and must be a number of seconds.")
+
+    @property
+    def several_steps(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffOptions(SourceOptions):
+    merge: bool = False
+    raw: bool = False
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exclusive(merge=self.merge, raw=self.raw)
+        _check_threads(self.threads)
+        steps = self.steps_as_given()
+        if steps == "all" or (isinstance(steps, tuple) and len(steps) > 2):
+            raise UsageError(f"--step is {self.step!r}, and diff takes one step, or one for each side: 500,1000.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,12 @@ def enforce_strict(notes: list[Note], checks: list[Check]) -> None:
         raise VerificationError(f"--strict refuses this result. Settle these, or run without --strict:{listed}")
 
 
-class _Fields:
+class BaseReport:
+    @property
+    def failure(self) -> str | None:
+        """The error that the command line prints after this report, and for which it exits with status 1."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)  # type: ignore[call-overload, no-any-return]
 
@@ -59,8 +64,8 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(_Fields):
-    """One output of `convert` or `prepare_resume`."""
+class Report(BaseReport):
+    """One output of a verb that writes."""
 
     status: Literal["written", "skipped", "planned", "failed"]
     output: str
@@ -78,6 +83,12 @@ class Report(_Fields):
     usage: list[str] = field(default_factory=list)  # lines of Python
     url: str | None = None
     error: str | None = None
+    sources: list[Source] = field(default_factory=list)  # of an average; `source` is the last of them
+    weights: list[float] = field(default_factory=list)  # each of those sources' share
+
+    @property
+    def failure(self) -> str | None:
+        return f"{self.output} was not written: {self.error}" if self.error else None
 
 
 class Progress:
@@ -87,20 +98,57 @@ class Progress:
 
     def progress(self, done: int, total: int) -> None: ...
 
+    def warning(self, text: str) -> None: ...
+
     def finished(self, report: Report) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyReport(_Fields):
+class Deletion:
+    """Whether one step of a run can go, now that its output has been compared with it."""
+
+    step: int | None
+    path: str
+    size: int
+    loses: list[str] = field(default_factory=list)  # what the step holds and its output does not
+    reason: str | None = None  # why it must be kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(BaseReport):
     output: str
     source: Source | None = None
     checks: list[Check] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     only_in_checkpoint: list[str] = field(default_factory=list)  # what deleting it would lose
+    error: str | None = None  # only within `outputs`, since a single output that fails raises
+    outputs: list["VerifyReport"] = field(default_factory=list)  # this and the rest are for a folder of outputs
+    safe_to_delete: list[Deletion] = field(default_factory=list)
+    keep: list[Deletion] = field(default_factory=list)
+    freed: int = 0  # the bytes in `safe_to_delete`
+
+    @property
+    def failure(self) -> str | None:
+        return "\n".join(output.error for output in self.outputs if output.error) or None
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectReport(_Fields):
+class RunStep:
+    """One row of a run's overview."""
+
+    step: int | None
+    name: str
+    path: str
+    complete: bool
+    size: int  # of all its files
+    optimizer_size: int
+    loss: float | None  # the last training loss that it records
+    best: bool = False
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectReport(BaseReport):
     path: str
     complete: bool
     problem: str | None = None
@@ -116,10 +164,37 @@ class InspectReport(_Fields):
     notes: list[Note] = field(default_factory=list)
     command: str | None = None
     tensors: dict[str, dict[str, Any]] = field(default_factory=dict)  # shape, dtype, chunks
+    run: list[RunStep] = field(default_factory=list)
+
+    @property
+    def failure(self) -> str | None:
+        return self.problem
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    """How one tensor differs. A figure is None where it is not finite, as for a tensor that started at zero."""
+
+    name: str
+    relative_change: float | None  # the norm of B - A over the norm of A
+    max_abs: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class PushReport(_Fields):
+class DiffReport(BaseReport):
+    first: Source
+    second: Source
+    identical: bool
+    relative_change: float | None  # over all floating-point tensors together
+    tensors: list[TensorChange]
+    only_in_first: list[str] = field(default_factory=list)
+    only_in_second: list[str] = field(default_factory=list)
+    reshaped: dict[str, list[list[int]]] = field(default_factory=dict)  # with both shapes; these are not compared
+    notes: list[Note] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushReport(BaseReport):
     output: str
     repo: str
     url: str

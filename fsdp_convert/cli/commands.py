@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from fsdp_convert import api
 from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
 from fsdp_convert.cli.process import is_first_rank, run, start
-from fsdp_convert.options import DEVICES, DTYPES, LEVELS, TARGETS, ConvertOptions, ResumeOptions
+from fsdp_convert.cli.wrapping import Command, HelpContext
+from fsdp_convert.options import DEVICES, DTYPES, LEVELS, SHORT_DTYPES, TARGETS, ConvertOptions, ResumeOptions
 from fsdp_convert.ranks.launch import under_torchrun
 from fsdp_convert.version import VERSION
 
@@ -85,6 +87,8 @@ def _display(given: dict[str, Any]) -> Display:
 class _Commands(click.Group):
     """`convert` is the command where no other is named."""
 
+    command_class, context_class = Command, HelpContext
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = next((at for at, word in enumerate(args) if word not in _DISPLAY_FLAGS), 0)
         if not args or args[at] in ("-h", "--help", "--version"):
@@ -92,7 +96,8 @@ class _Commands(click.Group):
         if args[at] in self.commands:
             return super().parse_args(ctx, [args[at], *args[:at], *args[at + 1 :]])
         has_operand = any(not word.startswith("-") for word in args[at + 1 : at + 2])
-        if has_operand and (nearest := difflib.get_close_matches(args[at], self.commands, n=1, cutoff=0.7)):
+        nearest = difflib.get_close_matches(args[at], self.commands, n=1, cutoff=0.7)
+        if has_operand and nearest and not Path(args[at]).exists():
             raise click.UsageError(f"There is no command {args[at]!r}. Did you mean {nearest[0]!r}?", ctx)
         return super().parse_args(ctx, ["convert", *args])
 
@@ -116,6 +121,18 @@ def commands() -> None:
     """
 
 
+def _with_output(given: dict[str, Any]) -> dict[str, Any]:
+    """OUT after the checkpoint is another way to write -o."""
+    if (output := given.pop("out")) is None:
+        return given
+    if click.get_current_context().get_parameter_source("output") is ParameterSource.COMMANDLINE:
+        raise click.UsageError(
+            f"The output is named twice, as {output} and with -o. To convert several steps, pass their run folder "
+            "and --step."
+        )
+    return given | {"output": output}
+
+
 def _write(checkpoint: str, kind: type[ConvertOptions] | type[ResumeOptions], given: dict[str, Any]) -> None:
     display = _display(given)
     run(lambda: api.write(checkpoint, kind(**given, distributed=under_torchrun()), display), display)
@@ -128,6 +145,7 @@ def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[st
 
 @commands.command()
 @click.argument("checkpoint", metavar="CKPT")
+@click.argument("out", required=False)
 @_with(
     *_SOURCE,
     _flag("--peft", help="Write the adapter. That is the default if there is one; with this, none is an error."),
@@ -135,7 +153,11 @@ def _answer(verb: Callable[..., Any], arguments: tuple[str, ...], given: dict[st
     _flag("--raw", help="Consolidate the tensors under their own names, with no base."),
     *_OUTPUT,
     option(
-        "--dtype", type=click.Choice(DTYPES), default="auto", help="auto narrows float32 to the base's; keep is exact."
+        "--dtype",
+        type=click.Choice([*DTYPES, *SHORT_DTYPES], case_sensitive=False),
+        metavar="auto|keep|bf16|fp16|fp32",
+        default="auto",
+        help="auto narrows float32 to the base's; keep is exact.",
     ),
     option("--max-shard-size", metavar="SIZE", default="5GB", show_default=True, help="Of each weights file."),
     option("--verify", type=click.Choice(LEVELS), help="How far.  [default: forward; tensors for an adapter]"),
@@ -150,9 +172,9 @@ def convert(checkpoint: str, **given: Any) -> None:
     """Write a checkpoint as a model or adapter.
 
     CKPT is a run folder, a checkpoint folder, its shards' folder or any file in it, here or in object storage.
-    The output is hf-<checkpoint folder> unless -o names another.
+    The output is hf-<checkpoint folder> unless OUT or -o names another.
     """
-    _write(checkpoint, ConvertOptions, with_flags_winning(given, ("peft", "merge", "raw")))
+    _write(checkpoint, ConvertOptions, with_flags_winning(_with_output(given), ("peft", "merge", "raw")))
 
 
 @commands.command()
@@ -180,6 +202,7 @@ def verify(output: str, **given: Any) -> None:
 
 @commands.command("prepare-resume")
 @click.argument("checkpoint", metavar="CKPT")
+@click.argument("out", required=False)
 @_with(
     option("--for", "target", type=click.Choice(TARGETS), help="What will load it.  [default: what wrote it]"),
     _flag("--raw", help="Keep the module's own names, with no base."),
@@ -192,9 +215,9 @@ def verify(output: str, **given: Any) -> None:
 def prepare_resume(checkpoint: str, **given: Any) -> None:
     """Write a checkpoint that other hardware can continue from.
 
-    The output is resume/<checkpoint folder> unless -o names another.
+    The output is resume/<checkpoint folder> unless OUT or -o names another.
     """
-    _write(checkpoint, ResumeOptions, given)
+    _write(checkpoint, ResumeOptions, _with_output(given))
 
 
 @commands.command()

@@ -1,7 +1,7 @@
 """Reports as a few lines of text."""
 
 from fsdp_convert.messages import counted, size_text, some
-from fsdp_convert.reports import Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
+from fsdp_convert.reports import BaseReport, Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
 
 Lines = list[tuple[str, str]]
 _WIDTH = 100  # of the text beside a label
@@ -97,14 +97,15 @@ def _inspection(report: InspectReport, tensors: bool) -> Lines:
     return lines + _block("convert with", [report.command] if report.command else [])
 
 
-def summary(report: Report | VerifyReport | InspectReport | PushReport, tensors: bool = False) -> str:
+def summary(report: BaseReport, tensors: bool = False) -> str:
+    lines: Lines = []
     if isinstance(report, Report):
-        lines = _output(report)
+        lines = [] if report.status == "failed" else _output(report)
     elif isinstance(report, InspectReport):
         lines = _inspection(report, tensors)
     elif isinstance(report, PushReport):
         lines = [("pushed", f"{report.output} to {report.url}")]
-    else:
+    elif isinstance(report, VerifyReport):
         lines = [("output", report.output), *_source(report.source), *_findings(report.notes, report.checks)]
         if report.source:
             lost = "; ".join(report.only_in_checkpoint) or "nothing of the model"
