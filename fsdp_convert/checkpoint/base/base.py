@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from fsdp_convert.checkpoint.base.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
@@ -29,17 +30,13 @@ _MAX_SUBFOLDERS = 32
 _DOWNLOADS = 8  # at once
 
 
-def unquantised(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key != "quantization_config"}
-
-
 def named_class(config: dict[str, Any]) -> str | None:
     """A config that was saved from a live FSDP2 model names a subclass that exists nowhere."""
     names = config.get("architectures") or [config.get("_class_name")]
     return str(names[0]).removeprefix("FSDP") if isinstance(names, list) and names[0] else None
 
 
-def _weights(folder: Place) -> Layout | None:
+def _weight_layout(folder: Place) -> Layout | None:
     """The files that a loader reads by default, or else those of one variant, such as `model.fp16.safetensors`."""
     if layout := next(pretrained_weights(folder), None):
         return layout
@@ -120,17 +117,22 @@ class Base:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.config.get("quantization_config"))
+        return self.weights.scheme is not None
 
     @property
-    def _weight_files(self) -> set[Place]:
-        return {leaf.extent(0).storage.place for leaf in leaves(self.tensors.values()) if leaf.numel}
+    def tensors(self) -> dict[str, Lazy]:
+        """Its weights under the names that a plain model has on disk, dequantised as they are read."""
+        return self.weights.tensors
 
     @cached_property
-    def tensors(self) -> dict[str, Lazy]:
-        """Its weights under their names on disk. Only the files' headers are read."""
-        layout = None if self.is_own_config or self.is_quantized else _weights(self.folder)
-        if layout is None and self.hub and self.hub.offline and not self.is_quantized:
+    def weights(self) -> Weights:
+        """Only the files' headers are read."""
+        config = self.config if (self.folder / "config.json").is_file() else {}
+        return dequantise({} if self.is_own_config else self._read_headers(), config, self.folder)
+
+    def _read_headers(self) -> dict[str, Lazy]:
+        layout = _weight_layout(self.folder)
+        if layout is None and self.hub and self.hub.offline:
             self.fault = (
                 f"{self.hub.offline}, and the cache holds no weights of {self.name}, and perhaps not all of its other "
                 f"files. Run `hf download {self.name}` where the Hub can be reached."
@@ -142,6 +144,10 @@ class Base:
             return {}
 
     @property
+    def _weight_files(self) -> set[Place]:
+        return {leaf.file(0) for leaf in leaves(self.tensors.values()) if leaf.numel}
+
+    @property
     def is_downloaded(self) -> bool:
         """Whether its weights can be read whole without fetching them from the Hub."""
         return self.hub is None or all(file.local for file in self._weight_files)
@@ -149,8 +155,8 @@ class Base:
     def fetch(self, tensors: Iterable[Lazy]) -> None:
         """Download the weight files, if most of their data is about to be read. A little is read by ranges."""
         if self.hub:
-            own = set(self.tensors.values())
-            needed = {node for tensor in tensors for node in tensor.nodes() if node in own}
+            own = set(leaves(self.tensors.values()))
+            needed = own.intersection(leaves(tensors))
             if 2 * sum(node.nbytes for node in needed) > sum(node.nbytes for node in own):
                 with ThreadPoolExecutor(_DOWNLOADS) as pool:
                     list(pool.map(self.hub.download, ([file.path] for file in self._weight_files)))

@@ -1,9 +1,9 @@
 """A PEFT checkpoint's tensors, sorted against the model: one adapter's own, its module copies, and the base's."""
 
-import re
 from dataclasses import dataclass
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
+from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state, packed_weight
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
@@ -11,11 +11,6 @@ from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
-
-_QUANTIZATION_STATE = re.compile(
-    r".*\.(weight\.(absmax|quant_map|nested_\w+|quant_state\..*)|SCB|weight_format"
-    r"|\w*(weight|proj)_scale(_inv|_2)?|(input|activation)_scale)"
-)
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,8 @@ def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_re
     _check_none_lost(as_stored, name, trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
     only_copied = _in_memory(fit, {name: t for name, t in all_copies.items() if name not in found.plain})
-    packed, covered = _packed_names(fit), with_aliases(fit.placed.tensors, fit.architecture.ties)
+    packed, covered = _packed_names(fit), set(with_aliases(fit.placed.tensors, fit.architecture.ties))
+    covered |= {fit.architecture.memory_name(plain)[0] for plain in map(packed_weight, fit.strays) if plain}
     return StoredAdapter(
         fit=fit,
         name=name,
@@ -61,7 +57,7 @@ def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_re
         held={name: t for name, t in fit.placed.tensors.items() if name not in packed and name not in only_copied},
         packed=packed,
         holds_base=all(name in covered for name in fit.architecture.parameters),
-        strays={name: t for name, t in fit.strays.items() if not _QUANTIZATION_STATE.fullmatch(name)},
+        strays={name: t for name, t in fit.strays.items() if not is_quantisation_state(name)},
         is_resized=is_resized,
     )
 
@@ -101,12 +97,16 @@ def _in_memory(fit: Fit, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
 
 
 def _packed_names(fit: Fit) -> set[str]:
-    """8-bit weights, and those that bitsandbytes packed into one column, which FSDP needs labelled as floats."""
+    """The weights that hold quantised codes. FSDP needs one dtype, so codes may be labelled as floats."""
     expected = fit.architecture.shapes
+
+    def is_packed(name: str, tensor: Lazy) -> bool:
+        is_column = tensor.shape[1:] == (1,) and tensor.shape != expected[name]  # as bitsandbytes packs 4 bits
+        is_scaled = f"{name}_scale_inv" in fit.strays or f"{name}_scale" in fit.strays
+        return tensor.dtype not in FLOATS or is_column or is_scaled
+
     return {
         name
         for name, tensor in fit.placed.tensors.items()
-        if len(expected[name]) >= 2
-        and name in fit.architecture.parameters
-        and (tensor.dtype not in FLOATS or (tensor.shape[1:] == (1,) and tensor.shape != expected[name]))
+        if len(expected[name]) >= 2 and name in fit.architecture.parameters and is_packed(name, tensor)
     }
