@@ -128,7 +128,10 @@ class Base:
     def weights(self) -> Weights:
         """Only the files' headers are read."""
         config = self.config if (self.folder / "config.json").is_file() else {}
-        return dequantise({} if self.is_own_config else self._read_headers(), config, self.folder)
+        weights = dequantise({} if self.is_own_config else self._read_headers(), config, self.folder)
+        if weights.obstacle:
+            self.fault = None  # readable files would be of no more use
+        return weights
 
     def _read_headers(self) -> dict[str, Lazy]:
         layout = _weight_layout(self.folder)
