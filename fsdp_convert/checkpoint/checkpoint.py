@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from fsdp_convert.checkpoint.adapters import adapter_names
+from fsdp_convert.checkpoint.doubts.file_times import note_late_shards
+from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, note_train_mode, sample_optimizer
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, unsupported
-from fsdp_convert.checkpoint.layouts.file_sets import Reader
+from fsdp_convert.checkpoint.layouts.file_sets import FileSet, Reader
 from fsdp_convert.checkpoint.layouts.folder import Layout, find_optimizer
 from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
 from fsdp_convert.checkpoint.layouts.tree import choose_model
@@ -127,11 +130,14 @@ def _check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> No
         notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
 
 
-def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collection[Place] = ()) -> Checkpoint:
+def open_checkpoint(
+    step: Step, select: str | None, notes: Notes, given: Collection[Place] = (), *, resumes: bool = False
+) -> Checkpoint:
     """Read the index of one of a step's models, and find what lies beside it. No weights are read.
 
     Raises `Unfinished` for a save that has not got as far as its index, and `CheckpointError` for any other fault.
     `given` are the paths that the user passed in other options, such as the base, which are not named as unused.
+    `resumes` says that training is to go on from these weights, so that they need not be the ones to evaluate.
     """
     step = replace(step, place=step.place.snapshot())
     passed = {place.path for place in given} - {step.place.path}
@@ -159,7 +165,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
     optimizer = find_optimizer(model.layout)
     if (place := records.find("trainer_state.json")) and not records.trainer_state():
         notes.add("note", f"{place} is damaged or empty, so the training loss is unknown")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         place=step.place,
         name=step.name,
         step=records.trainer_state().get("global_step", step.number),
@@ -175,6 +181,25 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         optimizer=cache(optimizer.read) if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
         optimizer_files=optimizer.files if optimizer else [],
     )
+    note_late_shards(step, contents, notes)
+    with suppress(CheckpointError):  # a model converts without its optimizer
+        _check_optimizer(checkpoint, resumes, notes)
+    return checkpoint
+
+
+def _check_optimizer(checkpoint: Checkpoint, resumes: bool, notes: Notes) -> None:
+    contents, files = checkpoint.contents, checkpoint.optimizer_files
+    if checkpoint.optimizer is None:
+        return
+    if files or (contents.world_size > 1 and not contents.index_files):
+        parts = sample_optimizer(FileSet(files or contents.shard_files, checkpoint.optimizer))
+    else:
+        parts = [contents]
+    if parts and not resumes:
+        note_train_mode(parts[0], notes)
+    # TRL's PPOTrainer, which records episodes, makes several updates a step.
+    counts_updates = checkpoint.trainer.counts_updates and "episode" not in checkpoint.records.trainer_state()
+    note_step_counts(parts, checkpoint.step if counts_updates else None, notes)
 
 
 @dataclass(frozen=True)
@@ -192,7 +217,12 @@ class Choice:
 
 
 def choose_checkpoints(
-    place: Place, wanted: str | tuple[int, ...] | None, select: str | None, given: Collection[Place] = ()
+    place: Place,
+    wanted: str | tuple[int, ...] | None,
+    select: str | None,
+    given: Collection[Place] = (),
+    *,
+    resumes: bool = False,
 ) -> Iterator[Choice]:
     """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
     shared = Notes()
@@ -203,7 +233,7 @@ def choose_checkpoints(
         try:
             found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
             name = found.name
-            return Choice(name, open_checkpoint(found, select, notes, given), notes)
+            return Choice(name, open_checkpoint(found, select, notes, given, resumes=resumes), notes)
         except CheckpointError as error:
             return Choice(name, error, notes)
 

@@ -7,8 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 import fsdp_convert
+from fsdp_convert.checkpoint.checkpoint import choose_checkpoints
 from fsdp_convert.checkpoint.steps import step_number
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import LocalStore, Place
 from tests.checkpoint.reading import opened, read, texts, weights, write_step
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_dcp
@@ -34,6 +36,12 @@ def run(tmp_path):
         ("iter_0000100", 100),
         ("epoch_3", 3),
         ("1200", 1200),
+        ("dist_epoch_2", 2),
+        ("step-1.5k", 1500),
+        ("checkpoint_2025-10-06_09-00-00.111111", None),
+        ("ckpt-20251006-090000-step7", 7),
+        ("sft_ep3", None),
+        ("step30-tmp", None),
         ("mamba2", None),
         ("ckpt-70b", None),
         ("tmp-checkpoint-500", None),
@@ -155,3 +163,102 @@ def test_a_shard_folder_that_was_copied_out_alone_converts_beside_itself(run, cl
     (run / "checkpoint-4" / SHARDS).rename(tmp_path / SHARDS)
     cli.inline(SHARDS, "--raw", "-o", "out").succeeded()
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), weights(4))
+
+
+ORDERS = {
+    "Ray's dates": ["checkpoint_2025-10-06_09-00-00.111111", "checkpoint_2025-10-06_15-30-00.222222"],
+    "compact dates": ["ckpt-20251006-235959", "ckpt-20251007-000001", "ckpt-20260101-000000"],
+    "bare dates": ["2025-10-06T09:00", "2025-11-01T08:00"],
+    "dates that end in the year": ["checkpoint_30-09-2025", "checkpoint_13-10-2025"],
+    "steps within epochs": ["epoch_1_step_100", "epoch_1_step_900", "epoch_2_step_100", "epoch_10_step_50"],
+    "the step before the epoch": ["step900-epoch1", "step100-epoch2"],
+    "parts of epochs": ["checkpoint-epoch-0.5", "checkpoint-epoch-1", "checkpoint-epoch-1.5"],
+}
+
+
+def write_named(run, names):
+    for seed, name in enumerate(names):
+        write_dcp(weights(seed), run / name)
+    return run
+
+
+@pytest.mark.parametrize("names", ORDERS.values(), ids=ORDERS)
+def test_dates_and_epochs_are_put_in_the_order_of_training_and_none_is_dropped(tmp_path, names):
+    run = write_named(tmp_path / "run", names)
+    checkpoint, notes = opened(run)
+    assert (checkpoint.name, notes) == (names[-1], [])
+    assert [choice.checkpoint().name for choice in every_step(run)] == names
+
+
+def every_step(run):
+    return list(choose_checkpoints(Place(LocalStore(), str(run)), "all", None))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["epoch_3", "step_500"],
+        ["2025-10-07_step50", "2025-10-06_step100"],
+        ["checkpoint_02-03-2025", "checkpoint_03-02-2025"],
+        ["step-10-v1", "step-10"],
+    ],
+)
+def test_names_that_leave_the_last_step_in_doubt_draw_a_warning(tmp_path, names):
+    run = write_named(tmp_path / "run", names)
+    assert f"warning: took {names[1]}, but the names do not show that it is later than {names[0]}" in texts(
+        opened(run)[1]
+    )
+    assert [choice.name for choice in every_step(run)] == names
+
+
+def test_a_number_that_several_epochs_share_is_refused_with_the_candidates(tmp_path):
+    run = write_named(tmp_path / "run", ORDERS["steps within epochs"])
+    assert opened(run, step=900)[0].name == "epoch_1_step_900"
+    with pytest.raises(CheckpointError, match="epoch_1_step_100, epoch_2_step_100"):
+        opened(run, step=100)
+
+
+def test_a_dated_run_folder_is_not_taken_for_a_step(tmp_path):
+    write_step(tmp_path / "2025-10-06" / "09-00-00", 4)
+    assert opened(tmp_path)[0].name == "checkpoint-4"
+
+
+def test_all_steps_include_unnumbered_checkpoints_but_no_links_or_exports(run):
+    write_dcp(weights(), run / "final")
+    (run / "latest").symlink_to("checkpoint-10")
+    (run / "checkpoint-4-merged").mkdir()
+    save_file(weights(), run / "checkpoint-4-merged" / "model.safetensors")
+    assert {choice.name for choice in every_step(run)} == {"checkpoint-2", "checkpoint-4", "checkpoint-10", "final"}
+
+
+def test_the_best_step_is_in_doubt_when_a_later_record_is_damaged(run):
+    (write_step(run, 12) / SHARDS / ".metadata").unlink()
+    assert not opened(run, step="best")[1]
+    (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_st')
+    checkpoint, notes = opened(run, step="best")
+    assert checkpoint.step == 4
+    assert "warning: step 4 was the best up to step 4, but checkpoint-10 may be better" in texts(notes)
+
+
+@pytest.mark.parametrize(
+    ("file", "advice"),
+    [
+        ("checkpoint-12.tar.gz", "Unpack it"),
+        ("checkpoint-10/old.zip", "Unpack it"),
+        ("checkpoint-12.dat", "checkpoint-2, checkpoint-4, checkpoint-10"),
+        ("notes.txt", "checkpoint-2, checkpoint-4, checkpoint-10"),
+        ("optimizer.pt", "checkpoint-2, checkpoint-4, checkpoint-10"),
+    ],
+)
+def test_an_archive_or_unknown_file_never_stands_for_its_neighbours(run, file, advice):
+    (run / file).write_bytes(b"data")
+    with pytest.raises(CheckpointError, match=advice):
+        opened(run / file)
+
+
+def test_a_later_step_in_an_archive_is_named(run):
+    for step in (10, 12):
+        (run / f"checkpoint-{step}.tar.gz").write_bytes(b"data")
+    checkpoint, notes = opened(run)
+    assert checkpoint.step == 10
+    assert ["checkpoint-12.tar.gz is an archive" in note.text for note in notes] == [True]

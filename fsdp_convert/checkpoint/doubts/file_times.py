@@ -1,0 +1,48 @@
+"""Noticing shards that a later save wrote over an earlier one's, which only the files' times show."""
+
+from itertools import pairwise
+
+from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.steps import Step
+from fsdp_convert.messages import some
+from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
+
+_ORDINARY_PAUSE = 600  # seconds, which a copy or a slow rank may take between any two files
+_SLOWEST_COPY = 2e6  # bytes a second
+_PACE_FACTOR = 4  # a pause counts only if it is this many times the wait for any comparable file
+
+
+def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
+    """Warn of shards that were written long after the index and the other shards.
+
+    A copy also leaves files in any order and far apart. But then the pause before a file is explained by its size, or
+    is like the pause before other files, or is filled by the step's other files.
+    """
+    own = {file: time for file in [*contents.shard_files, *contents.index_files] if (time := file.modified)}
+    if not own or max(own.values()) - min(own.values()) < _ORDINARY_PAUSE:
+        return
+    times = {file: time for file in step.files() if (time := file.modified)} | own
+    files = sorted(times, key=lambda file: times[file])
+    pauses = {file: times[file] - times[before] for before, file in pairwise(files)}
+    # The index is written last, so only a pause after it can be one between two saves.
+    start = max([min(own[file] for file in contents.shard_files), *(own[file] for file in contents.index_files)])
+    if not (candidates := [file for file in files[2:] if start < times[file] <= max(own.values())]):
+        return
+    first = max(candidates, key=lambda file: pauses[file])
+    late = [file for file in contents.shard_files if own[file] >= times[first]]
+    size = max(file.size for file in late)
+    pace = max((pause for file, pause in pauses.items() if file != first and _is_like(file, own, size)), default=0)
+    if pauses[first] > max(_ORDINARY_PAUSE + size / _SLOWEST_COPY, _PACE_FACTOR * pace):
+        notes.add(
+            "warning",
+            f"{some(file.name for file in late)} in {late[0].parent} {'were' if late[1:] else 'was'} written "
+            f"{pauses[first] / 60:,.0f} minutes after the checkpoint's other files. If a later save into this folder "
+            "was interrupted, the weights are a mix of two steps: use another step. A copy that was paused leaves "
+            "such times too, and is harmless",
+        )
+
+
+def _is_like(file: Place, own: dict[Place, float], size: int) -> bool:
+    """Small files beside the shards say nothing of a copy's pace, and are often edited later."""
+    return file in own or 2 * file.size >= size
