@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 from fsdp_convert.checkpoint.adapters import adapter_names
@@ -11,7 +11,7 @@ from fsdp_convert.checkpoint.doubts.file_times import note_late_shards
 from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, note_train_mode, sample_optimizer
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
-from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, unsupported
+from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported, unsupported
 from fsdp_convert.checkpoint.layouts.file_sets import FileSet, Reader
 from fsdp_convert.checkpoint.layouts.folder import Layout, find_optimizer
 from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
@@ -78,15 +78,21 @@ class Checkpoint:
 
     @property
     def has_checksums(self) -> bool:
-        tensor = next((tensor for tensor in self.tensors.values() if isinstance(tensor, Stored) and tensor.numel), None)
-        return tensor is not None and tensor.extent(0).storage.checksum is not None
+        for tensor in self.tensors.values():
+            with suppress(Unsupported):
+                if isinstance(tensor, Stored) and tensor.numel:
+                    return tensor.checksum(0) is not None
+        return False
 
     def fingerprint(self) -> str:
         """Tells this save from others. Indexes can be equal across steps, so some values go in too."""
         tensors = [tensor for _, tensor in sorted(self.tensors.items()) if tensor.numel]
         trained = [tensor for name, tensor in sorted(self.tensors.items()) if "lora_" in name and tensor.numel]
         sample = tensors[:: -(-len(tensors) // 8) or 1] + trained[:2]
-        values = (raw_bytes(tensor.read(first_elements(tensor))).tobytes() for tensor in sample)
+        values = []
+        for tensor in sample:
+            with suppress(Unsupported):  # an adapter converts beside frozen weights of a class that cannot be read
+                values.append(raw_bytes(tensor.read(first_elements(tensor))).tobytes())
         return digest_of([self.contents.digest, *values])[:32]
 
 
@@ -139,7 +145,6 @@ def open_checkpoint(
     `given` are the paths that the user passed in other options, such as the base, which are not named as unused.
     `resumes` says that training is to go on from these weights, so that they need not be the ones to evaluate.
     """
-    step = replace(step, place=step.place.snapshot())
     passed = {place.path for place in given} - {step.place.path}
     main, *rest = step.require_models()
     models = [main, *(model for model in rest if model.place.path not in passed)]
@@ -233,7 +238,7 @@ def choose_checkpoints(
         try:
             found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
             name = found.name
-            return Choice(name, open_checkpoint(found, select, notes, given, resumes=resumes), notes)
+            return Choice(name, open_checkpoint(found.snapshot(), select, notes, given, resumes=resumes), notes)
         except CheckpointError as error:
             return Choice(name, error, notes)
 

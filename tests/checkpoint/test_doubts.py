@@ -68,18 +68,18 @@ def _save_twice(folder):
         state, moments = get_state_dict(model, optimizer)
         dcp.save({"model": state, "optim": moments}, checkpoint_id=folder / "dcp" / f"step_{step}")
         (own := folder / "ranks" / f"step_{step}").mkdir(parents=True, exist_ok=True)
-        torch.save(state, own / f"model_world_size_2_rank_{dist.get_rank()}.pt")
-        torch.save(optimizer.state_dict(), own / f"optim_world_size_2_rank_{dist.get_rank()}.pt")
+        torch.save(state, own / f"model_world_size_3_rank_{dist.get_rank()}.pt")
+        torch.save(optimizer.state_dict(), own / f"optim_world_size_3_rank_{dist.get_rank()}.pt")
 
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saves")
-    run_on_ranks(2, _save_twice, folder)
+    run_on_ranks(3, _save_twice, folder)
     return folder
 
 
-@pytest.mark.parametrize(("form", "file"), [("dcp", "__1_0.distcp"), ("ranks", "optim_world_size_2_rank_1.pt")])
+@pytest.mark.parametrize(("form", "file"), [("dcp", "__1_0.distcp"), ("ranks", "optim_world_size_3_rank_1.pt")])
 def test_a_rank_from_another_step_is_named_and_an_unused_layer_is_not(saves, tmp_path, form, file):
     step = shutil.copytree(saves / form / "step_5", tmp_path / "step_5")
     assert not warnings(step)

@@ -129,6 +129,13 @@ def test_a_second_model_in_the_step_is_offered(tmp_path, file, label):
     assert_same_tensors(read(step, select=label), weights(99))
 
 
+def test_a_moving_average_that_was_registered_with_accelerate_is_offered(tmp_path):
+    average = {"decay": 0.99, "shadow_params": list(weights(99).values())}
+    step = write(write_step(tmp_path, 4), {"custom_checkpoint_0.pkl": LOADER, "custom_checkpoint_1.pkl": average})
+    assert opened(step)[0].other_models == ["ema"]
+    assert_same_tensors(read(step), weights(4))
+
+
 def test_another_models_config_and_optimizer_are_not_taken(tmp_path):
     files = {"actor/": weights(1), "critic/": weights(2), "critic/huggingface/config.json": CONFIG}
     step = write(tmp_path / "global_step_1", files | {"optim/": OPTIMIZER})

@@ -5,7 +5,7 @@ from typing import Any
 
 from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing
-from fsdp_convert.checkpoint.formats.torch_files import read_torch_files
+from fsdp_convert.checkpoint.formats.torch_files import read_unsharded
 from fsdp_convert.checkpoint.layouts.file_sets import FileSet
 from fsdp_convert.checkpoint.training_state import optimizer_roots
 from fsdp_convert.messages import some
@@ -27,7 +27,7 @@ def sample_optimizer(optimizer: FileSet) -> list[Contents]:
     """As much of an optimizer as is quick to read: its one index, or some of its ranks' files, each on its own."""
     indexes = [file for file in optimizer.files if file.name.endswith(".metadata")]
     if not indexes:
-        return [read_torch_files([file]) for file in _spread(optimizer.files, _MAX_RANK_FILES)]
+        return [read_unsharded(file) for file in _spread(optimizer.files, _MAX_RANK_FILES)]
     is_quick = sum(index.size for index in indexes) <= _MAX_INDEX_BYTES
     return [optimizer.read()] if is_quick or _mentions(indexes[0], _TRAIN_MODE.encode()) else []
 

@@ -1,12 +1,14 @@
 """A bounded look through a step's whole folder, for every model in it."""
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 
 from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.layouts.file_sets import matches, read_files
 from fsdp_convert.checkpoint.layouts.folder import Layout, find_layouts, is_export, loose_files
 from fsdp_convert.checkpoint.layouts.modules import module_folders, read_modules
 from fsdp_convert.checkpoint.layouts.names import (
@@ -106,7 +108,17 @@ def _models_in(folder: Place, root: Place) -> list[Model]:
     for name, read in loose[:_MAX_LOOSE_FILES]:
         if (standing := _standing_of_file(folder / name, root, read)) is not None:
             models.append(Model(Layout("0", folder, read), folder / name, standing))
-    return models
+    return [*models, *_registered_models(folder)]
+
+
+def _registered_models(folder: Place) -> Iterator[Model]:
+    """The objects with weights among those that a script gave to accelerate's `register_for_checkpointing`."""
+    for match in matches(r"custom_checkpoint_\d+\.pkl", folder.files())[:_MAX_LOOSE_FILES]:
+        read = cache(partial(read_files, [folder / match[0]]))
+        with suppress(CheckpointError):
+            if holds_weights(read()):
+                label = "ema" if "shadow_params.0" in read().tensors else stem(match[0])
+                yield Model(Layout(label, folder, read), folder / match[0], Standing.SECONDARY)
 
 
 def _top_name(place: Place, root: Place) -> str:
@@ -145,7 +157,7 @@ def _placed(model: Model, models: list[Model], root: Place) -> Model:
     is_main = model.place == models[0].place and model.standing is not Standing.SECONDARY
     parents = [folder for folder in parents_within(model.layout.folder, root) if is_main or folder != root]
     label, path = model.layout.label, relative(model.place, root)
-    if path and not (is_main and len(find_layouts(model.place)) > 1):
+    if path and label.isdigit() and not (is_main and len(find_layouts(model.place)) > 1):
         first = next(other for other in models if _top_name(other.place, root) == _top_name(model.place, root))
         name = _top_name(model.place, root) if first.place == model.place else path
         label = name if label == "0" else f"{name}/{label}"

@@ -46,6 +46,10 @@ class Step:
             return [] if is_archive(self.place.name) else [Model(file_layout(self.place), self.place, Standing.OWN)]
         return find_models(self.folders)
 
+    def snapshot(self) -> "Step":
+        """The same step, with its files as they are now."""
+        return Step(self.place.snapshot(), self.select)
+
     def files(self) -> list[Place]:
         folders = walk(self.place, lambda name: bool(progress_of(self.place.name)) or not progress_of(name))
         return [self.place] if self.place.is_file() else [at / name for at in folders for name in at.files()]
