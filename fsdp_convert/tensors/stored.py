@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from math import prod
 from typing import Any, NamedTuple
 
@@ -81,9 +82,12 @@ class Chunks:
     def locate(self, index: int, sizes: Shape) -> Extent:
         raise NotImplementedError
 
-    def read_whole(self, index: int, sizes: Shape, buffer: memoryview) -> bool:
-        """Read and verify a whole chunk in one request, if the format has such a shortcut."""
-        return False
+    def read_whole(self, indices: Indices, sizes: Shape, buffer: memoryview) -> int:
+        """Read and verify whole chunks of one shape, end to end, if the format has a shortcut for that.
+
+        Returns how many of the first chunks were read. The caller reads the next one through `locate`.
+        """
+        return 0
 
     def second_reading(self, tensor: "Stored") -> torch.Tensor | None:
         """The tensor as the format's own library reads it, if one does so safely and correctly."""
@@ -218,15 +222,19 @@ class Stored(Lazy):
         """Read whole rows. A band can hold hundreds of chunks, so this avoids a tensor operation for each."""
         top, bottom, rest = box.starts[0], box.starts[0] + box.sizes[0], self.shape[1:]
         first, last = np.searchsorted(self.starts[:, 0], (top + 1, bottom)).tolist()
-        touched = slice(first - 1, last)
-        memory, width, read_whole = raw_bytes(band), prod(rest) * self.dtype.itemsize, self.chunks.read_whole
-        columns = (self.indices[touched], self.starts[touched, 0], self.sizes[touched, 0])
-        for chunk, (index, row, rows) in enumerate(zip(*(column.tolist() for column in columns)), first - 1):
-            at = (row - top) * width
-            if top <= row <= bottom - rows and read_whole(index, (rows, *rest), memory[at : at + rows * width]):
-                self._whole.add(chunk)
-            else:
-                self._fill_from(chunk, box, band)
+        chunk, memory, width = first - 1, raw_bytes(band), prod(rest) * self.dtype.itemsize
+        starts, sizes = self.starts[chunk:last, 0].tolist(), self.sizes[chunk:last, 0].tolist()
+        for (rows, is_inside), run in groupby(zip(sizes, (top <= row <= bottom - n for row, n in zip(starts, sizes)))):
+            end = chunk + len(list(run))
+            while chunk < end:
+                if is_inside:
+                    at = (int(self.starts[chunk, 0]) - top) * width
+                    count = self.chunks.read_whole(self.indices[chunk:end], (rows, *rest), memory[at:])
+                    self._whole.update(range(chunk, chunk + count))
+                    chunk += count
+                if chunk < end:
+                    self._fill_from(chunk, box, band)
+                    chunk += 1
 
     def _fill_from(self, chunk: int, box: Box, band: torch.Tensor) -> None:
         stored = Box(tuple(self.starts[chunk].tolist()), tuple(self.sizes[chunk].tolist()))

@@ -14,21 +14,20 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass
 class Contents:
-    """A nested state dict, flattened to dotted keys."""
+    """A saved state dict, with its nesting flattened to dotted keys. No tensor's values have been read yet."""
 
     place: Place
     format: str  # for display only
     world_size: int = 1
-    digest: str = ""  # of the format's index
+    digest: str = ""  # of the format's index; part of the fingerprint in conversion.json, so it must not change
     has_whole_shapes: bool = True  # False if shapes are inferred from the shards, so that a lost last shard is unseen
     keeps_order: bool = False  # True if `tensors` is in the order of the state dict that was saved
     index_files: list[Place] = field(default_factory=list)  # written after the shards, such as `.metadata`
     shard_files: list[Place] = field(default_factory=list)  # the files that hold the data
     tensors: dict[str, Lazy] = field(default_factory=dict)
-    values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # all that is no tensor, read on demand
+    values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # everything else, each read when called
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
     foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
-    opaque: set[str] = field(default_factory=set)  # those of them that are tensors of some other kind
     divergent: set[str] = field(default_factory=set)  # unsharded tensors that differ between ranks
     ragged: set[str] = field(default_factory=set)  # those of them that differ even in shape
 

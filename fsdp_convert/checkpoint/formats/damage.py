@@ -19,7 +19,7 @@ COPY_AGAIN = "Copy it again from where it was written, or use another step."
 
 
 class Unfinished(CheckpointError):
-    """A save that never got as far as its index."""
+    """A save that has no index, because it was interrupted or is still running."""
 
 
 class Unsupported(CheckpointError):

@@ -105,7 +105,11 @@ def _cuts(spec: dict[str, Any], counts: Shape, coordinate: Shape, dimensions: in
 
 
 def _in_order_made(cuts: list[Cut]) -> list[Cut] | None:
-    """A split factor counts the pieces that later mesh dimensions had already made, as TP does before FSDP."""
+    """Reorder strided cuts into plain ones, or give None if no order explains their split factors.
+
+    Tensor parallelism cuts a tensor before FSDP does, though it comes later in the mesh. FSDP's placement records
+    that as a split factor: the number of pieces that already existed.
+    """
     ordered: list[Cut] = []
     for cut in reversed(cuts):
         made = list(itertools.accumulate((earlier.count for earlier in ordered), mul, initial=1))

@@ -15,8 +15,6 @@ from typing import Any
 import torch
 
 from fsdp_convert.checkpoint.formats.contents import text
-from fsdp_convert.errors import CheckpointError
-from fsdp_convert.storage.store import Place
 
 MAX_OBJECTS = 50_000_000
 _MAX_STACK = 1 << 22
@@ -295,7 +293,3 @@ def unpickle(data: bytes, *, start: int = 0, storage: Callable[[Any], Any] | Non
                 raise ValueError("it is cut short")
             start = unpickler.run(data, start, len(data))
     return unpickler.stack.pop(), start
-
-
-def refusal(place: Place, name: str) -> CheckpointError:
-    return CheckpointError(f"{place} holds a pickle of {name}, which is unsupported. Save plain tensors.")

@@ -19,12 +19,12 @@ from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices, Shape, is_row_major
 from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, corrupt, plain_extent
 
-_MAX_FRAME = 16 << 10  # of the zip's own bytes around a tensor, for them to be worth remembering
+_MAX_FRAME = 16 << 10  # a longer head is not cached
 _DESCRIPTOR = b"PK\x07\x08"  # follows a zip member's bytes, and holds their checksum
 
 
 class _Frame(NamedTuple):
-    """What surrounds the data in an archive. Chunks of one shape share it, which saves parsing each."""
+    """The bytes before the data in a `torch.save` archive. Chunks of one shape share them, so only one is parsed."""
 
     head: bytes
     size: int
@@ -35,7 +35,7 @@ class _Frame(NamedTuple):
 
 @dataclass
 class ShardFiles:
-    """The files of one DCP folder, and what has been learnt about them."""
+    """The files of one DCP folder, with the archive heads and safetensors headers that have been parsed so far."""
 
     places: list[Place] = field(default_factory=list)
     compressed: bool = False
@@ -77,18 +77,24 @@ class Blobs(Chunks):
     def file(self, index: int) -> Place:
         return self.files.places[int(self.table[index, 0])]
 
-    def read_whole(self, index: int, sizes: Shape, buffer: memoryview) -> bool:
-        file, offset, length = self.table[index].tolist()
-        frame = self.files.frames.get((length, sizes, self.dtype))
+    def read_whole(self, indices: Indices, sizes: Shape, buffer: memoryview) -> int:
+        """One request takes a blob's head, its data and its checksum, once a blob of that shape has been parsed."""
+        frame_length = int(self.table[indices[0], 2])
+        frame = self.files.frames.get((frame_length, sizes, self.dtype))
         if frame is None or not frame.is_exact:
-            return False
-        place, head, tail = self.files.places[file], bytearray(len(frame.head)), bytearray(8)
-        place.store.read_into(place.path, offset, (memoryview(head), buffer, memoryview(tail)))
-        if head != frame.head or not (checksum := _described_checksum(tail)):
-            return False
-        if crc32(buffer) != checksum:
-            raise corrupt(place, self.name)
-        return True
+            return 0
+        places, size, head, tail = self.files.places, frame.size, bytearray(len(frame.head)), bytearray(8)
+        head_view, tail_view = memoryview(head), memoryview(tail)
+        for done, (file, offset, length) in enumerate(self.table[indices].tolist()):
+            if length != frame_length:
+                return done
+            place, data = places[file], buffer[done * size : (done + 1) * size]
+            place.store.read_into(place.path, offset, (head_view, data, tail_view))
+            if head != frame.head or not (checksum := _described_checksum(tail)):
+                return done
+            if crc32(data) != checksum:
+                raise corrupt(place, self.name)
+        return len(indices)
 
     def locate(self, index: int, sizes: Shape) -> Extent:
         file, offset, length = self.table[index].tolist()
