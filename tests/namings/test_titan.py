@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 import transformers as tf
-from safetensors.torch import load_file
 
 import fsdp_convert
 from fsdp_convert.errors import ModelError
@@ -96,10 +95,10 @@ def test_the_model_is_recovered_exactly(tmp_path, kind, fused):
     assert "warning" not in texts(report.notes)
 
 
-def test_a_balancing_bias_is_kept_beside_the_model_with_a_warning(tmp_path):
+def test_a_balancing_bias_is_set_aside_with_a_warning(tmp_path):
     report = convert("qwen3_moe", False, tmp_path, **{"layers.0.moe.expert_bias": torch.ones(EXPERTS)})
     assert re.search("warning: .*expert_bias", texts(report.notes))
-    assert [list(load_file(file)) for file in (tmp_path / "out" / "extra").glob("*.safetensors")] != []
+    assert "inside a layer" in report.unused["model.layers.0.moe.expert_bias"]
 
 
 def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):

@@ -1,0 +1,1 @@
+"""Trainers' own names, and users' tables of names."""
