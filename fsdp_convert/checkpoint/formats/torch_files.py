@@ -113,8 +113,7 @@ def _read_file(place: Place) -> tuple[Contents, dict[str, Pieces | CheckpointErr
 def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
     """Join files that hold different tensors, or different shards of the same ones.
 
-    `names` is the pattern of per-rank files, with `{}` for the rank. One rank's file can be read by itself, for
-    its values and whole tensors: its sharded tensors are then `Unreadable`.
+    `names` is the pattern of per-rank files, with `{}` for the rank.
     """
     with collector_paused(), ThreadPoolExecutor(1 if files[0].local else 16) as pool:
         read = list(pool.map(_read_file, files))
@@ -140,6 +139,16 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
     for key, pieces_by_rank in shares.items():
         contents.tensors[key] = readable_or_not(files[0], partial(_join, key, pieces_by_rank, contents))
     contents.tensors |= unreadable
+    return contents
+
+
+def read_unsharded(file: Place) -> Contents:
+    """One rank's file by itself: its values and its whole tensors, without the shards that need the other ranks."""
+    with collector_paused():
+        contents, tensors = _read_file(file)
+    for key, pieces in tensors.items():
+        if isinstance(pieces, Pieces) and pieces.world_size is None:
+            contents.tensors[key] = readable_or_not(file, partial(_join, key, [pieces], contents))
     return contents
 
 

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 import fsdp_convert
 from fsdp_convert.checkpoint.formats.damage import Unsupported
-from fsdp_convert.checkpoint.formats.torch_files import read_torch_files
+from fsdp_convert.checkpoint.formats.torch_files import read_unsharded
 from fsdp_convert.errors import CheckpointError
 from tests.checkpoint.formats.posing import TORCHAO, as_torchao, float8_weight, packed_weight, posing
 from tests.checkpoint.formats.test_unpickle import place
@@ -130,7 +130,6 @@ def test_state_of_a_dtype_that_cannot_be_read_does_not_fail_the_weights(tmp_path
 def test_one_ranks_file_gives_what_is_not_sharded(tmp_path):
     shard = shard_of(numbered((7, 4)), mesh_of((3,), 1), [0], [0])
     torch.save({"state": {"exp_avg": shard, "step": torch.tensor(5.0)}, "lr": 0.1}, tmp_path / "rank1.pt")
-    contents = read_torch_files([place(tmp_path / "rank1.pt")])
-    assert (contents.tensors["state.step"].read().item(), contents.values["lr"]()) == (5.0, 0.1)
-    with pytest.raises(CheckpointError, match="gaps"):
-        contents.tensors["state.exp_avg"].read()
+    contents = read_unsharded(place(tmp_path / "rank1.pt"))
+    assert {key: tensor.read().item() for key, tensor in contents.tensors.items()} == {"state.step": 5.0}
+    assert contents.values["lr"]() == 0.1
