@@ -1,6 +1,5 @@
 """`produce`, in which every verb that writes ends: from a plan to a verified, published output."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -9,13 +8,16 @@ from dataclasses import replace
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.engine.devices import check_device
 from fsdp_convert.engine.writer import write
+from fsdp_convert.messages import counted
 from fsdp_convert.options import OutputOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import Destination
 from fsdp_convert.publish.provenance import identify, make_record
-from fsdp_convert.publish.staging import writing_to
+from fsdp_convert.publish.record import check_files, read_record
+from fsdp_convert.publish.reuse import plan_key
+from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Report, enforce_strict
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.verification.checksums import report_checksums
 from fsdp_convert.verification.levels import check_plan
@@ -25,32 +27,54 @@ Verify = Callable[[Place], list[Check]]  # judges the written files
 
 def produce(plan: Plan, destination: Destination, verify: Verify, options: OutputOptions, run: Run) -> Report:
     """Nothing appears at the destination unless every check has passed."""
-    skeleton = plan.skeleton
+    skeleton, group = plan.skeleton, run.group
     has_checksums = all(source.has_checksums for source in skeleton.sources)
-    check_device(options.device, run.group)
-    destination.require_room(plan)
+    check_device(options.device, group)
+    destination.require_fit(plan)
     check_plan(plan)
     if options.strict:
         enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums)])
     if options.dry_run:
-        return replace(_finished(plan, destination, []), status="planned")
+        return replace(_finished(plan, destination, []), status="skipped" if destination.is_kept else "planned")
+    if destination.is_kept:
+        return _check_again(plan, destination, verify, options, run)
     sources = [identify(source) for source in skeleton.sources]
-    with destination.stage() as stage:
+    with destination.stage(plan.file_sizes(), plan_key(plan, sources, options)) as stage:
         run.progress.stage("fetching the base")
         skeleton.base.fetch(plan.tensors())
         run.progress.stage(f"writing {destination}")
-        with writing_to(destination.path):
-            written = write(plan, stage.folder, run.group, options.threads, run.progress.progress)
-        run.progress.stage("verifying")
-        checks = [
-            report_checksums(written.chunks, has_checksums),
-            *verify(Place(run.group.store, os.fspath(stage.folder))),
-        ]
+        written = write(plan, stage, group, options.threads, run.progress.progress)
+        checks = [report_checksums(written.chunks, has_checksums), *_judge(stage.folder, verify, run)]
         if options.strict:
             enforce_strict(skeleton.notes, checks)
-        run.progress.stage("syncing to disk")
+        run.progress.stage("publishing")
         destination.commit(stage, make_record(plan, sources, written.checksums, options, checks))
+    if written.reused:
+        destination.notes.add("note", f"{counted(len(written.reused), 'shard')} came from an interrupted run")
     return _finished(plan, destination, checks)
+
+
+def _judge(folder: Place, verify: Verify, run: Run) -> list[Check]:
+    """Verify a folder, and leave none of its files open on any rank, since SMB would then refuse to rename it."""
+    run.progress.stage("verifying")
+    store = (run.group.store if folder.local else folder.store).snapshot()
+    checks = verify(Place(store, folder.path))
+    run.group.run(_close_files, store)
+    return checks
+
+
+def _close_files(group: Group, store: Store) -> None:
+    store.close_files()
+
+
+def _check_again(plan: Plan, destination: Destination, verify: Verify, options: OutputOptions, run: Run) -> Report:
+    """Run the checks that are now asked for on an output that is otherwise up to date. It is not changed."""
+    folder, checks = destination.place.snapshot(), _judge(destination.place, verify, run)
+    if record := read_record(folder):
+        checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
+    if options.strict:
+        enforce_strict(plan.skeleton.notes, checks)
+    return replace(_finished(plan, destination, checks), status="skipped")
 
 
 def _finished(plan: Plan, destination: Destination, checks: list[Check]) -> Report:
@@ -70,7 +94,7 @@ def _finished(plan: Plan, destination: Destination, checks: list[Check]) -> Repo
         size=plan.size,
         files=plan.file_sizes(),
         unused={key: str(fate) for key, fate in plan.unused.items()},
-        notes=list(skeleton.notes),
+        notes=[*skeleton.notes, *destination.notes],
         checks=checks,
         usage=[] if is_obvious else usage,
     )

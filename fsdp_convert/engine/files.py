@@ -1,134 +1,82 @@
-"""Output files, written in any order through the page cache, or written and read straight on a local disk."""
+"""An output file, filled in any order from many threads and checksummed as it is filled."""
 
 import ctypes
-import errno
-import mmap
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from fsdp_convert.storage.store import LocalStore
-from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.plan.plan import Sink
 
-DIRECT_FROM_BYTES = 64 << 20
-_BLOCK = max(4096, mmap.PAGESIZE)
-_LOCAL_DISKS = ("ext4", "xfs")  # over a network, every direct write would wait for a round trip
 _WRITEBACK_BYTES = 32 << 20
+_SYNC_FILE_RANGE_WRITE = 2  # start writeback, without waiting for it
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
-
-def aligned_buffer(size: int, offset: int) -> torch.Tensor:
-    """Bytes that lie within the blocks of memory as they will within the file's, as a direct write needs."""
-    spare = torch.empty(size + _BLOCK, dtype=torch.uint8, device="cpu")
-    return spare.narrow(0, (offset - spare.data_ptr()) % _BLOCK, size)
+Part = tuple[int, int, int]  # offset, length and checksum
 
 
-def _zero_block() -> memoryview:
-    """Mapped, not taken from the heap, where a long-lived block would keep a band's worth of memory from reuse."""
-    return memoryview(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE))
+def _joined(parts: Sequence[Part]) -> int:
+    total = 0
+    for _, length, checksum in sorted(parts):
+        total = crc32_combine(total, checksum, length)
+    return total
 
 
-class CachedFile:
-    def __init__(self, path: Path, flags: int = os.O_CREAT | os.O_EXCL) -> None:
-        self.number = os.open(path, os.O_WRONLY | flags, 0o666)
+class SinkFile:
+    """It is open only from its first band to its last, so that any number of files can be written."""
+
+    def __init__(self, path: Path, sink: Sink, before_opening: Callable[[], None], *, sync: bool) -> None:
+        self.path, self.sink = path, sink
+        self.checksum: int | None = None  # of the whole file, once it is complete
+        self._before_opening, self._sync = before_opening, sync
+        self._remaining = sum(entry.tensor.nbytes for entry in sink.entries)
+        self._parts: list[list[Part]] = [[] for _ in sink.entries]
+        self._number: int | None = None
         self._unflushed = 0
+        self._lock = threading.Lock()
 
-    def _put(self, offset: int, data: memoryview) -> None:
-        while len(data):
-            count = os.pwrite(self.number, data, offset)
-            data, offset = data[count:], offset + count
-
-    def write(self, offset: int, data: memoryview) -> None:
-        """`data` comes from `aligned_buffer`, and each byte of the file is written once."""
+    def write(self, index: int, offset: int, data: memoryview) -> bool:
+        """Write one band of the entry at `index`, and say whether it was the last band of the file."""
+        checksum = crc32(data)
         self._put(offset, data)
-        self._unflushed += len(data)
-        if self._unflushed >= _WRITEBACK_BYTES and _sync_file_range:
-            self._unflushed = 0
-            _sync_file_range(self.number, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # start writeback, without waiting
+        with self._lock:
+            self._parts[index].append((offset, len(data), checksum))
+            self._remaining -= len(data)
+            return not self._remaining
+
+    def finish(self) -> None:
+        """Write the headers, which in some formats hold the entries' checksums, and close the file."""
+        checksums = [_joined(parts) for parts in self._parts]
+        pieces = [(entry.offset, entry.tensor.nbytes, found) for entry, found in zip(self.sink.entries, checksums)]
+        for offset, data in self.sink.frame(checksums):
+            self._put(offset, memoryview(data))
+            pieces.append((offset, len(data), crc32(data)))
+        if self._sync:
+            os.fsync(self._opened())
+        self.close()
+        self.checksum, self._parts = _joined(pieces), []
 
     def close(self) -> None:
-        os.close(self.number)
-
-
-class DirectFile(CachedFile):
-    """Spares the copy into the page cache, and leaves the checkpoint in it. Only whole blocks can be written."""
-
-    def __init__(self, path: Path, size: int) -> None:
-        super().__init__(path, os.O_DIRECT)
-        self._size, self._lock = size, threading.Lock()
-        self._edges: dict[int, tuple[memoryview, int]] = {}  # the blocks that are filled in part, and how far
-        try:
-            os.posix_fallocate(self.number, 0, size)  # writes that extend a file cannot run side by side
-            self._put(0, _zero_block())  # fails if the disk's blocks are larger
-        except OSError:
-            self.close()
-            raise
-
-    def write(self, offset: int, data: memoryview) -> None:
-        head = min(len(data), -offset % _BLOCK)
-        tail = len(data) - (len(data) - head) % _BLOCK
-        self._put(offset + head, data[head:tail])
-        for start, end in ((0, head), (tail, len(data))):
-            if start < end:
-                self._add_to_edge(offset + start, data[start:end])
-
-    def _add_to_edge(self, offset: int, data: memoryview) -> None:
-        start, within = offset - offset % _BLOCK, offset % _BLOCK
-        with self._lock:
-            block, filled = self._edges.pop(start) if start in self._edges else (_zero_block(), 0)
-            block[within : within + len(data)] = data
-            if filled + len(data) < min(_BLOCK, self._size - start):
-                self._edges[start] = (block, filled + len(data))
-                return
-        self._put(start, block)
-        if start + _BLOCK > self._size:
-            os.ftruncate(self.number, self._size)
-
-
-class DirectStore(LocalStore):
-    """For reading an output back once: large reads come from the disk itself, and leave the page cache alone."""
-
-    def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        if len(buffers) == 1 and len(buffers[0]) >= 64 * _BLOCK:
-            with suppress(OSError):  # the ordinary read says what is wrong, if anything is
-                if self._read_directly(path, offset, buffers[0]):
-                    return
-        super().read_into(path, offset, buffers)
-
-    def _read_directly(self, path: str, offset: int, buffer: memoryview) -> bool:
-        start = offset % _BLOCK
-        end = start + len(buffer)
-        blocks = aligned_buffer(end + -end % _BLOCK, 0)
-        number = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        try:
-            count = os.preadv(number, [raw_bytes(blocks)], offset - start)
-        finally:
+        number, self._number = self._number, None
+        if number is not None:
             os.close(number)
-        torch.frombuffer(buffer, dtype=torch.uint8).copy_(blocks[start:end])
-        return count >= end
 
+    def _opened(self) -> int:
+        with self._lock:
+            if self._number is None:
+                self._before_opening()
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._number = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            return self._number
 
-def is_on_local_disk(folder: Path) -> bool:
-    with suppress(OSError):
-        device = folder.stat().st_dev
-        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].split()[0] in _LOCAL_DISKS
-    return False
-
-
-def create(path: Path, size: int, *, direct: bool) -> CachedFile:
-    path.parent.mkdir(exist_ok=True)
-    if not direct or size < DIRECT_FROM_BYTES:
-        return CachedFile(path)
-    path.touch(exist_ok=False)
-    try:
-        return DirectFile(path, size)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-        return CachedFile(path, 0)
+    def _put(self, offset: int, data: memoryview) -> None:
+        number = self._opened()
+        self._unflushed += len(data)
+        while len(data):
+            count = os.pwrite(number, data, offset)
+            data, offset = data[count:], offset + count
+        if self._unflushed >= _WRITEBACK_BYTES and _sync_file_range:  # so that the last fsync is short
+            self._unflushed = 0
+            _sync_file_range(number, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)

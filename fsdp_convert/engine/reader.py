@@ -23,8 +23,16 @@ from fsdp_convert.tensors.stored import leaves
 
 
 class LazyReader(StorageReader):
-    def __init__(self, tensors: dict[str, Lazy], group: Group, threads: int | None) -> None:
-        self.tensors, self.group, self.threads = tensors, group, threads
+    """`on_release` is told of each tensor that is no longer needed, once its checksums have passed."""
+
+    def __init__(
+        self,
+        tensors: dict[str, Lazy],
+        group: Group,
+        threads: int | None,
+        on_release: Callable[[Lazy], None] = lambda tensor: None,
+    ) -> None:
+        self.tensors, self.group, self.threads, self.on_release = tensors, group, threads, on_release
         self.chunks: Counter[str] = Counter()
         self.failure: BaseException | None = None
         self._users: Counter[Lazy] = Counter()
@@ -64,7 +72,15 @@ class LazyReader(StorageReader):
             boxes = list(tensor.bands() if is_whole else bands(tuple(item.lengths), tensor.band_numel))
             remaining = [len(boxes)]
             for box in boxes:
-                yield 8 * box.numel, partial(self._read_band, item, box, planner, remaining)
+                yield 8 * box.numel, partial(self._noting_failure, self._read_band, item, box, planner, remaining)
+
+    def _noting_failure(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Set `failure` at once, since the planner may be waiting in another thread for this band."""
+        try:
+            return step(*arguments)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
 
     def _read_band(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> Callable[[], None]:
         tensor = self.tensors[item.storage_index.fqn]
@@ -81,7 +97,7 @@ class LazyReader(StorageReader):
         )
         buffer = planner.resolve_tensor(band).detach()
         tensor.fill(Box(source, box.sizes), buffer)
-        return partial(self._commit, band, buffer, planner, remaining)
+        return partial(self._noting_failure, self._commit, band, buffer, planner, remaining)
 
     def _commit(self, band: ReadItem, buffer: torch.Tensor, planner: LoadPlanner, remaining: list[int]) -> None:
         planner.commit_tensor(band, buffer)
@@ -94,6 +110,7 @@ class LazyReader(StorageReader):
             counts = node.release()
             with self._lock:
                 self.chunks += counts
+            self.on_release(node)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass

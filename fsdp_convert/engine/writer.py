@@ -1,97 +1,104 @@
 """Writing a plan's files: the planner that takes each band from the reader and puts it at its final offset."""
 
-import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
-from fsdp_convert.engine.files import CachedFile, aligned_buffer, create, is_on_local_disk
+from fsdp_convert.engine.files import SinkFile
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
-from fsdp_convert.errors import OutputError
 from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.tensors.boxes import Box, dot, row_major
 from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
 
 Progress = Callable[[int, int], None]  # bytes written, of how many
+
+
+class Target(Protocol):
+    """Where the files go. Each rank gets a copy."""
+
+    local_files: int | None  # how many files may be in the workspace at once, if they only pass through it
+
+    def is_visible(self) -> bool: ...
+
+    def workspace(self) -> AbstractContextManager[Path]:
+        """The local folder in which this rank fills its files."""
+
+    def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None:
+        """Take a complete file from the workspace. `check` raises if that is no longer wanted."""
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def mark_finished(self, name: str, checksum: int) -> None:
+        """Let the next run use this file, should this run be cut short."""
+
+    def finished_earlier(self, name: str, size: int) -> int | None:
+        """The checksum of the file, if an earlier run finished it."""
 
 
 @dataclass
 class Written:
     checksums: dict[str, int] = field(default_factory=dict)  # of each file
     chunks: Counter[str] = field(default_factory=Counter)  # the source's, by how they were checked
-
-
-def _joined(parts: Sequence[tuple[int, int, int]]) -> int:
-    total = 0
-    for _, length, checksum in sorted(parts):
-        total = crc32_combine(total, checksum, length)
-    return total
-
-
-class _Filling:
-    """A sink's file. It is open from its first band to its last, so that any number of files can be written."""
-
-    def __init__(self, folder: Path, sink: Sink, *, direct: bool, sync: bool) -> None:
-        self.path, self.sink, self.direct, self.sync = folder / sink.path, sink, direct, sync
-        self.remaining = sum(entry.tensor.nbytes for entry in sink.entries)
-        self.parts: list[list[tuple[int, int, int]]] = [[] for _ in sink.entries]
-        self.file: CachedFile | None = None
-        self.checksum: int | None = None
-        self.lock = threading.Lock()
-
-    def _opened(self) -> CachedFile:
-        with self.lock:
-            self.file = self.file or create(self.path, self.sink.size, direct=self.direct)
-            return self.file
-
-    def write(self, index: int, offset: int, data: memoryview) -> None:
-        checksum = crc32(data)
-        self._opened().write(offset, data)
-        with self.lock:
-            self.parts[index].append((offset, len(data), checksum))
-            self.remaining -= len(data)
-            is_last = not self.remaining
-        if is_last:
-            self.finish()
-
-    def finish(self) -> None:
-        checksums, file = [_joined(parts) for parts in self.parts], self._opened()
-        pieces = [(entry.offset, entry.tensor.nbytes, found) for entry, found in zip(self.sink.entries, checksums)]
-        for offset, data in self.sink.frame(checksums):
-            buffer = raw_bytes(aligned_buffer(len(data), offset))
-            buffer[:] = data
-            file.write(offset, buffer)
-            pieces.append((offset, len(data), crc32(data)))
-        if self.sync:
-            os.fsync(file.number)
-        self.checksum, self.parts = _joined(pieces), []
-        self.close()
-
-    def close(self) -> None:
-        file, self.file = self.file, None
-        if file is not None:
-            file.close()
+    reused: list[str] = field(default_factory=list)  # the files that an interrupted run had finished
 
 
 class _WritingPlanner(DefaultLoadPlanner):
-    def __init__(self, files: list[_Filling], report: Callable[[int], None]) -> None:
+    """Fills one rank's files, and hands each to the target in the background when it is complete."""
+
+    def __init__(self, group: Group, target: Target, folder: Path, sinks: list[Sink], threads: int | None) -> None:
         super().__init__()
-        self.report = report
+        self.group, self.target = group, target
+        # The first rank's files are synced when they are published, so that their writeback overlaps verification.
+        sync = group.rank > 0 and target.local_files is None
+        self.files = [SinkFile(folder / sink.path, sink, self._wait_for_room, sync=sync) for sink in sinks]
         self.places = {
-            f"{n}:{index}": (file, index) for n, file in enumerate(files) for index in range(len(file.sink.entries))
+            f"{n}:{index}": (file, index)
+            for n, file in enumerate(self.files)
+            for index in range(len(file.sink.entries))
         }
         self.entries = {key: file.sink.entries[index] for key, (file, index) in self.places.items()}
+        tensors = {key: entry.tensor for key, entry in self.entries.items()}
+        self.reader = LazyReader(tensors, group, threads, on_release=self._source_passed)
+        self._room = threading.Semaphore(target.local_files or len(sinks))
+        self._deliveries = ThreadPoolExecutor(1)
+        self._failure: BaseException | None = None
+        # A file is finished once it is delivered and each stored tensor that it draws on has passed its checksums.
+        self._awaited = Counter(self.files)
+        self._drawn_on: defaultdict[Lazy, list[SinkFile]] = defaultdict(list)
+        for file in self.files:
+            for leaf in leaves(entry.tensor for entry in file.sink.entries):
+                self._drawn_on[leaf].append(file)
+                self._awaited[file] += 1
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        try:
+            load_through_dcp({}, self.reader, self)
+            for file in self.files:
+                if file.checksum is None:  # it has only empty tensors
+                    self._finish(file)
+            self._deliveries.shutdown()
+            self._check()
+        finally:
+            self._failure = self._failure or Stopped("Writing was stopped.")
+            self._deliveries.shutdown()
+            for file in self.files:
+                file.close()
 
     def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -103,51 +110,82 @@ class _WritingPlanner(DefaultLoadPlanner):
             items.append(ReadItem(LoadItemType.TENSOR, MetadataIndex(key), origin, MetadataIndex(key), origin, sizes))
         return LoadPlan(items)
 
-    def _offset(self, band: ReadItem) -> int:
-        entry = self.entries[band.dest_index.fqn]
-        return entry.offset + dot(band.dest_offsets, row_major(entry.tensor.shape)) * entry.tensor.dtype.itemsize
-
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        dtype = self.entries[read_item.dest_index.fqn].tensor.dtype
-        buffer = aligned_buffer(read_item.lengths.numel() * dtype.itemsize, self._offset(read_item))
-        return buffer.view(dtype).view(read_item.lengths)
+        return torch.empty(read_item.lengths, dtype=self.entries[read_item.dest_index.fqn].tensor.dtype, device="cpu")
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         (file, index), entry = self.places[read_item.dest_index.fqn], self.entries[read_item.dest_index.fqn]
         check_values(entry, tensor)
-        file.write(index, self._offset(read_item), raw_bytes(tensor))
-        self.report(tensor.nbytes)
+        offset = entry.offset + dot(read_item.dest_offsets, row_major(entry.tensor.shape)) * tensor.dtype.itemsize
+        if tensor.nbytes and file.write(index, offset, raw_bytes(tensor)):
+            self._finish(file)
+        self.group.add_progress(tensor.nbytes)
+
+    def _check(self) -> None:
+        if failure := self._failure or self.reader.failure:
+            raise failure
+        self.group.check()
+
+    def _wait_for_room(self) -> None:
+        self._check()
+        while not self._room.acquire(timeout=0.1):
+            self._check()
+
+    def _finish(self, file: SinkFile) -> None:
+        file.finish()
+        self._deliveries.submit(self._deliver, file)
+
+    def _deliver(self, file: SinkFile) -> None:
+        try:
+            self.target.deliver(file.path, file.sink.path, self._check)
+            self._room.release()
+            self._count_down(file)
+        except BaseException as error:
+            self._failure = self._failure or error
+
+    def _source_passed(self, tensor: Lazy) -> None:
+        for file in self._drawn_on.pop(tensor, ()):
+            self._count_down(file)
+
+    def _count_down(self, file: SinkFile) -> None:
+        with self._lock:
+            self._awaited[file] -= 1
+            is_finished = not self._awaited[file]
+        if is_finished and file.checksum is not None:
+            self.target.mark_finished(file.sink.path, file.checksum)
 
 
-def _sees(group: Group, folder: Path) -> bool:
-    return folder.is_dir()
+def _sees(group: Group, target: Target) -> bool:
+    return target.is_visible()
 
 
-def _write_share(group: Group, shares: dict[int, list[Sink]], folder: Path, threads: int | None) -> Written:
-    direct = is_on_local_disk(folder)
-    # The first rank's files are synced when they are published, so that their writeback overlaps verification.
-    files = [_Filling(folder, sink, direct=direct, sync=group.rank > 0) for sink in shares.get(group.rank, [])]
-    planner = _WritingPlanner(files, group.add_progress)
-    reader = LazyReader({key: entry.tensor for key, entry in planner.entries.items()}, group, threads)
-    try:
-        load_through_dcp({}, reader, planner)
-        for file in files:
-            if file.checksum is None:  # it has only empty tensors
-                file.finish()
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    finally:
-        for file in files:
-            file.close()
-    return Written({file.sink.path: file.checksum or 0 for file in files}, reader.chunks)
+def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int | None) -> Written:
+    written = Written()
+    with target.workspace() as folder:
+        with group.in_step():
+            for sink in sinks:
+                if (checksum := target.finished_earlier(sink.path, sink.size)) is not None:
+                    written.checksums[sink.path] = checksum
+                    written.reused.append(sink.path)
+                    group.add_progress(sink.size)
+        remaining = [sink for sink in sinks if sink.path not in written.checksums]
+        planner = _WritingPlanner(group, target, folder, remaining, threads)
+        planner.run()
+    written.checksums |= {file.sink.path: file.checksum or 0 for file in planner.files}
+    written.chunks = _all_chunks(sinks) if written.reused else planner.reader.chunks
+    return written
 
 
-def cannot_write(folder: Path, error: OSError) -> OutputError:
-    return OutputError(f"Writing to {folder} failed: {error.strerror}. Free some space, or choose another -o.")
+def _all_chunks(sinks: list[Sink]) -> Counter[str]:
+    """The chunks that this run and the interrupted one checked between them."""
+    counts: Counter[str] = Counter()
+    for leaf in leaves(entry.tensor for sink in sinks for entry in sink.entries if entry.tensor.numel):
+        counts["unchecked" if leaf.checksum(0) is None else "checksummed"] += len(leaf.boxes())
+    return counts
 
 
 def deal(sinks: Sequence[Sink], ranks: list[int]) -> dict[int, list[Sink]]:
-    """One writer a file, which is safe on any network file system, and about as many bytes for each."""
+    """Give each file one writer, which is safe on any network file system, and each writer about as many bytes."""
     shares: dict[int, list[Sink]] = {rank: [] for rank in ranks}
     loads = dict.fromkeys(ranks, 0)
     for sink in sorted(sinks, key=lambda sink: -sink.size):
@@ -158,31 +196,36 @@ def deal(sinks: Sequence[Sink], ranks: list[int]) -> dict[int, list[Sink]]:
     return {rank: sorted(share, key=lambda sink: order[sink.path]) for rank, share in shares.items()}
 
 
-def write(plan: Plan, folder: Path, group: Group, threads: int | None, progress: Progress | None = None) -> Written:
-    """Ranks that do not see `folder`, whose name is unique, only serve their files to those that do."""
-    writers = [rank for rank, sees in enumerate(group.run(_sees, folder)) if sees]
-    total, done = sum(tensor.nbytes for tensor in plan.tensors()), threading.Event()
+@contextmanager
+def _showing(progress: Progress, total: int, group: Group) -> Iterator[None]:
+    done = threading.Event()
 
     def show() -> None:
         count = 0
-        while progress and not done.wait(0.1):
+        while not done.wait(0.1):
             progress(count := min(total, count + group.take_progress()), total)
 
     ticker = threading.Thread(target=show, daemon=True)
     ticker.start()
     try:
-        shares = group.run(_write_share, deal(plan.sinks, writers), folder, threads)
+        yield
     finally:
         done.set()
         ticker.join()
-    if progress:
-        progress(total, total)
-    written = Written()
-    for share in shares:
-        written.checksums |= share.checksums
-        written.chunks += share.chunks
+    progress(total, total)
+
+
+def write(plan: Plan, target: Target, group: Group, threads: int | None, progress: Progress) -> Written:
+    """Write every file of the plan. Ranks that do not see the target only serve their shards to those that do."""
+    writers = [rank for rank, sees in enumerate(group.run(_sees, target)) if sees or rank == 0]
+    shares, written = deal(plan.sinks, writers), Written()
+    with _showing(progress, sum(tensor.nbytes for tensor in plan.tensors()), group):
+        parts = [shares.get(rank, []) for rank in range(group.size)]
+        for share in group.scatter(_write_share, parts, target, threads):
+            written.checksums |= share.checksums
+            written.chunks += share.chunks
+            written.reused += share.reused
     for path, data in plan.side_files.items():
-        (folder / path).parent.mkdir(exist_ok=True)
-        (folder / path).write_bytes(data)
+        target.write(path, data)
         written.checksums[path] = crc32(data)
     return written

@@ -34,11 +34,8 @@ def read_by_loaders(names: Iterable[str], model: Collection[str]) -> list[str]:
     return sorted(filter(is_read, names))
 
 
-def in_arrival_order(names: Iterable[str]) -> list[str]:
-    """The order in which a folder is no model until all of it is there. `conversion.json` comes last."""
-
-    def rank(path: str) -> tuple[int, bool]:
-        name = posixpath.basename(path)
-        return ENTRY_POINTS.index(name) if name in ENTRY_POINTS else -1, path == name
-
-    return sorted(names, key=rank)
+def in_arrival_order(names: Collection[str]) -> list[list[str]]:
+    """Batches of files, in an order in which a folder is no model until all of it is there."""
+    last = [name for name in ENTRY_POINTS if name in names]
+    inner = [name for name in names if name not in last and posixpath.basename(name) in ENTRY_POINTS]
+    return [sorted(set(names) - {*inner, *last}), inner, *([name] for name in last)]

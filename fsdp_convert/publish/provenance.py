@@ -1,27 +1,22 @@
-"""The record of where an output came from, and whether an existing output is still the wanted one."""
+"""Making the record of where an output came from."""
 
 import os
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.contents import digest_of
-from fsdp_convert.errors import VerificationError
-from fsdp_convert.messages import some
-from fsdp_convert.options import OutputOptions, ResumeOptions, StrPath
+from fsdp_convert.options import OutputOptions, StrPath
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.record import (
-    RECORD,
     Record,
     file_entry,
-    file_faults,
     library_versions,
-    read_record,
     without_folders,
 )
 from fsdp_convert.reports import Check
+from fsdp_convert.storage.hub import looks_like_path
 from fsdp_convert.tensors.dtypes import dtype_name
 
 _PATHS = ("base", "tokenizer", "adapter_config", "names")
@@ -33,7 +28,6 @@ _SETTINGS = (
     *("config.json", "generation_config.json", "adapter_config.json"),
     *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
 )
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def identify(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -51,10 +45,11 @@ def identify(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _recorded_options(options: OutputOptions) -> dict[str, Any]:
-    """The options that decide what is written."""
+def recorded_options(options: OutputOptions) -> dict[str, Any]:
+    """The options that decide what is written, and how far it is checked."""
     given = {name: getattr(options, name, None) for name in _DECISIVE}
     given["select"] = None if options.select is None else str(options.select)
+    given["weights"] = str(weights) if (weights := getattr(options, "weights", None)) else None
     given |= {name: _recorded_path(value) for name in _PATHS if (value := getattr(options, name)) is not None}
     return {name: value for name, value in given.items() if value}
 
@@ -64,33 +59,12 @@ def _recorded_path(value: StrPath) -> str:
     text, path = os.fspath(value), Path(value).expanduser()
     if not path.exists():
         name = Path(text.partition("?")[0]).name
-        return text if _HUB_ID.fullmatch(text) else f"{name} ({digest_of([text])[:12]})"
+        return f"{name} ({digest_of([text])[:12]})" if looks_like_path(text) else text
     files = [path] if path.is_file() else [path / name for name in _SETTINGS]
     parts = [file.read_bytes() for file in files if os.access(file, os.R_OK)]
     if path.is_dir():  # two folders with the same settings can still hold other weights
         parts.append(os.fsencode(path.resolve()))
     return f"{path.resolve().name} ({digest_of(parts)[:12]})"
-
-
-def why_out_of_date(output: Path, checkpoint: Checkpoint, options: OutputOptions) -> str | None:
-    """Why `output` is not this checkpoint converted with these options, or None if it is."""
-    try:
-        record = read_record(output)
-    except VerificationError:
-        return f"its {RECORD} cannot be read"
-    if record is None:
-        return f"it has no {RECORD}"
-    source, wanted = identify(checkpoint), _recorded_options(options)
-    if any(record.source.get(key) != source[key] for key in ("fingerprint", "step")):
-        return "it was made from another checkpoint"
-    if record.source.get("configs", source["configs"]) != source["configs"]:
-        return "the checkpoint's config.json or adapter_config.json has changed"
-    if (record.kind == "resume") != isinstance(options, ResumeOptions):
-        return "it was written by another command"
-    if changed := sorted(name for name in {*wanted, *record.options} if wanted.get(name) != record.options.get(name)):
-        flags = ("--for" if name == "target" else f"--{name.replace('_', '-')}" for name in changed)
-        return f"it differs in {some(flags)}"
-    return some(file_faults(output, record, checksums=False)) or None
 
 
 def make_record(
@@ -114,7 +88,7 @@ def make_record(
         base=base.describe() if base else None,
         model_class=skeleton.architecture.class_name or None,
         dtype=dtype_name(plan.dtype) if plan.dtype else None,
-        options=_recorded_options(options),
+        options=recorded_options(options),
         guessed_lora_alpha=skeleton.adapter.guessed_alpha if skeleton.adapter else None,
         files={path: file_entry(size, checksums[path]) for path, size in plan.file_sizes().items()},
         notes=[published(note) for note in skeleton.notes],

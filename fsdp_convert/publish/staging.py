@@ -1,48 +1,34 @@
-"""Atomic, durable output: written beside the destination, synced, then renamed into place."""
+"""A stage: where an output is written and verified before it is published, on any kind of storage.
 
-import ctypes
-import errno
-import fcntl
-import hashlib
-import os
-import shutil
+WORK/RUN                   an empty file with a random name, by which ranks know that they see the same stage
+WORK/KEY/output/           the files, under the key of the plan that they come from
+WORK/KEY/finished/*.crc32  the checksum of each shard that a later run with that key need not write again
+WORK/journal.json          present while files replace the destination's one by one
+"""
+
+import json
+import logging
 import signal
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from fsdp_convert.errors import ConversionError, OutputError
-from fsdp_convert.messages import some
-from fsdp_convert.publish.record import RECORD, Record, file_faults
+from fsdp_convert.messages import counted, some
+from fsdp_convert.publish.model_files import in_arrival_order
+from fsdp_convert.publish.protection import Replacement, files_under
+from fsdp_convert.publish.record import RECORD, Record, file_entry, file_fault, file_faults
+from fsdp_convert.storage.store import Place
 
-WORK_SUFFIX = ".fsdp-convert"
-_KEYSTONES = (RECORD, "adapter_config.json", "config.json")  # no loader takes a folder without its config
-_NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
-_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
-def _sync(path: Path) -> None:
-    number = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(number)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(number)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    return bool(_renameat2) and _renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0  # type: ignore[misc]
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until a few renames, or the clean-up, are done."""
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back until publishing, or the clean-up, is done."""
     caught: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in numbers}
@@ -55,157 +41,173 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(caught[0])
 
 
-def _beside(destination: Path) -> Path:
-    name = os.fsencode(destination.name)
-    stem = destination.name if len(name) <= _NAME_BYTES else hashlib.sha256(name).hexdigest()
-    return destination.with_name(f".{stem}{WORK_SUFFIX}")
+class Stage(ABC):
+    """One run at a time uses a stage. It finishes or undoes what a killed run left there.
 
+    `key` is equal for two runs only if they would write the same bytes. `label` is the output as the user named it.
+    """
 
-class Stage:
-    """A work folder that one run at a time holds. What a killed run left in it is undone or cleared by the next."""
+    JOURNAL = "journal.json"
+    local_files: int | None = None
 
-    def __init__(self, output: Path) -> None:
-        self.output, self.destination = output, Path(os.path.realpath(output))
-        # A mount point cannot be renamed, and the working directory should not be: those are filled from inside.
-        self.in_place = self.destination.is_dir() and (
-            is_mount(self.destination)
-            or self.destination == Path.cwd()
-            or not os.access(self.destination.parent, os.W_OK)
-            or (self.destination / WORK_SUFFIX).is_dir()
-        )
-        self.work = self.destination / WORK_SUFFIX if self.in_place else _beside(self.destination)
-        self.folder, self.old = self.work / uuid.uuid4().hex, self.work / "old"
-        self.made = [folder for folder in self.work.parents if not folder.exists()]
-        self.lock: int | None = None
+    def __init__(self, label: str, destination: Place, work: Place, key: str | None) -> None:
+        self.label, self.destination, self.work, self.key = label, destination, work, key
+        self._run = work / uuid.uuid4().hex
+        self._home = work / (key or uuid.uuid4().hex)
+        self.folder = self._home / "output"
+        self._journal = work / self.JOURNAL
+        self.reusable: set[str] = set()  # the shards that an interrupted run with this key finished
+        self._is_open = False
+
+    @abstractmethod
+    def reporting(self) -> AbstractContextManager[None]:
+        """Turns the storage's own errors into an `OutputError`."""
+
+    @abstractmethod
+    def workspace(self) -> AbstractContextManager[Path]: ...
+
+    @abstractmethod
+    def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None: ...
+
+    @abstractmethod
+    def _put(self, file: Place, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _remove(self, file: Place) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def _move(self, moves: list[tuple[Place, Place]]) -> None:
+        """Give each file a new name that is free, in any order."""
+
+    @abstractmethod
+    def _prune(self, folder: Place) -> None:
+        """Remove the empty folders below a folder."""
+
+    @abstractmethod
+    def require_room(self, sizes: dict[str, int]) -> None:
+        """Refuse if files of these sizes would not fit."""
+
+    def acquire(self) -> None:  # noqa: B027
+        """Keep other runs out, where the storage has locks."""
 
     def open(self) -> None:
-        while self.lock is None:
-            self.work.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # another run finished and removed the folder just now
-                self._take_lock()
-        self._clear()
-        self.folder.mkdir()
+        """Take the stage, and clear it of all but the finished shards of this plan."""
+        self.acquire()
+        with self.reporting():
+            kept = self._tidy(lambda key: key == self.key)
+            self.reusable = {path.removeprefix(f"{self.key}/output/") for path in kept}
+            self._put(self._run, b"")
+        self._is_open = True
 
-    def _take_lock(self) -> None:
-        number = os.open(self.work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    def close(self, *, keep_finished: bool) -> None:
+        """Clear the stage, or all of it but the shards that a later run could use."""
+        if self._is_open and not self.is_visible():
+            return  # a later run has taken it over
+        with uninterrupted(), suppress(ConversionError), self.reporting():
+            if (kept := self._tidy(lambda _: keep_finished)) and self._is_open:
+                shards = counted(len(kept), "finished shard")
+                _log.warning("Kept %s in %s. Run the same command to go on, or delete that folder.", shards, self.work)
+
+    def is_visible(self) -> bool:
         try:
-            try:
-                fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OutputError(f"Another run is writing {self.output}. Wait for it, or choose another -o.") from None
-            except OSError:
-                pass  # no locks on this file system: a later run clears the earlier one's folder, which then fails
-            if os.path.samestat(os.fstat(number), (self.work / "lock").stat()):
-                self.lock = number
-        finally:
-            if self.lock is None:
-                os.close(number)
+            return self._run.snapshot().is_file()
+        except ConversionError:
+            return False
 
-    def _clear(self) -> None:
-        if self.in_place and (incoming := self.work / "incoming").is_dir():
-            self._move_in(incoming)
-        elif not self.in_place and self.old.is_dir() and not self.destination.exists():
-            self.old.rename(self.destination)
-        if self.old.is_dir():  # half deleted, it must not be taken for an output to restore
-            self.old.rename(self.work / uuid.uuid4().hex)
-        for path in list(self.work.iterdir()):
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)  # NFS keeps a deleted file for as long as it is open
+    def write(self, name: str, data: bytes) -> None:
+        with self.reporting():
+            self._put(self.folder / name, data)
 
-    def publish(self, record: Record) -> None:
-        if faults := file_faults(self.folder, record, checksums=False):
+    def mark_finished(self, name: str, checksum: int) -> None:
+        if self.key:
+            with self.reporting():
+                self._put(self._home / f"finished/{name}.crc32", f"{checksum:08x}".encode())
+
+    def finished_earlier(self, name: str, size: int) -> int | None:
+        """The shard is read again, since a crash can lose data that was written but not yet synced."""
+        if name not in self.reusable:
+            return None
+        home = self._home.snapshot()
+        file, receipt = home / f"output/{name}", home / f"finished/{name}.crc32"
+        with suppress(ValueError):
+            checksum = int(receipt.read(), 16)
+            if not file_fault(file, file_entry(size, checksum), checksum=True):
+                return checksum
+        with self.reporting():
+            self._remove(receipt)
+            self._remove(file)
+        return None
+
+    def seal(self, record: Record) -> None:
+        """Add the record to the files, which must all still be there."""
+        faults = file_faults(self.folder.snapshot(), record, checksums=False)
+        if faults or not self.is_visible():
             raise OutputError(
-                f"The unpublished {self.output} was changed from outside: {some(faults)}. "
+                f"The unpublished {self.label} was changed from outside: {some(faults) or 'another run took it over'}. "
                 "Check that no other run writes there, and convert again."
             )
-        with writing_to(self.output):
-            (self.folder / RECORD).write_bytes(record.to_bytes())
-            for path in [*self.folder.rglob("*"), self.folder]:
-                _sync(path)
-            self._put_in_place()
+        self.write(RECORD, record.to_bytes())
 
-    def _put_in_place(self) -> None:
-        with _uninterrupted():
-            if self.in_place:
-                self._move_in(self.folder.rename(self.work / "incoming"))
-            elif not self.destination.exists():
-                self.folder.rename(self.destination)
-            elif not _exchange(self.folder, self.destination):
-                self.destination.rename(self.old)
-                self.folder.rename(self.destination)
-            made, self.made = self.made, []
-            for folder in {self.destination, self.destination.parent, *(folder.parent for folder in made)}:
-                with suppress(PermissionError):
-                    _sync(folder)
+    def publish(self, names: list[str], replacement: Replacement) -> None:
+        """Put the sealed files in place of the destination's model, one by one."""
+        with uninterrupted(), self.reporting():
+            self._move([(self.destination / old, self.destination / new) for old, new in replacement.renamed.items()])
+            self._write_journal({"key": self._home.name, "leaving": replacement.leaving, "arriving": names})
+            self._swap_files(self.folder, replacement.leaving, names)
+            self._remove(self._journal)
 
-    def _move_in(self, incoming: Path) -> None:
-        """The old config leaves first and the new one arrives last. Run again, this finishes what it began."""
-        if not self.old.exists():
-            (leaving := self.work / "leaving").mkdir(exist_ok=True)
-            for path in sorted(self.destination.iterdir(), key=lambda path: path.name not in _KEYSTONES):
-                if path != self.work and path.name != "lost+found":
-                    path.rename(leaving / path.name)
-            leaving.rename(self.old)
-        for path in sorted(incoming.iterdir(), key=lambda path: path.name in _KEYSTONES):
-            path.rename(self.destination / path.name)
-        incoming.rmdir()
+    def _write_journal(self, journal: dict[str, object]) -> None:
+        self._put(self._journal, json.dumps(journal).encode())
+
+    def _swap_files(self, source: Place, leaving: list[str], arriving: list[str]) -> None:
+        """All old files leave before a new one arrives, so the destination never holds a mix of the two."""
+        self._remove_model(leaving)
+        for batch in in_arrival_order(arriving):
+            self._move([(source / name, self.destination / name) for name in batch])
+
+    def _remove_model(self, names: list[str]) -> None:
+        for batch in reversed(in_arrival_order(names)):
+            for name in batch:
+                self._remove(self.destination / name)
+
+    def _replay_journal(self) -> None:
+        """Finish replacing a model, since the old one is gone in part. Undo a first publication."""
+        try:
+            journal = json.loads(self._journal.snapshot().read())
+        except ValueError:
+            return  # it was cut short, so nothing has moved
+        source, leaving, arriving = self.work / journal["key"] / "output", journal["leaving"], set(journal["arriving"])
+        waiting, present = files_under(source) & arriving, files_under(self.destination)
+        if RECORD not in waiting:
+            return
+        if leaving and arriving <= waiting | present:
+            arrived = arriving - waiting
+            self._swap_files(source, sorted(present & {*leaving, *waiting} - arrived), sorted(waiting))
+        else:
+            self._remove_model(sorted(present & arriving))
+
+    def _tidy(self, keep: Callable[[str], bool]) -> set[str]:
+        """Delete all but the finished shards under the keys that `keep` accepts, and return those shards."""
+        found = files_under(self.work)
+        if self.JOURNAL in found:
+            self._replay_journal()
+            self._remove(self._journal)
+            found = files_under(self.work)
+        kept = {}
+        for receipt in found:
+            key, is_receipt, name = receipt.removesuffix(".crc32").partition("/finished/")
+            if is_receipt and keep(key) and (shard := f"{key}/output/{name}") in found:
+                kept[shard] = receipt
+        # An earlier run that is still alive loses its marker first, and so cannot publish what is left.
+        for name in sorted(found - {"lock", *kept, *kept.values()}, key=lambda name: "/" in name):
+            with suppress(OSError):  # NFS keeps a deleted file for as long as it is open
+                self._remove(self.work / name)
+        self._prune(self.work)
+        return set(kept)
 
     def as_output(self, text: str) -> str:
-        for spelling in (str(self.folder), os.path.relpath(self.folder)):
-            text = text.replace(spelling, f"the unpublished {self.output}")
+        """`text` with the stage's folder called by the name that the user knows."""
+        for spelling in sorted((self.folder.path, str(self.folder)), key=len, reverse=True):
+            text = text.replace(spelling, f"the unpublished {self.label}")
         return text
-
-    def close(self) -> None:
-        with _uninterrupted(), suppress(OSError):
-            if self.lock is not None:
-                try:
-                    self._clear()
-                    (self.work / "lock").unlink()
-                finally:
-                    os.close(self.lock)
-            for folder in (self.work, *self.made):
-                folder.rmdir()
-
-
-def is_mount(folder: Path) -> bool:
-    """A bind mount within one file system shows only in the kernel's table."""
-    with suppress(OSError):
-        escaped = bytes(folder).replace(b"\\", b"\\134").replace(b" ", b"\\040")
-        if any(line.split()[4] == escaped for line in Path("/proc/self/mountinfo").read_bytes().splitlines()):
-            return True
-    return folder.is_mount()
-
-
-@contextmanager
-def writing_to(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"{output} cannot be written: {error.strerror or error}. Check its disk's space and "
-            "permissions, or choose another -o."
-        ) from error
-
-
-@contextmanager
-def staged(output: Path) -> Iterator[Stage]:
-    """Nothing appears at `output` unless `publish` is called, and nothing else is left in any case."""
-    with writing_to(output):
-        stage = Stage(output)
-    try:
-        with writing_to(output):
-            stage.open()
-        yield stage
-    except ConversionError as error:  # the work folder is about to go, and the user knows it by the output's name
-        error.args = (stage.as_output(str(error)),)
-        raise
-    finally:
-        stage.close()
-
-
-def recover(output: Path) -> None:
-    """Finish or undo what a killed run left at `output`, unless another run is at work there."""
-    with suppress(OutputError, OSError):
-        if Stage(output).work.is_dir():
-            with staged(output):
-                pass

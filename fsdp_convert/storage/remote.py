@@ -14,6 +14,7 @@ from fsdp_convert.storage.store import Listing, Place, Stamp, Store, scatter
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_S3_SETTINGS = {"config_kwargs": {"max_pool_connections": 64}, "max_paths": 32}  # the last bounds cached listings
 # fsspec leaves the names of these fields to each file system.
 _VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
@@ -37,18 +38,17 @@ class RemoteStore(Store):
 
     band_bytes = 8 << 20  # a request's latency must be spread over many bytes
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, opened: tuple[Any, str] | None = None) -> None:
         import fsspec
 
         super().__init__()
         self._url, self.protocol = url, url.partition("://")[0]
         self.is_s3 = _EXTRAS.get(self.protocol) == "s3"
-        settings = {"config_kwargs": {"max_pool_connections": 64}} if self.is_s3 else {}
-        if settings.keys() & fsspec.config.conf.get(self.protocol, {}).keys():
-            settings = {}
+        configured = fsspec.config.conf.get(self.protocol, {})
+        settings = {name: value for name, value in _S3_SETTINGS.items() if self.is_s3 and name not in configured}
         shown = without_password(url).rstrip("/")
         try:
-            self.files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **settings)
+            self.files, root = opened or fsspec.core.url_to_fs(url, skip_instance_cache=True, **settings)
         except Exception as error:
             is_absent = isinstance(error, ImportError) and self.protocol in _EXTRAS
             advice = f"Install fsdp-convert's [{_EXTRAS[self.protocol]}] extra" if is_absent else "Check the address"
@@ -61,7 +61,8 @@ class RemoteStore(Store):
         return RemoteStore, (self._url,), {"_stamps": self._stamps}
 
     def snapshot(self) -> "RemoteStore":
-        return RemoteStore(self._url)
+        """A client of S3 is slow to make, so snapshots share one, and list past its cache."""
+        return RemoteStore(self._url, (self.files, self.root) if self.is_s3 else None)
 
     def label(self, path: str) -> str:
         return self._prefix + path.lstrip("/")
@@ -76,7 +77,7 @@ class RemoteStore(Store):
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
         try:
-            found = self.files.ls(folder, detail=True) if folder else []
+            found = self.files.ls(folder, detail=True, **({"refresh": True} if self.is_s3 else {})) if folder else []
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except Exception as error:

@@ -42,15 +42,39 @@ class TestSkipExisting:
         imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert "is up to date" in result.stdout and "torch" in imported and "transformers" not in imported
 
-    @pytest.mark.parametrize(
-        "options", [{"dtype": "bfloat16"}, {"raw": True}, {"max_shard_size": "9kB"}, {"verify": "full"}], ids=str
-    )
+    @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"raw": True}, {"max_shard_size": "9kB"}], ids=str)
     def test_other_options_need_overwrite(self, trained, tmp_path, options):
         again(trained, tmp_path / "out")
         with pytest.raises(OutputError, match=f"differs in --{next(iter(options)).replace('_', '-')}.*--overwrite"):
             again(trained, tmp_path / "out", **options)
         assert again(trained, tmp_path / "out", overwrite=True, **options) == "written"
         assert again(trained, tmp_path / "out", **options) == "skipped"
+
+    @pytest.mark.parametrize("options", [{"verify": "full"}, {"strict": True}], ids=str)
+    def test_more_checks_are_run_on_the_output_as_it_is(self, trained, tmp_path, options):
+        again(trained, output := tmp_path / "out")
+        before = snapshot(output)
+        report = convert(trained, output, skip_existing=True, **options)
+        assert report.status == "skipped" and snapshot(output) == before
+        assert {"files", "values" if "verify" in options else "forward"} <= {check.name for check in report.checks}
+        weights = before["model.safetensors"]
+        (output / "model.safetensors").write_bytes(weights[:-4] + bytes([weights[-4] ^ 1]) + weights[-3:])
+        with pytest.raises(VerificationError):
+            again(trained, output, **options)
+
+    def test_fewer_checks_need_none(self, trained, tmp_path):
+        again(trained, tmp_path / "out", strict=True)
+        assert convert(trained, tmp_path / "out", skip_existing=True, verify="tensors").checks == []
+
+    @pytest.mark.parametrize(
+        ("first", "idle"),
+        [({}, {"peft": True}), ({}, {"lora_alpha": 8}), ({"raw": True}, {"model_class": "A"})],
+        ids=str,
+    )
+    def test_an_option_without_effect_is_named_and_does_not_fail(self, trained, tmp_path, first, idle):
+        again(trained, tmp_path / "out", **first)
+        report = convert(trained, tmp_path / "out", skip_existing=True, **first, **idle)
+        assert report.status == "skipped" and f"--{next(iter(idle)).replace('_', '-')}" in str(report.notes)
 
     @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
     def test_a_save_that_differs_in_one_value_is_another_checkpoint(self, trained, tmp_path):

@@ -26,12 +26,8 @@ def state():
     }
 
 
-@pytest.mark.parametrize("direct_from", [0, 1 << 40], ids=["direct", "cached"])
 @pytest.mark.parametrize(("ranks", "threads"), [(1, 1), (3, 5), (37, None)])
-def test_bands_join_to_the_saved_tensors_and_the_recorded_checksum(
-    state, tmp_path, monkeypatch, ranks, threads, direct_from
-):
-    monkeypatch.setattr("fsdp_convert.engine.files.DIRECT_FROM_BYTES", direct_from)
+def test_bands_join_to_the_saved_tensors_and_the_recorded_checksum(state, tmp_path, ranks, threads):
     write_dcp({"model": state}, tmp_path / "saved", ranks)
     fsdp_convert.convert(tmp_path / "saved", raw=True, output=tmp_path / "out", threads=threads)
     file = tmp_path / "out/model.safetensors"

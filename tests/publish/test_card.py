@@ -8,14 +8,17 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from peft import get_peft_model_state_dict
 
+import fsdp_convert
 from fsdp_convert.publish.hub.card import model_cards
 from fsdp_convert.publish.record import RECORD, Record, file_entry
 from tests.publish.faults import snapshot
 from tests.publish.hub_server import running_hub
+from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
 BASE = {"name": "org/base", "id": "org/base", "revision": None, "license": "apache-2.0"}
-USAGE = ["import transformers", "model = transformers.AutoModelForCausalLM.from_pretrained({output})"]
+USAGE = ["model = transformers.AutoModelForCausalLM.from_pretrained({output})"]
 IDS = torch.tensor([[1, 5, 9, 2]])
 
 
@@ -87,6 +90,16 @@ def test_the_model_example_loads_the_branch(folder, server):
     card = model_card(write_record(folder, usage=USAGE), "step-5")
     server.add("alice/tuned", folder, revision="step-5")
     assert torch.equal(run_example(card)["model"](IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("name", "options"), [("neox-lora-train", {"lora_alpha": 24}), ("llama-full", {"raw": True})])
+def test_the_example_of_a_pushed_output_runs(case, server, folder, name, options):
+    server.add("org/base", case(name).base)
+    fsdp_convert.convert(case(name).checkpoint, base="org/base", output=folder, push_to_hub="alice/tuned", **options)
+    variables = run_example(server.repos["alice/tuned"].files()["README.md"].decode())
+    loaded = get_peft_model_state_dict(variables["model"]) if "model" in variables else variables["state_dict"]
+    assert_same_tensors(loaded, tensors_on_disk(folder))
 
 
 def test_a_record_of_the_first_release_gets_a_card_without_an_example(folder):

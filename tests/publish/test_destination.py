@@ -101,12 +101,30 @@ def test_our_own_resumable_output_can_be_replaced(trained, tmp_path):
 
 
 def test_a_model_is_replaced_whole_and_only_on_request(trained, tmp_path):
-    stale = ["config.json", "model-00001-of-00002.safetensors", "original/params.json"]
-    output = folder_with(tmp_path / "out", stale)
+    stale = ["config.json", "model-00001-of-00002.safetensors", "chat_template.jinja"]
+    output = folder_with(tmp_path / "out", [*stale, "original/params.json"])
     assert_refused(trained, output, "--overwrite.*--skip-existing", overwrite=False)
     report = convert(trained, output)
-    assert snapshot(output).keys() == {*report.files, "conversion.json"}
+    assert snapshot(output).keys() == {*report.files, "conversion.json", "original/params.json"}
     assert_same_model(trained, output)
+
+
+def test_what_the_user_added_to_an_output_is_kept_and_named(trained, tmp_path):
+    convert(trained, output := tmp_path / "out", max_shard_size="10kB")
+    folder_with(output, ["README.md", "eval/results.json", "model-Q4.gguf", "added_tokens.json", "probe.safetensors"])
+    (output / "data").symlink_to(tmp_path / "absent")
+    report = convert(trained, output)
+    kept = {
+        "README.md",
+        "eval/results.json",
+        "model-Q4.gguf",
+        "added_tokens.json.replaced",
+        "probe.safetensors.replaced",
+    }
+    assert snapshot(output).keys() == {*report.files, "conversion.json", *kept} and (output / "data").is_symlink()
+    assert all(name.partition("/")[0] in str(report.notes) for name in kept)
+    assert_same_model(trained, output)
+    assert convert(trained, output, strict=True).status == "written"
 
 
 @pytest.mark.parametrize("output", ["file", "file/out"])

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,9 @@ import torch
 import fsdp_convert
 from fsdp_convert.commands import convert as converting
 from fsdp_convert.commands import produce
+from fsdp_convert.engine.files import SinkFile
 from fsdp_convert.errors import CheckpointError, OutputError
-from fsdp_convert.publish import destination
+from fsdp_convert.publish import folder as folders
 from tests.publish.faults import count_moments, in_own_process, signalled_at, snapshot
 from tests.training.assertions import assert_same_model
 from tests.training.synthetic import write_trainer_checkpoint
@@ -59,15 +61,12 @@ def test_after_sigkill_the_output_is_whole_or_as_before_and_the_next_run_tidies_
 
 
 def _signal_while_writing(number: int) -> None:
-    write = os.pwrite
-
-    def signal_once(*arguments):
-        os.pwrite = write
+    def signal_and_skip(*_):
         os.kill(os.getpid(), number)
-        return write(*arguments)
+        time.sleep(0.2)  # for the main thread to notice
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.pwrite = signal_once
+    SinkFile.write = signal_and_skip
 
 
 def _limit_file_size(size: int) -> None:
@@ -107,7 +106,7 @@ def test_a_mount_point_is_filled_and_keeps_its_model_when_the_disk_fills(case, s
     assert_same_model(trained, small_disk)
     before = snapshot(small_disk)
     ballast = bytes(shutil.disk_usage(small_disk).free - 8192)
-    monkeypatch.setattr(destination, "check_space", lambda *_: (small_disk / "ballast").write_bytes(ballast))
+    monkeypatch.setattr(folders, "check_space", lambda *_: (small_disk / "ballast").write_bytes(ballast))
     with pytest.raises(OutputError, match="No space left"):
         convert(trained, small_disk, overwrite=True)
     assert snapshot(small_disk) == before | {"ballast": ballast}
@@ -144,7 +143,7 @@ def _replace(trained):
 MOMENTS = {
     "planning": (converting, "wanted_skeleton"),
     "before writing": (produce, "write"),
-    "writing": (os, "pwrite"),
+    "writing": (SinkFile, "write"),
     "verifying": (produce, "report_checksums"),
 }
 

@@ -7,18 +7,21 @@ import os
 import shutil
 import signal
 import zlib
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from fsdp_convert.errors import OutputError
-from fsdp_convert.publish import staging
+from fsdp_convert.options import ConvertOptions
+from fsdp_convert.publish import folder as folders
+from fsdp_convert.publish.destination import Destination
 from fsdp_convert.publish.record import RECORD, Record, file_entry
-from fsdp_convert.publish.staging import recover, staged
 from tests.publish.faults import in_own_process, signalled_at, snapshot
 
-OLD = {"config.json": b"old", "model-1.safetensors": b"old 1", "model-2.safetensors": b"old 2"}
+USERS = {"notes.md": b"mine", "extra/results.json": b"mine too"}
+OLD = {"config.json": b"old", "model.safetensors": b"old 1", "model-2-of-2.safetensors": b"old 2"}
 NEW = {"config.json": b"new", "model.safetensors": b"new", "extra/head.safetensors": b"new head"}
 
 
@@ -30,9 +33,21 @@ def fill(folder: Path, files: dict[str, bytes]) -> Record:
     return Record("model", {}, None, None, None, {}, files=entries)
 
 
+@contextmanager
+def staged(output: Path):
+    """The folder to fill, and the function that commits its record."""
+    destination = Destination(str(output), ConvertOptions(overwrite=True))
+    with destination.stage({}) as stage:
+        yield Path(stage.folder.path), partial(destination.commit, stage)
+
+
 def publish(output: Path, files: dict[str, bytes] = NEW) -> None:
-    with staged(output) as stage:
-        stage.publish(fill(stage.folder, files))
+    with staged(output) as (folder, commit):
+        commit(fill(folder, files))
+
+
+def recover(output: Path) -> None:
+    Destination(str(output), ConvertOptions()).recover()
 
 
 def held(output: Path) -> dict[str, bytes]:
@@ -41,16 +56,16 @@ def held(output: Path) -> dict[str, bytes]:
 
 def test_nothing_shows_before_publishing_and_nothing_else_stays(tmp_path):
     output = tmp_path / "new" / "parent" / "out"
-    with staged(output) as stage:
-        record = fill(stage.folder, NEW)
+    with staged(output) as (folder, commit):
+        record = fill(folder, NEW)
         assert not output.exists()
-        stage.publish(record)
+        commit(record)
     assert held(output) == NEW and list(output.parent.iterdir()) == [output]
 
 
 def test_a_failure_removes_even_the_parents_that_it_made(tmp_path):
-    with pytest.raises(FileNotFoundError), staged(tmp_path / "new" / "out") as stage:
-        fill(stage.folder, NEW)
+    with pytest.raises(FileNotFoundError), staged(tmp_path / "new" / "out") as (folder, _):
+        fill(folder, NEW)
         (tmp_path / "an input").read_bytes()  # not the output's fault, and so not reported as that
     assert not list(tmp_path.iterdir())
 
@@ -75,43 +90,50 @@ def test_a_failed_sync_keeps_the_old_output(tmp_path, monkeypatch):
 
 
 def _signal_at_every_moment(way: str, number: int) -> None:
-    output = Path("out")
-    if way == "two renames":
-        staging._exchange = lambda *_: False
-    if way == "in place":
-        staging.is_mount = lambda _: True
+    output, users = Path("out"), USERS if way == "user's files" else {}
+    if way == "no swap":
+        folders._exchange = lambda *_: False
+    if way == "mount point":
+        folders.is_mount = lambda _: True
+    if way.startswith("mounted bucket"):
+        os.rename = Path.rename = _unsupported
+    before, after = {} if way.endswith("absent") else OLD | users, NEW | users
     for moment in itertools.count():
         shutil.rmtree(output, ignore_errors=True)
-        before = {} if way == "absent" else OLD
         fill(output, before)
         if not signalled_at(moment, partial(publish, output), number):
             break
-        if way in ("absent", "exchange") or number == signal.SIGINT:
-            assert held(output) in (before, NEW), moment
-        else:  # between two renames, no loader finds a config
-            assert held(output) in (before, NEW) or "config.json" not in held(output), moment
-        if number == signal.SIGKILL:
-            recover(output)
-        assert held(output) in (before, NEW), moment
+        found = held(output)
+        if way in ("absent", "swap") or number == signal.SIGINT:
+            assert found in (before, after), moment
+        elif found not in (before, after):  # no loader finds a config, nor a mix
+            assert "config.json" not in found and users.items() <= found.items(), moment
+            assert found.items() <= before.items() or found.items() <= after.items(), moment
+        recover(output)
+        assert held(output) in (before, after), moment
         assert not list(Path().rglob("*.fsdp-convert")), moment
-    assert moment > 10 and held(output) == NEW
+    assert moment > 10 and held(output) == after
 
 
-@pytest.mark.parametrize(
-    ("way", "number"),
-    [(way, signal.SIGKILL) for way in ("absent", "exchange", "two renames", "in place")]
-    + [("two renames", signal.SIGINT), ("in place", signal.SIGINT)],
-)
+def _unsupported(*_):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+WAYS = ("absent", "swap", "no swap", "mount point", "user's files", "mounted bucket", "mounted bucket, absent")
+
+
+@pytest.mark.parametrize(("way", "number"), [(way, signal.SIGKILL) for way in WAYS] + [("user's files", signal.SIGINT)])
 def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, way, number):
     in_own_process(_signal_at_every_moment, way, number, cwd=tmp_path)
 
 
-def test_a_half_deleted_old_output_is_never_restored(tmp_path, monkeypatch):
-    output = tmp_path / "out"
-    fill(output, OLD)
-    with monkeypatch.context() as patch:
-        patch.setattr(staging, "_exchange", lambda *_: False)
-        patch.setattr(shutil, "rmtree", lambda folder, **_: (folder / "model-1.safetensors").unlink())
+def test_a_half_published_output_that_the_user_deletes_does_not_come_back_in_part(tmp_path, monkeypatch):
+    output, rename = tmp_path / "out", Path.rename
+    fill(output, OLD | USERS)
+    with monkeypatch.context() as patch, pytest.raises(OutputError):
+        patch.setattr(
+            Path, "rename", lambda old, new: (_unsupported if old.name == "config.json" else rename)(old, new)
+        )
         publish(output)
     shutil.rmtree(output)
     recover(output)
@@ -121,12 +143,12 @@ def test_a_half_deleted_old_output_is_never_restored(tmp_path, monkeypatch):
 def test_a_second_run_is_refused_and_does_not_disturb_the_first(tmp_path):
     output = tmp_path / "out"
     (tmp_path / "link").symlink_to(output)
-    with staged(output) as stage:
-        record = fill(stage.folder, NEW)
+    with staged(output) as (folder, commit):
+        record = fill(folder, NEW)
         for name in ("out", "link"):
             with pytest.raises(OutputError, match="Another run is writing"):
                 publish(tmp_path / name, OLD)
-        stage.publish(record)
+        commit(record)
     assert held(output) == NEW
 
 
@@ -135,11 +157,11 @@ def test_without_locks_two_runs_still_do_not_mix(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    with pytest.raises(OutputError, match="changed from outside"), staged(tmp_path / "out") as stage:
-        record = fill(stage.folder, NEW)
+    with pytest.raises(OutputError, match="changed from outside"), staged(tmp_path / "out") as (folder, commit):
+        record = fill(folder, NEW)
         publish(tmp_path / "out", OLD)
-        fill(stage.folder, {"config.json": NEW["config.json"]})
-        stage.publish(record)
+        fill(folder, {"config.json": NEW["config.json"]})
+        commit(record)
     assert held(tmp_path / "out") == OLD
 
 

@@ -11,6 +11,12 @@ from fsdp_convert.publish.record import RECORD, Record
 
 CARD = "README.md"
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
+_MODULES = ("diffusers", "glob", "peft", "safetensors.torch", "sentence_transformers", "torch", "transformers")
+_RAW_USAGE = [
+    "state_dict = {}",
+    "for file in glob.glob({output} + '/*.safetensors'):",
+    "    state_dict.update(safetensors.torch.load_file(file))",
+]
 _PLACEHOLDER = re.compile(r"\{(output|base)\}")
 
 
@@ -44,21 +50,21 @@ def _text(record: Record, repo: str, branch: str | None) -> str:
     if licence := base.get("license_name") or base.get("license"):
         lines.append(f"The base's licence is {_code(str(licence))}.")
     lines.append(f"`{RECORD}` records the conversion and the checksum of each file.")
-    if record.usage:
-        lines += ["", "## Loading", "", "```python", *_loading_lines(record, repo, branch), "```"]
+    if usage := record.usage or (_RAW_USAGE if record.kind == "raw" else []):
+        lines += ["", "## Loading", "", "```python", *_loading_lines(usage, base.get("id"), repo, branch), "```"]
     return "\n".join(lines) + "\n"
 
 
-def _loading_lines(record: Record, repo: str, branch: str | None) -> list[str]:
+def _loading_lines(usage: list[str], base: str | None, repo: str, branch: str | None) -> list[str]:
     """A model library takes the id of a repo in place of a folder. Other code, and a branch, need a download."""
-    base = record.base or {}
-    names = {"output": _literal(repo), "base": _literal(base.get("id") or "path/to/the/base")}
-    lines = []
-    if branch or record.kind == "raw":
+    names = {"output": _literal(repo), "base": _literal(base or "path/to/the/base")}
+    code = "\n".join(usage)
+    lines = [f"import {module}" for module in _MODULES if re.search(rf"(?<![\w.]){re.escape(module)}\.", code)]
+    if branch or "{output} +" in code:
         revision = f", revision={_literal(branch)}" if branch else ""
-        lines = ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({names['output']}{revision})"]
+        lines += ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({names['output']}{revision})"]
         names["output"] = "folder"
-    return [*lines, *(_PLACEHOLDER.sub(lambda match: names[match[1]], line) for line in record.usage)]
+    return [*lines, *(_PLACEHOLDER.sub(lambda match: names[match[1]], line) for line in usage)]
 
 
 def _literal(text: str) -> str:

@@ -1,0 +1,221 @@
+"""A stage on a file system: locked, synced, and published by one rename wherever that is possible."""
+
+import ctypes
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from fsdp_convert.errors import OutputError
+from fsdp_convert.publish.protection import WORK_SUFFIX, Replacement, check_space
+from fsdp_convert.publish.record import Record
+from fsdp_convert.publish.staging import Stage, uninterrupted
+from fsdp_convert.storage.store import LocalStore, Place
+
+_NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _sync(path: Path) -> None:
+    number = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(number)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(number)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    return bool(_renameat2) and _renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0  # type: ignore[misc]
+
+
+def is_mount(folder: Path) -> bool:
+    """A bind mount within one file system shows only in the kernel's table."""
+    with suppress(OSError):
+        escaped = bytes(folder).replace(b"\\", b"\\134").replace(b" ", b"\\040")
+        if any(line.split()[4] == escaped for line in Path("/proc/self/mountinfo").read_bytes().splitlines()):
+            return True
+    return folder.is_mount()
+
+
+def work_folder(destination: Path) -> Path:
+    """Beside the destination, or inside one that cannot be renamed or, as the working directory, should not be."""
+    if destination.is_dir() and (
+        is_mount(destination)
+        or destination == Path.cwd()
+        or not os.access(destination.parent, os.W_OK)
+        or (destination / WORK_SUFFIX).is_dir()
+    ):
+        return destination / WORK_SUFFIX
+    name = os.fsencode(destination.name)
+    stem = destination.name if len(name) <= _NAME_BYTES else hashlib.sha256(name).hexdigest()
+    return destination.with_name(f".{stem}{WORK_SUFFIX}")
+
+
+@contextmanager
+def writing_to(folder: object, instead: str = "choose another -o") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Free some space" if error.errno in _FULL else "Check its permissions and how it is mounted"
+        raise OutputError(f"{folder} cannot be written: {error.strerror or error}. {advice}, or {instead}.") from error
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """A folder and its parents, for as long as the block lasts or they hold anything."""
+    absent = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with suppress(OSError):
+            for path in absent:
+                path.rmdir()
+
+
+def is_file_system(work: Path) -> bool:
+    """Whether files there can be written out of order and renamed, which some mounts of a bucket do not allow."""
+    probe = work / uuid.uuid4().hex
+    with _made(work), suppress(FileNotFoundError):  # the run that holds the stage may clear the probe away
+        number = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            try:
+                for offset in (1, 0):
+                    os.pwrite(number, b"\0", offset)
+            finally:
+                os.close(number)
+            probe = probe.rename(probe.with_suffix(".renamed"))
+        except OSError as error:
+            if error.errno in (*_FULL, errno.ENOENT):
+                raise
+            return False
+        finally:
+            probe.unlink(missing_ok=True)
+    return True
+
+
+class FolderStage(Stage):
+    def __init__(self, label: str, destination: Path, work: Path, key: str | None) -> None:
+        store = LocalStore()
+        super().__init__(label, Place(store, str(destination)), Place(store, str(work)), key)
+        self._destination, self._work = destination, work
+        self._made = [folder for folder in work.parents if not folder.exists()]
+        self._lock: int | None = None
+
+    def reporting(self) -> AbstractContextManager[None]:
+        return writing_to(self.label)
+
+    def require_room(self, sizes: dict[str, int]) -> None:
+        check_space(self._destination, sum(size for name, size in sizes.items() if name not in self.reusable))
+
+    def acquire(self) -> None:
+        with self.reporting():
+            while self._lock is None:
+                self._work.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # another run finished and removed the folder just now
+                    self._take_lock()
+
+    def _take_lock(self) -> None:
+        number = os.open(self._work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OutputError(f"Another run is writing {self.label}. Wait for it, or choose another -o.") from None
+            except OSError:
+                pass  # no locks on this file system: a later run takes the stage over, and the earlier one fails
+            if os.path.samestat(os.fstat(number), (self._work / "lock").stat()):
+                self._lock = number
+        finally:
+            if self._lock is None:
+                os.close(number)
+
+    def close(self, *, keep_finished: bool) -> None:
+        with uninterrupted(), suppress(OSError):
+            if self._lock is not None:
+                super().close(keep_finished=keep_finished)
+                try:
+                    (self._work / "lock").unlink(missing_ok=True)
+                except OSError:  # SMB does not delete an open file
+                    os.close(self._lock)
+                    (self._work / "lock").unlink()
+                else:
+                    os.close(self._lock)
+            for folder in (self._work, *self._made):
+                folder.rmdir()
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        with self.reporting():
+            yield Path(self.folder.path)
+
+    def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None:
+        """The workspace is the stage itself."""
+
+    def seal(self, record: Record) -> None:
+        super().seal(record)
+        with self.reporting():
+            for path in [*Path(self.folder.path).rglob("*"), Path(self.folder.path)]:
+                _sync(path)
+
+    def publish(self, names: list[str], replacement: Replacement) -> None:
+        """The user's own files never move, so a destination that holds some is not swapped whole."""
+        with uninterrupted(), self.reporting():
+            if replacement.kept or replacement.renamed or not self._rename(Path(self.folder.path)):
+                super().publish(names, replacement)
+                emptied = {parent for name in replacement.leaving for parent in Path(name).parents[:-1]}
+                for parent in sorted(emptied, reverse=True):
+                    with suppress(OSError):
+                        (self._destination / parent).rmdir()
+            made, self._made = self._made, []
+            for parent in {self._destination, self._destination.parent, *(folder.parent for folder in made)}:
+                with suppress(PermissionError):
+                    _sync(parent)
+
+    def _rename(self, folder: Path) -> bool:
+        """Publish the whole folder in one step, and say whether that worked. gcsfuse renames only files."""
+        if self._work.parent == self._destination:
+            return False
+        # Receipts must go first: a swap puts the old output's files where they would pass for finished shards.
+        shutil.rmtree(folder.with_name("finished"), ignore_errors=True)
+        try:
+            folder.rename(self._destination)
+        except OSError:
+            return _exchange(folder, self._destination)
+        return True
+
+    def _write_journal(self, journal: dict[str, object]) -> None:
+        super()._write_journal(journal)
+        _sync(Path(self._journal.path))
+        _sync(self._work)
+
+    def _put(self, file: Place, data: bytes) -> None:
+        Path(file.parent.path).mkdir(parents=True, exist_ok=True)
+        Path(file.path).write_bytes(data)
+
+    def _remove(self, file: Place) -> None:
+        Path(file.path).unlink(missing_ok=True)
+
+    def _move(self, moves: list[tuple[Place, Place]]) -> None:
+        for source, target in moves:
+            Path(target.parent.path).mkdir(parents=True, exist_ok=True)
+            Path(source.path).rename(target.path)
+        for parent in {target.parent.path for _, target in moves}:
+            _sync(Path(parent))
+
+    def _prune(self, folder: Place) -> None:
+        for parent, names, _ in os.walk(folder.path, topdown=False):
+            for name in names:
+                with suppress(OSError):
+                    Path(parent, name).rmdir()
