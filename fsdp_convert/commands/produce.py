@@ -38,7 +38,7 @@ def produce(plan: Plan, destination: Destination, verify: Verify, options: Outpu
         return replace(_finished(plan, destination, []), status="skipped" if destination.is_kept else "planned")
     if destination.is_kept:
         return _check_again(plan, destination, verify, options, run)
-    sources = [identify(source) for source in skeleton.sources]
+    sources = identify(skeleton.sources, options)
     with destination.stage(plan.file_sizes(), plan_key(plan, sources, options)) as stage:
         run.progress.stage("fetching the base")
         skeleton.base.fetch(plan.tensors())

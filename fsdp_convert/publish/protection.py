@@ -20,7 +20,7 @@ WORK_SUFFIX = ".fsdp-convert"
 _RENAMED = ".replaced"
 _TRAINING_OR_HISTORY = re.compile(
     r".*\.distcp|shard-\d+-model-.*|.*_rank_?\d+\.(pt|bin)|pytorch_model_fsdp.*|optimizer(_\d+)?(\.pt|\.bin)?"
-    r"|(pytorch_model_|checkpoint-|global_step_)\d+|\.git"
+    r"|(pytorch_model_|checkpoint-|global_step_)\d+|trainer_state\.json|\.git"
 )
 
 

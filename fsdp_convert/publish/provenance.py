@@ -1,6 +1,7 @@
 """Making the record of where an output came from."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,15 @@ _SETTINGS = (
 )
 
 
-def identify(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The record's `source`. It is taken before the weights are read, since training may replace them afterwards."""
+def identify(checkpoints: Sequence[Checkpoint], options: OutputOptions) -> list[dict[str, Any]]:
+    """The record's sources. They are taken before the weights are read, since training may replace those later."""
+    sources = [_identify(checkpoint) for checkpoint in checkpoints]
+    for source, weight in zip(sources, getattr(options, "weights", None) or ()):
+        source["weight"] = weight
+    return sources
+
+
+def _identify(checkpoint: Checkpoint) -> dict[str, Any]:
     records = checkpoint.records
     configs = (records.find("config.json"), records.adapter_config(None))
     return {
@@ -49,7 +57,6 @@ def recorded_options(options: OutputOptions) -> dict[str, Any]:
     """The options that decide what is written, and how far it is checked."""
     given = {name: getattr(options, name, None) for name in _DECISIVE}
     given["select"] = None if options.select is None else str(options.select)
-    given["weights"] = str(weights) if (weights := getattr(options, "weights", None)) else None
     given |= {name: _recorded_path(value) for name in _PATHS if (value := getattr(options, name)) is not None}
     return {name: value for name, value in given.items() if value}
 

@@ -31,7 +31,7 @@ ABOUT_THE_MODEL = (
 _ABOUT_CHECKS = ("verify", "strict", "prompt", "device")
 _ABOUT_THE_RUN = (
     *("output", "overwrite", "skip_existing", "step", "threads", "distributed", "push_to_hub", "private", "branch"),
-    "idle_timeout",
+    *("idle_timeout", "last"),
 )
 _DEPTH = 3  # of the folders in a checkpoint that can hold shards
 
@@ -49,7 +49,7 @@ def judge_existing(output: Place, sources: Sequence[Checkpoint], options: Output
         return f"its {RECORD} cannot be read"
     if record is None:
         return f"it has no {RECORD}"
-    if reason := _other_source(record, [identify(source) for source in sources]):
+    if reason := _other_source(record, identify(sources, options)):
         return reason
     if (record.kind == "resume") != isinstance(options, ResumeOptions):
         return "it was written by another command"
@@ -73,6 +73,8 @@ def _other_source(record: Record, sources: list[dict[str, Any]]) -> str | None:
         old.get(key) != new[key] for old, new in pairs for key in ("fingerprint", "step")
     ):
         return "it was made from another checkpoint"
+    if any(old.get("weight") != new.get("weight") for old, new in pairs):
+        return "it differs in --weights"
     if any(old.get("configs", new["configs"]) != new["configs"] for old, new in pairs):
         return "the checkpoint's config.json or adapter_config.json has changed"
     return None

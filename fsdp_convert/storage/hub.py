@@ -55,7 +55,6 @@ class HubStore(Store):
         super().__init__()
         self.repo, self.revision, self.local = repo, revision, local
         self.offline: str | None = None  # why only the cache is used
-        self._opened: set[str] = set()  # weight files that were read by ranges
         self.card: dict[str, Any] = {}
         self._fetched: dict[str, str] = {}
         try:
@@ -100,11 +99,11 @@ class HubStore(Store):
             if self.local_path(path) is None:
                 self._fetched[path] = self._download(path)
 
-    def download_weights(self) -> None:
-        """Download the files whose headers were read, and so none of the repo's other formats and variants."""
+    def download_weights(self, paths: Iterable[str]) -> None:
+        """Download large files, several at once."""
         pool = ThreadPoolExecutor(_DOWNLOADS)
         try:
-            list(pool.map(lambda path: self.download([path]), sorted(self._opened)))
+            list(pool.map(lambda path: self.download([path]), paths))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -124,7 +123,6 @@ class HubStore(Store):
             self.download([path])
         if local := self.local_path(path):
             return self.local.read_into(str(local), offset, buffers)
-        self._opened.add(path)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
         try:
             url = hub.hf_hub_url(self.repo, path, revision=self.commit)

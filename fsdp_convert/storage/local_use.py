@@ -13,7 +13,7 @@ from fsdp_convert.storage.store import Place
 @contextmanager
 def local_folder(folder: Place, names: Iterable[str]) -> Iterator[Path]:
     """The folder itself if it is local, and else a temporary one with copies of those of `names` that it has."""
-    if folder.local is not None:
+    if folder.local is not None and folder.local.is_dir():  # files that are held open outlive their folder
         yield folder.local
         return
     with tempfile.TemporaryDirectory(prefix="fsdp-convert-") as temporary:

@@ -78,6 +78,7 @@ def test_a_base_that_the_checkpoint_names_is_kept(trained):
         (["conversion.json", "rates.csv"], "is not a model folder"),
         ([*MODEL, ".git/HEAD"], "holds .git"),
         ([*MODEL, "optimizer.pt"], "holds optimizer.pt"),
+        ([*MODEL, "trainer_state.json"], "holds trainer_state.json"),
         ([*MODEL, "pytorch_model_fsdp.bin"], "holds pytorch_model_fsdp.bin"),
         ([*MODEL, "checkpoint-9/trainer_state.json"], "holds checkpoint-9"),
         ([*MODEL, "runs/step-9/__0_0.distcp"], "holds runs/step-9/__0_0.distcp"),
