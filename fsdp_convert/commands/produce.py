@@ -31,9 +31,9 @@ def produce(plan: Plan, destination: Destination, verify: Verify, options: Outpu
     has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
     destination.require_fit(plan)
-    check_plan(plan)
+    early = check_plan(plan) or []
     if options.strict:
-        enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums)])
+        enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
     if options.dry_run:
         return replace(_finished(plan, destination, []), status="skipped" if destination.is_kept else "planned")
     if destination.is_kept:
@@ -44,7 +44,7 @@ def produce(plan: Plan, destination: Destination, verify: Verify, options: Outpu
         skeleton.base.fetch(plan.tensors())
         run.progress.stage(f"writing {destination}")
         written = write(plan, stage, group, options.threads, run.progress.progress)
-        checks = [report_checksums(written.chunks, has_checksums), *_judge(stage.folder, verify, run)]
+        checks = [report_checksums(written.chunks, has_checksums), *early, *_judge(stage.folder, verify, run)]
         if options.strict:
             enforce_strict(skeleton.notes, checks)
         run.progress.stage("publishing")
