@@ -15,7 +15,7 @@ import click
 from fsdp_convert.cli.summary import summary
 from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import size_text
-from fsdp_convert.reports import InspectReport, Progress, PushReport, Report, VerifyReport
+from fsdp_convert.reports import BaseReport, InspectReport, Progress
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw on
 # Control codes, marks that reverse the direction of text, and the surrogates that stand for undecodable bytes.
@@ -43,6 +43,12 @@ def echo(text: str, *, err: bool) -> OSError | None:
             os.dup2(nowhere.fileno(), stream.fileno())  # or Python's last flush would fail too
         return error
     return None
+
+
+def _byte_columns() -> tuple[Any, ...]:
+    from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
+
+    return BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
 
 
 class _LogHandler(logging.Handler):
@@ -82,21 +88,16 @@ class Display(Progress):
             from rich import progress
             from rich.console import Console
 
-            columns: list[Any] = [progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False)]
-            if text.startswith("writing"):
-                columns += [
-                    progress.BarColumn(),
-                    progress.DownloadColumn(),
-                    progress.TransferSpeedColumn(),
-                    progress.TimeRemainingColumn(),
-                ]
+            columns = (progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False))
             self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._bar.add_task(_printable(" ".join(text.split()), sys.stderr), total=None)
             self._bar.start()
 
     def progress(self, done: int, total: int) -> None:
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        if bar := self._bar:
+            if bar.tasks[0].total is None:  # a stage shows a spinner until it counts bytes
+                bar.columns += _byte_columns()
+            bar.update(bar.task_ids[0], completed=done, total=total)
         elif done and not self.quiet and (now := time.monotonic()) - self._logged > _LOG_SECONDS:
             self._logged, rate = now, done / (now - self._started)
             echo(
@@ -117,21 +118,18 @@ class Display(Progress):
         self.failed = True
         self._say(f"error: {text}")
 
-    def finished(self, report: Report | VerifyReport | InspectReport | PushReport) -> None:
+    def finished(self, report: BaseReport) -> None:
         self.clear()
         for note in getattr(report, "notes", ()):
             if note.kind == "warning":
                 self.warning(note.text)
-        has_failed = isinstance(report, Report) and report.status == "failed"
         if self.as_json:
-            fields = report.to_dict()
-            self._print(json.dumps(fields | ({"tensors": {}} if "tensors" in fields and not self.tensors else {})))
-        elif not self.quiet and not has_failed:
-            self._print(summary(report, self.tensors))
-        if isinstance(report, Report) and report.error:
-            self.error(f"{report.output} was not written: {report.error}")
-        elif isinstance(report, InspectReport) and report.problem:
-            self.error(report.problem)
+            omits_tensors = isinstance(report, InspectReport) and not self.tensors
+            self._print(json.dumps(report.to_dict() | ({"tensors": {}} if omits_tensors else {})))
+        elif not self.quiet and (text := summary(report, self.tensors)):
+            self._print(text)
+        if report.failure:
+            self.error(report.failure)
 
     def _say(self, text: str) -> None:
         printable = _printable(text, sys.stderr).replace("\n", "\n  ")

@@ -120,7 +120,7 @@ class PeerStore(Store):
             self._local.read_into(self._peers.own_path(path), offset, buffers)
         else:
             data = self._peers.read(rank, self._name, path, offset, sum(map(len, buffers)))
-            scatter(data, buffers, self.label(path))
+            scatter(memoryview(data), buffers, self.label(path))
 
 
 def _on_this_rank(name: str) -> PeerStore:

@@ -243,7 +243,9 @@ def _rendezvous() -> tuple[Any, int, int]:
     """The store through which the ranks meet, this rank, and the world size."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    return next(dist.rendezvous("env://", timeout=timedelta(seconds=heartbeats.GIVE_UP_SECONDS)))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=heartbeats.GIVE_UP_SECONDS)))
+    store.set_timeout(dist.default_pg_timeout)  # the caller's own collectives may use the store later
+    return store, rank, size
 
 
 def _unreachable(error: Exception) -> str:
