@@ -2,7 +2,7 @@
 #
 #   kubectl apply -f launch/kubernetes.yaml
 #
-# Set the image (any that has fsdp-convert installed), the claim and `args`.
+# Set the image (launch/Dockerfile builds one), the claim and `args`.
 # For another number of pods, change `completions`, `parallelism` and `--nnodes` together.
 apiVersion: v1
 kind: Service
@@ -29,7 +29,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: convert
-          image: your-training-image
+          image: fsdp-convert
           command:
             - torchrun
             - --nnodes=2

@@ -13,5 +13,6 @@
 #SBATCH --time=02:00:00
 set -euo pipefail
 
+unset RANK # a job that a training rank submits inherits torchrun's variables
 export CUDA_VISIBLE_DEVICES=
 exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${PYTHON:-python3}" -m fsdp_convert "$@"

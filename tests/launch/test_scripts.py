@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import yaml
 from torch.distributed.run import get_args_parser
 
+from fsdp_convert.cli.commands import commands
 from tests.ranks.launcher import free_port
 from tests.ranks.test_node_local import spread
 from tests.training.assertions import assert_same_model
@@ -34,6 +36,7 @@ STAND_INS = {
     """,
     "scontrol": 'tr , "\\n" <<<"$3"',
     "nvidia-smi": "exit 1",
+    "show-rank": 'echo "${RANK:-none}"',
     "show-arguments": f"exec {sys.executable} -c 'import json, sys; print(json.dumps(sys.argv[1:]))' \"$@\"",
 }
 
@@ -104,6 +107,18 @@ def test_a_cpu_job_is_queued_after_the_training_job(case, run, tmp_path):
     assert (tmp_path / "out/model.safetensors").is_file()
 
 
+def test_a_job_that_a_training_rank_submits_converts_alone(run):
+    assert run("slurm-cpu.sbatch", PYTHON="show-rank", RANK="3", TORCHELASTIC_RUN_ID="training") == "none\n"
+
+
+def test_the_watch_job_starts_with_the_training_job_and_passes_valid_options(run, tmp_path):
+    queueing = {"JOB_SCRIPT": str(LAUNCH / "slurm-watch.sbatch"), "DEPENDENCY": "after", "PYTHON": "show-arguments"}
+    _, _, verb, *words = json.loads(run("slurm-after-training.sh", "4242", "run", "--base", "base", **queueing))
+    given = commands.commands[verb].make_context(verb, words).params
+    assert (verb, given["idle_timeout"], given["base"]) == ("watch", 7200, "base")
+    assert "--dependency=after:4242" in (tmp_path / "sbatch.log").read_text().split()
+
+
 def test_queueing_needs_a_job_id(run, tmp_path):
     run("slurm-after-training.sh", "run", "--raw", status=2)
     assert not (tmp_path / "sbatch.log").exists()
@@ -125,6 +140,13 @@ def test_every_node_is_told_the_same_meeting_place(run, changes, expected):
     agents = [torchrun_arguments(line) for line in stdout.splitlines()]
     assert sorted(agent.node_rank for agent in agents) == [0, 1]
     assert {(agent.master_addr, agent.master_port, agent.nproc_per_node) for agent in agents} == {expected}
+
+
+def test_the_container_recipe_copies_all_that_the_package_is_built_from():
+    lines = [line.split() for line in (LAUNCH / "Dockerfile").read_text().splitlines() if line.startswith("COPY ")]
+    copied = {source for line in lines for source in line[1:-1]}
+    needed = re.findall(r'^(?:readme|license-files) = \[?"(.+?)"', (LAUNCH.parent / "pyproject.toml").read_text(), re.M)
+    assert copied == {"pyproject.toml", "fsdp_convert", *needed}
 
 
 def test_the_kubernetes_manifest_agrees_with_itself():
