@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from fsdp_convert.engine.devices import CPU, choose_device, common_device
-from fsdp_convert.errors import ModelError, UsageError
+from fsdp_convert.engine.devices import CPU, choose_device, common_device, run_on_device, run_sharded
+from fsdp_convert.errors import ConversionError, ModelError, UsageError
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.ranks.launch import lead
+from fsdp_convert.reports import Notes
 from tests.ranks.launcher import command, files_of, launch
 
 GB = 10**9
@@ -25,7 +26,7 @@ def pretend_gpus(patch, free=80 * GB, count=2, *, has_nvml=False, fault=None):
     cuda.get_device_properties.return_value = SimpleNamespace(total_memory=80 * GB)
     cuda.device_memory_used = mock.Mock(return_value=80 * GB - free, side_effect=None if has_nvml else ImportError)
     cuda.mem_get_info.return_value = (free, 80 * GB)
-    pretended = SimpleNamespace(cuda=cuda, device=torch.device, ones=mock.Mock(side_effect=fault))
+    pretended = SimpleNamespace(**vars(torch) | {"cuda": cuda, "ones": mock.Mock(side_effect=fault)})
     patch.setattr("fsdp_convert.engine.devices.torch", pretended)
     return pretended
 
@@ -43,6 +44,43 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
     assert choose_device("cpu", rank(1, 2)) == CPU
 
 
+@pytest.mark.parametrize(("visible", "own"), [(4, 3), (1, 0)])
+def test_a_rank_that_works_alone_takes_its_own_gpu(monkeypatch, visible, own):
+    pretend_gpus(monkeypatch, count=visible)
+    for name, value in {"TORCHELASTIC_RUN_ID": "job", "RANK": "11", "LOCAL_RANK": "3"}.items():
+        monkeypatch.setenv(name, value)
+    assert choose_device("auto", Group()) == torch.device("cuda", own)
+
+
+def test_a_child_of_a_training_rank_leaves_the_gpu_to_training(monkeypatch):
+    pretend_gpus(monkeypatch)
+    monkeypatch.setattr("fsdp_convert.engine.devices.started_by_training", lambda: True)
+    assert (choose_device("auto", Group()), choose_device("cuda", Group()).type) == (CPU, "cuda")
+
+
+def test_a_gpu_that_was_asked_for_and_is_busy_costs_no_output(monkeypatch):
+    pretend_gpus(monkeypatch, fault=BUSY)
+    assert run_on_device(lambda device: device, "cuda", Group(), notes := Notes()) == CPU
+    assert [(note.kind, "busy" in note.text) for note in notes] == [("note", True)]
+
+
+def test_the_callers_precision_is_restored_after_a_failed_check():
+    def check(device):
+        torch.testing.assert_close(values @ values, exact, rtol=0, atol=0)
+        raise ZeroDivisionError
+
+    values = torch.randn(64, 64)
+    exact = values @ values
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with pytest.raises(ZeroDivisionError):
+            run_on_device(check, "cpu", Group(), Notes())
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (True, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_ranks_never_share_a_gpu(monkeypatch):
     pretend_gpus(monkeypatch)
     assert choose_device("auto", rank(0, 3)) == CPU
@@ -50,7 +88,14 @@ def test_ranks_never_share_a_gpu(monkeypatch):
         choose_device("cuda", rank(0, 3))
 
 
-@pytest.mark.parametrize(("state", "phrase"), [({"free": GB}, "GB is free"), ({"fault": BUSY}, "busy")])
+@pytest.mark.parametrize(
+    ("state", "phrase"),
+    [
+        ({"free": GB}, "GB is free"),
+        ({"fault": BUSY}, "busy"),
+        ({"fault": torch.cuda.DeferredCudaCallError()}, "Deferred"),
+    ],
+)
 def test_a_full_or_busy_gpu_is_passed_over_unless_it_was_asked_for(monkeypatch, state, phrase):
     pretend_gpus(monkeypatch, **state)
     assert choose_device("auto", Group()) == choose_device("auto", Group(), 5 * GB) == CPU
@@ -73,6 +118,30 @@ def agree(free):
 @pytest.mark.parametrize(("free", "devices"), [((9 * GB, 9 * GB), "cuda:0 cuda:1"), ((9 * GB, GB), "cpu cpu")])
 def test_all_ranks_use_their_gpus_or_none_does(tmp_path, free, devices):
     assert launch([tmp_path] * 2, agree, free).succeeded().values[0] == list(map(torch.device, devices.split()))
+
+
+def fail_in_a_forward_pass(group):
+    def forward():
+        if group.rank == 1:
+            raise torch.OutOfMemoryError("none left")
+        torch.distributed.barrier(model_group)
+
+    group.kept = model_group = torch.distributed.new_group(backend="gloo")
+    run_sharded(group, forward)
+
+
+def go_on_after_a_failed_forward_pass():
+    def work(group):
+        with pytest.raises(ConversionError, match="Rank 1 failed with OutOfMemoryError"):
+            group.run(fail_in_a_forward_pass)
+        return group.run(common_device, "auto", GB)
+
+    pretend_gpus(pytest.MonkeyPatch())
+    return lead("checkpoint", True, work)[0]
+
+
+def test_ranks_that_wait_for_a_failed_one_go_on_without_their_gpus(tmp_path):
+    assert launch([tmp_path] * 2, go_on_after_a_failed_forward_pass).succeeded().values[0] == [CPU, CPU]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

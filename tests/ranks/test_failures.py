@@ -135,3 +135,20 @@ def test_a_model_that_one_rank_cannot_shard_is_verified_by_the_first_alone(case,
     summary = command([tmp_path] * 2, *words, before=cannot_build_on_the_second_rank).succeeded().whole.stdout
     assert "logits within" in summary
     assert "sharded over" not in summary
+
+
+def cannot_run_on_the_second_rank() -> None:
+    from fsdp_convert.engine import sharding
+
+    def faulty(unit, real=sharding.fully_shard, **options):
+        real(unit, **options).register_forward_hook(lambda *_: break_down())
+
+    if os.environ["RANK"] == "1":
+        sharding.fully_shard = faulty
+
+
+def test_a_sharded_model_that_fails_midway_on_one_rank_costs_no_output(case, tmp_path):
+    words = [*case("llama-full").arguments(), "--verify", "full"]
+    summary = command([tmp_path] * 2, *words, before=cannot_run_on_the_second_rank).succeeded().whole.stdout
+    assert "logits within" in summary
+    assert "sharded over" not in summary

@@ -39,7 +39,8 @@ def impatient(warn, give_up, rank=None, fault=None):
 def freeze(seconds, then="CONT"):
     subprocess.Popen(["sh", "-c", f"sleep {seconds}; kill -{then} {os.getpid()}"])
     os.kill(os.getpid(), signal.SIGSTOP)
-    time.sleep(2)  # or the job would end before its return is noticed
+    for _ in range(20):  # or the job would end before the return is noticed; one long sleep would pass while frozen
+        time.sleep(0.1)
 
 
 def test_a_suspended_rank_does_not_blame_the_others(monkeypatch):
