@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fsdp_convert.messages import some, spans
 
 WARN_SECONDS = 30.0
-GIVE_UP_SECONDS = 240.0  # torchrun waits 30 s more before it kills a frozen rank, so the job ends within five minutes
+GIVE_UP_SECONDS = 210.0  # torchrun waits 30 s more before it kills a frozen rank, so the job ends within five minutes
 _LONGEST_TICK = 2.0
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -30,19 +31,20 @@ def under_torchrun() -> bool:
 
 
 def started_by_training() -> bool:
-    """True if a rank's training script started this process, which then only inherited torchrun's variables.
-
-    The script's session is checked as well as the parents, because a command sent to the background loses its parent.
-    """
-    if not _has_torchrun_variables():
-        return False
-    related = {os.getsid(0), *(parent.pid for parent in psutil.Process().parents())}
-    return any(map(_runs_torch_as_this_rank, related - {os.getpid()}))
+    """True if a rank's training script started this process, which then only inherited torchrun's variables."""
+    return _has_torchrun_variables() and _descends_from_training(os.getpid())
 
 
 def _has_torchrun_variables() -> bool:
     """RANK alone is no sign: cluster schedulers set it for processes that know nothing of each other."""
     return "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ
+
+
+@cache  # the answer must not change when the training script ends
+def _descends_from_training(pid: int) -> bool:
+    """The session's leader counts as well as the parents, because a command in the background loses its parent."""
+    related = {os.getsid(pid), *(parent.pid for parent in psutil.Process(pid).parents())}
+    return any(map(_runs_torch_as_this_rank, related - {pid}))
 
 
 def _runs_torch_as_this_rank(pid: int) -> bool:
