@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,8 @@ from fsdp_convert.reports import Notes
 from fsdp_convert.storage.remote import is_url, open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
+_BROKEN_URL = re.compile(r"(?!file://)\w\w+:/")
+
 
 class Destination:
     """A folder, or a prefix in a bucket."""
@@ -37,6 +40,11 @@ class Destination:
             with self._reading():
                 self.place = open_place(output, LocalStore())
             self._label = str(self.place)
+        elif _BROKEN_URL.match(output):
+            raise OutputError(
+                f"-o {output} is neither a URL nor a likely folder. Write a URL as in s3://bucket/name, and in Python "
+                f"pass it as a str, since Path drops a slash. For a folder of that name, write ./{output}."
+            )
         else:
             path = Path(output.removeprefix("file://")).expanduser()
             self.place, self._label = Place(LocalStore(), str(path.absolute())), str(path)

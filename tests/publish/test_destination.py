@@ -133,6 +133,12 @@ def test_a_file_is_no_destination(trained, tmp_path, output):
     assert_refused(trained, folder_with(tmp_path, ["file"]) / output, "another -o")
 
 
+@pytest.mark.parametrize("output", [Path("s3://bucket/out"), "S3://bucket/out", "hf://you/model", "nosuch://host/out"])
+def test_a_url_never_becomes_a_local_folder(trained, tmp_path, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    assert_refused(trained, output, "URL|--push-to-hub|cannot be opened")
+
+
 def test_free_space_is_checked_before_writing(trained, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
