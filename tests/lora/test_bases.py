@@ -1,14 +1,18 @@
 """The weights beneath an adapter: where they come from, and what is said when they are not the trained ones."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fsdp_convert import ConversionError
-from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train
+from fsdp_convert.checkpoint.base import Bases
+from fsdp_convert.storage.store import LocalStore
+from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
+from tests.skeleton.bench import edit_json
 from tests.training import models
 from tests.training.assertions import tensors_on_disk
 from tests.training.versions import needs
@@ -175,3 +179,57 @@ def test_one_adapter_for_each_expert_as_transformers_4_had_merges(start, name, h
         lora(target_modules=targets)().save_pretrained(checkpoint)
     run.assert_merged(run.convert(checkpoint, merge=True))
     run.assert_adapter(run.convert(checkpoint))
+
+
+def _naming(run, name):
+    checkpoint = run.save(config=True)
+    edit_json(checkpoint / "adapter_config.json", base_model_name_or_path=str(name))
+    return checkpoint
+
+
+def test_another_base_than_the_one_that_the_checkpoint_names_is_a_warning(start):
+    run = start()
+    report = run.convert(_naming(run, run.base), base=_other_base(run), merge=True)
+    assert f"names {run.base} as the base" in notes(report)
+
+
+def test_the_named_base_is_recognised_under_other_names(start):
+    run = start()
+    run.untrained().bfloat16().save_pretrained(narrow := run.new_folder("copy"))
+    for name in (narrow, "someone/Base-bnb-4bit", "/gone/base/", "/gone/models--someone--base/snapshots/0123"):
+        assert not any("as the base" in note.text for note in run.convert(_naming(run, name)).notes)
+
+
+def test_a_named_base_that_cannot_be_compared_is_an_assumption(start):
+    run = start()
+    assert "names someone/llama as the base" in notes(
+        run.convert(_naming(run, "someone/llama"), strict=True), "assumption"
+    )
+
+
+def test_the_base_is_taken_from_the_run_s_model_card(start):
+    run = start()
+    checkpoint = run.save().rename(run.folder / "checkpoint-2")
+    (run.folder / "README.md").write_text(f"---\nbase_model: {run.base}\n---\n", encoding="utf-8-sig")
+    report = run.convert(checkpoint, base=None, merge=True)
+    run.assert_merged(report)
+    assert "model card" in notes(report, "note")
+
+
+def test_a_base_folder_s_name_need_not_be_utf_8(start):
+    run = start()
+    latin = run.base.rename(run.folder / os.fsdecode(b"caf\xe9"))
+    assert written_config(run.convert(run.save(), base=latin))["base_model_name_or_path"] == str(latin)
+
+
+def test_a_pipeline_s_parts_are_its_folders_with_a_config(tmp_path):
+    (tmp_path / "model_index.json").write_text(json.dumps(dict.fromkeys(["scheduler", "unet", "vae"])))
+    for name in ("unet", "vae", "unlisted"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text("{}")
+        save_file({name: torch.ones(2)}, tmp_path / name / "diffusion_pytorch_model.fp16.safetensors")
+    pipeline = Bases(LocalStore()).open(tmp_path, None)
+    assert {part.subfolder: list(part.tensors) for part in pipeline.parts(None)} == {"unet": ["unet"], "vae": ["vae"]}
+    assert [part.origin for part in pipeline.parts("unlisted/")] == [str(tmp_path)]
+    with pytest.raises(ConversionError, match="Pass one of unet, unlisted, vae"):
+        pipeline.parts("scheduler")

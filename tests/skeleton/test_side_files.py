@@ -1,12 +1,14 @@
 """Tokenizers, templates, stop tokens, processors and remote code."""
 
+import codecs
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers as tf
 
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import CheckpointError, ModelError
 from tests.skeleton.bench import IDS, Bench, edit_json, said
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
@@ -132,3 +134,155 @@ def test_remote_code_runs_only_when_trusted_and_is_carried(tmp_path, cli, monkey
     assert_same_tensors(tensors_on_disk(bench.output), live.state_dict())
     loaded = tf.AutoModelForCausalLM.from_pretrained(bench.output, trust_remote_code=True)
     torch.testing.assert_close(loaded(IDS).logits, 2 * live(IDS).logits)
+
+
+def _write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def test_an_ordinary_repo_draws_no_word_about_its_files(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(), max_shard_size="8KB")
+    _write(bench.base, dict.fromkeys(["README.md", ".gitattributes", "LICENSE"], b"text"))
+    models.tokenizer().save_pretrained(bench.checkpoint)
+    models.tokenizer().save_pretrained(bench.checkpoint.parent)
+    assert not [note for note in bench.convert(bench.train()).notes if "copied" in note.text or "used" in note.text]
+
+
+def test_each_other_file_of_the_base_is_copied_or_named(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    needed = {"spk_dict.pt": b"voices", "custom_generate/generate.py": b"pass"}
+    stale = dict.fromkeys(["original/params.json", "pytorch_model.bin", "trainer_state.json", "params.json"], b"{}")
+    stale["best.pth"] = (bench.base / "model.safetensors").read_bytes()
+    _write(bench.base, needed | stale)
+    text = said(bench.convert(bench.train(), strict=True), "note")
+    assert {name: (bench.output / name).read_bytes() for name in needed} == needed
+    assert not any((bench.output / name).exists() for name in stale)
+    assert all(name.partition("/")[0] in text for name in needed | stale)
+
+
+def test_a_base_tensor_that_the_class_has_no_place_for_is_named(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    assert "lm_head.weight" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "note")
+
+
+def _with_mtp(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(num_nextn_predict_layers=1))
+    live, head = bench.train(), {"model.layers.2.shared_head.head.weight": torch.randn(models.VOCAB_SIZE, 4)}
+    bench.replace_base_weights(tensors_on_disk(bench.base) | head)
+    return bench, live
+
+
+def test_a_carried_layer_that_a_resize_leaves_behind_is_a_warning(tmp_path):
+    bench, live = _with_mtp(tmp_path)
+    live.resize_token_embeddings(80, mean_resizing=False)
+    assert "shared_head.head.weight come from the base and have its 67 rows" in said(bench.convert(live), "warning")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "awq"])
+def test_the_mtp_layer_of_a_quantised_base_is_carried_or_is_a_warning(tmp_path, scheme):
+    bench, live = _with_mtp(tmp_path)
+    edit_json(bench.base / "config.json", quantization_config={"quant_method": scheme})
+    warned = "model.layers.2" in said(bench.convert(live), "warning")
+    is_carried = "model.layers.2.shared_head.head.weight" in tensors_on_disk(bench.output)
+    assert (is_carried, warned) == (scheme == "fp8", scheme == "awq")
+
+
+def test_the_generation_config_follows_the_trained_config_s_tokens(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    live = bench.train(pad_token_id=3, eos_token_id=9)
+    live.config.save_pretrained(bench.checkpoint)
+    bench.convert(live)
+    written = bench.written("generation_config.json")
+    assert (written["pad_token_id"], written["eos_token_id"]) == (3, [9, 2])
+
+
+def test_the_base_s_processor_is_a_warning_if_training_changed_the_inputs(tmp_path):
+    bench = Bench(tmp_path).publish(models.llava())
+    (bench.base / "preprocessor_config.json").write_text("{}")
+    live = bench.train(image_seq_length=3)
+    live.config.save_pretrained(bench.checkpoint)
+    assert "changed image_seq_length" in said(bench.convert(live), "warning")
+
+
+def test_the_base_s_nested_processor_does_not_hide_a_trained_one(tmp_path):
+    bench = Bench(tmp_path).publish(models.llava())
+    _write(bench.base, {"processor_config.json": b'{"image_processor": {"size": 8}}'})
+    _write(bench.checkpoint, {"preprocessor_config.json": b'{"size": 16}'})
+    bench.convert(bench.train())
+    assert bench.written("processor_config.json") == {"image_processor": {"size": 16}}
+
+
+@pytest.mark.parametrize("remains", [None, b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"])
+def test_a_partial_tokenizer_is_completed_from_the_base_with_a_warning(tmp_path, remains):
+    bench, trained = Bench(tmp_path).publish(models.llama()), models.tokenizer()
+    trained.chat_template = "trained"
+    trained.save_pretrained(bench.checkpoint)
+    (bench.checkpoint / "tokenizer.json").unlink()
+    _write(bench.checkpoint, {"tokenizer.json": remains} if remains else {})
+    assert "lacks its vocabulary" in said(bench.convert(bench.train()), "warning")
+    loaded = tf.AutoTokenizer.from_pretrained(bench.output)
+    assert (loaded.get_vocab(), loaded.chat_template) == (trained.get_vocab(), "trained")
+
+
+def test_a_template_or_a_vocabulary_saved_alone_joins_the_base_s_other_files(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    _write(bench.checkpoint, {"chat_template.jinja": b"trained"})
+    _write(bench.checkpoint.parent, {"tokenizer.json": codecs.BOM_UTF8 + (bench.base / "tokenizer.json").read_bytes()})
+    bench.convert(bench.train(), strict=True)
+    loaded = tf.AutoTokenizer.from_pretrained(bench.output)
+    assert (loaded.eos_token, loaded.chat_template) == ("</s>", "trained")
+
+
+def test_a_tokenizer_in_an_unknown_place_is_named(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    _chat_tokenizer().save_pretrained(bench.checkpoint / "mine")
+    assert "mine is not used" in said(bench.convert(bench.train()), "warning")
+
+
+@pytest.mark.parametrize(("target", "is_taken"), [("cache/blobs/ab/abcd", True), ("private/key", False)])
+def test_a_tokenizer_may_link_into_the_hub_s_cache_and_nowhere_else(tmp_path, target, is_taken):
+    bench = Bench(tmp_path).publish(models.llama())
+    models.tokenizer().save_pretrained(bench.checkpoint)
+    _write(tmp_path, {target: (link := bench.checkpoint / "tokenizer.json").read_bytes()})
+    link.unlink()
+    link.symlink_to(tmp_path / target)
+    with nullcontext() if is_taken else pytest.raises(CheckpointError, match="outside the run's folder"):
+        bench.convert(bench.train())
+    assert (bench.output / "tokenizer.json").is_file() == is_taken
+
+
+def test_a_tokenizer_from_transformers_5_is_spelled_as_the_base_s_from_version_4(tmp_path):
+    bench, trained = Bench(tmp_path).publish(models.llama()), models.tokenizer()
+    trained.save_pretrained(bench.checkpoint)
+    edit_json(bench.base / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    edit_json(
+        bench.checkpoint / "tokenizer_config.json",
+        tokenizer_class="TokenizersBackend",
+        extra_special_tokens=["a"],
+        image_token="b",
+    )
+    (bench.base / "tokenizer.model").write_bytes(b"pieces")
+    bench.convert(bench.train())
+    written, loaded = bench.written("tokenizer_config.json"), tf.AutoTokenizer.from_pretrained(bench.output)
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (written["additional_special_tokens"], written["extra_special_tokens"]) == (["a"], {"image_token": "b"})
+    assert "a" in loaded.all_special_tokens
+    assert loaded.image_token == "b"
+    assert (bench.output / "tokenizer.model").read_bytes() == b"pieces"
+
+
+def test_a_classifier_takes_its_padding_from_the_tokenizer(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
+    live = bench.train(tf.LlamaForSequenceClassification, pad_token_id=0).eval()
+    assert "pad_token_id is the tokenizer's" in said(bench.convert(live, strict=True), "assumption")
+    batch, loaded = torch.tensor([[5, 6, 7], [8, 9, 0]]), type(live).from_pretrained(bench.output)
+    torch.testing.assert_close(loaded(batch).logits, live(batch).logits)
+
+
+def test_a_classifier_with_no_padding_anywhere_is_a_warning(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
+    edit_json(bench.base / "tokenizer_config.json", without=("pad_token",))
+    (bench.base / "special_tokens_map.json").unlink(missing_ok=True)
+    assert "no pad_token_id" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "warning")

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-import yaml
-
 from fsdp_convert.checkpoint.base.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import read_json
-from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
+from fsdp_convert.checkpoint.layouts import WEIGHTS_FILE, Layout, pretrained_weights, read_files
+from fsdp_convert.checkpoint.records import card_fields
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.hub import HubStore
@@ -151,6 +150,13 @@ class Base:
         return {leaf.file(0) for leaf in leaves(self.tensors.values()) if leaf.numel}
 
     @property
+    def weight_file_names(self) -> list[str]:
+        """The files that a loader takes for its weights, with their index. Other formats and variants are not listed."""
+        matches = [match for name in self.folder.files() if (match := WEIGHTS_FILE.fullmatch(name))]
+        forms = {match[0]: (bool(match["variant"]), ".safetensors" not in match[0]) for match in matches}
+        return [name for name, form in forms.items() if form == min(forms.values())]
+
+    @property
     def is_downloaded(self) -> bool:
         """Whether its weights can be read whole without fetching them from the Hub."""
         return self.hub is None or all(file.local for file in self._weight_files)
@@ -166,20 +172,10 @@ class Base:
 
     def describe(self) -> dict[str, Any]:
         """What may be published about it, which a local path may not."""
-        card = self.hub.card if self.hub and self.hub.card else self._card()
+        card = self.hub.card if self.hub and self.hub.card else card_fields(self.repo)
         return {
             "name": self.name if self.hub else self.repo.name,
             "id": self.name if self.hub else None,
             "revision": self.hub.commit if self.hub else None,
             **{key: card[key] for key in _LICENCE_FIELDS if isinstance(card.get(key), str | list)},
         }
-
-    def _card(self) -> dict[str, Any]:
-        readme = self.repo / "README.md"
-        text = readme.read().decode("utf-8-sig", "replace") if readme.is_file() else ""
-        front = re.match(r"---\s*\n(.*?)\n---", text, re.DOTALL)
-        try:
-            card = yaml.safe_load(front[1]) if front else None
-        except yaml.YAMLError:
-            return {}
-        return card if isinstance(card, dict) else {}

@@ -1,0 +1,87 @@
+"""What else the base holds. Each file and tensor is carried over, or named as left out."""
+
+import re
+
+from fsdp_convert.messages import some
+from fsdp_convert.plan.side_files.kinds import Files, Kind, listed, read_files
+from fsdp_convert.skeleton.skeleton import Skeleton
+
+MAX_OTHER_BYTES = 32 << 20  # of all the files that no rule knows
+MAX_OTHER_FILES = 32
+_TENSOR_FILE = re.compile(r".*\.(bin|pt|pth|npz|npy|pkl)")
+_MTP_COUNT = re.compile(r"(num_)?(nextn|mtp)_\w*layers|num_mtp_modules")
+
+
+def inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> Files:
+    """The base's licence, and the files that a loader may need besides those that are `made` for the output."""
+    base, notes = skeleton.base, skeleton.notes
+    files = read_files(base.repo, listed(base.repo, Kind.LICENCE), notes)
+    if base.subfolder:
+        files |= read_files(base.folder, listed(base.folder, Kind.LICENCE), notes)
+    if with_code:
+        files |= read_files(base.folder, listed(base.folder, Kind.CODE), notes)
+    if base.is_own_config:
+        return files
+    taken = {*made, *files, *skeleton.extras.files, *base.weight_file_names}
+    taken |= {f"{path.partition('/')[0]}/" for path in taken if "/" in path}
+    if skeleton.architecture.reads_text:
+        others = _small_enough(skeleton, [path for path in listed(base.folder, Kind.OTHER) if path not in taken])
+        if others := read_files(base.folder, others, notes):
+            notes.add("note", f"also copied from the base: {some(others, 8)}")
+        files |= others
+    paths = listed(base.folder, *(kind for kind in Kind if kind not in (Kind.REPLACED, Kind.TOKENIZER_SETTINGS)))
+    if left := [path for path in paths if path not in taken and path not in files]:
+        notes.add("note", f"not copied from the base: {some(_without_numbers(left), 12)}")
+    return files
+
+
+def _small_enough(skeleton: Skeleton, paths: list[str]) -> list[str]:
+    """A file of tensors that has room for the model at 4 bits is likely to be its untrained weights."""
+    sizes = {path: (skeleton.base.folder / path).size for path in paths}
+    model_bytes = sum(tensor.numel for tensor in set(skeleton.weights.values())) // 2
+    chosen, total = [], 0
+    for path in sorted(paths, key=sizes.__getitem__)[:MAX_OTHER_FILES]:
+        if total + sizes[path] <= MAX_OTHER_BYTES and not (_TENSOR_FILE.fullmatch(path) and sizes[path] >= model_bytes):
+            chosen.append(path)
+            total += sizes[path]
+    return sorted(chosen)
+
+
+def _without_numbers(paths: list[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"\d+-of-\d+", "*", path) for path in paths))
+
+
+def report_base_tensors(skeleton: Skeleton) -> None:
+    """Say what becomes of the base's tensors that the class does not load, and whether they still fit the config."""
+    architecture, base, notes = skeleton.architecture, skeleton.base, skeleton.notes
+    if skeleton.unmerged and base.is_quantized and base.tensors:
+        notes.add("note", f"the base's {base.weights.scheme} weights are dequantised, so the output is a plain model")
+    placed = architecture.place_saved(base.weights.unquantised) if base.weights.obstacle else skeleton.from_base
+    if left := sorted(placed.unplaced.keys() - architecture.computed(placed.unplaced) - skeleton.carried.keys()):
+        counts = [
+            key
+            for key, value in getattr(architecture.text_settings, "__dict__", {}).items()
+            if _MTP_COUNT.fullmatch(key) and value
+        ]
+        if base.weights.obstacle and architecture.generates and counts:
+            text = (
+                f"the config has {counts[0]}, but the base's {some(left, 2)} are left out, since the base is quantised"
+            )
+            notes.add("warning", f"{text}. Pass the unquantised model as --base to keep them")
+        else:
+            notes.add("note", f"the base's {some(left, 2)}: no place in {architecture.class_name}, so left out")
+    untrained = {name: tensor for name, tensor in skeleton.carried.items() if tensor is base.tensors.get(name)}
+    if not untrained:
+        return
+    old, new = architecture.as_saved(base.plain_config), architecture
+    if skeleton.is_resized and (stale := [name for name, t in untrained.items() if old.vocabulary in t.shape[:1]]):
+        notes.add(
+            "warning",
+            f"{some(stale, 2)} come from the base and have its {old.vocabulary} rows, but the vocabulary now has "
+            f"{new.vocabulary}. A server that loads them, as for multi-token prediction, will refuse them",
+        )
+    before, after = (getattr(each.text_settings, "num_hidden_layers", None) for each in (old, new))
+    if before != after and (stale := [name for name in untrained if f"layers.{before}." in name]):
+        notes.add(
+            "warning", f"{some(stale, 2)} come from the base and follow its {before} layers, but there are now {after}"
+        )

@@ -1,0 +1,187 @@
+"""Which tokenizer and chat template an output gets: those of --tokenizer, else the checkpoint's, else the base's."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fsdp_convert.checkpoint.base import open_repo
+from fsdp_convert.checkpoint.layouts.tree import is_within
+from fsdp_convert.errors import CheckpointError, ModelError
+from fsdp_convert.messages import some
+from fsdp_convert.options import StrPath
+from fsdp_convert.plan.side_files.kinds import Files, Kind, listed, read_files, read_from_run
+from fsdp_convert.plan.side_files.saved_tokenizer import CONFIG, FAST, SavedTokenizer
+from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import LocalStore, Place
+
+_TOKENIZER = (Kind.VOCABULARY, Kind.VOCABULARY_AID, Kind.TOKENIZER_SETTINGS)
+_KINDS = (*_TOKENIZER, Kind.TEMPLATE)
+_NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia)Tokenizer")
+_MODEL_CONFIGS = {"config.json", "adapter_config.json"}
+_COMPARED_BYTES = 1 << 20  # larger files of equal size are taken to be equal
+
+
+def tokenizer_files(skeleton: Skeleton, given: StrPath | None, *, from_base: bool = True) -> Files:
+    """`from_base` is False for an adapter, which needs a tokenizer only if training had its own."""
+    return TokenizerChoice(skeleton, given).choose(from_base=from_base).files
+
+
+def _has_tokenizer(folder: Place) -> bool:
+    return CONFIG in folder.entries or bool(listed(folder, Kind.VOCABULARY))
+
+
+@dataclass
+class TokenizerChoice:
+    skeleton: Skeleton
+    name: StrPath | None  # that of --tokenizer
+    _base_faults: Notes = field(default_factory=Notes)  # they matter only if the base's tokenizer is used
+
+    @cached_property
+    def given(self) -> Place | None:
+        if self.name is None:
+            return None
+        if not _has_tokenizer(folder := open_repo(self.name, None, LocalStore())):
+            raise ModelError(f"--tokenizer {self.name} holds no tokenizer files. Pass the folder of a saved tokenizer.")
+        return folder
+
+    @cached_property
+    def base_folder(self) -> Place:
+        base = self.skeleton.base
+        return base.folder if _has_tokenizer(base.folder) else base.repo
+
+    @cached_property
+    def base(self) -> SavedTokenizer:
+        if self.skeleton.base.is_own_config:  # that folder is the checkpoint's, and is read as such
+            return SavedTokenizer({})
+        folder = self.base_folder
+        return SavedTokenizer(read_files(folder, listed(folder, *_KINDS), self._base_faults))
+
+    def choose(self, *, from_base: bool = True) -> SavedTokenizer:
+        skeleton, notes = self.skeleton, self.skeleton.notes
+        if not skeleton.architecture.reads_text:
+            return SavedTokenizer({})
+        own, source = self._gather()
+        self._name_unused(own.files, source)
+        if source is None and skeleton.is_resized:
+            notes.add(
+                "warning",
+                "the embeddings were resized, but the only tokenizer is the base's. If tokens were added, pass "
+                "--tokenizer with the one that was trained with",
+            )
+        if source is not None:
+            self._complete(own, source)
+        elif from_base or own.files:
+            notes.extend(fault for fault in self._base_faults if fault not in notes)
+            own.files = self.base.of_kind(*_TOKENIZER) | own.files
+        if from_base or own.files:
+            self._add_base_templates(own)
+            own.respell_for_v4(self.base)
+            self._check(own, is_trained=source is not None)
+        return own
+
+    def _gather(self) -> tuple[SavedTokenizer, Place | None]:
+        """The nearest whole tokenizer and its folder. Settings and templates in nearer folders outrank its own."""
+        checkpoint, notes = self.skeleton.checkpoint, self.skeleton.notes
+        nearer, has_template = SavedTokenizer({}), False
+        for folder in [self.given] if self.given else checkpoint.records.side_folders():
+            paths = listed(folder, *_KINDS)
+            found = SavedTokenizer(
+                read_files(folder, paths, notes)
+                if self.given
+                else read_from_run(folder, paths, checkpoint.place, notes)
+            )
+            if not has_template:
+                nearer.files |= found.of_kind(Kind.TEMPLATE)
+                has_template = bool(nearer.of_kind(Kind.TEMPLATE)) or "chat_template" in found.document(CONFIG)
+            if self._is_whole(found):
+                found.files = found.of_kind(*_TOKENIZER) | nearer.files
+                return found, folder
+            if _has_tokenizer(folder):
+                nearer.files = found.of_kind(Kind.TOKENIZER_SETTINGS) | nearer.files
+                notes.add(
+                    "warning",
+                    f"the tokenizer in {folder} lacks its vocabulary, which is taken from the run or the base if they "
+                    "have one. Tokens that training added may be lost: copy it again, or pass --tokenizer",
+                )
+        return nearer, None
+
+    def _is_whole(self, tokenizer: SavedTokenizer) -> bool:
+        vocabulary = tokenizer.of_kind(Kind.VOCABULARY)
+        if vocabulary.keys() == {"vocab.json"} and "merges.txt" in self.base_folder.entries:
+            return "merges.txt" in tokenizer.files
+        if vocabulary:
+            return True
+        config = tokenizer.document(CONFIG)
+        has_own_code = "auto_map" in config and not listed(self.base_folder, Kind.VOCABULARY)
+        return has_own_code or bool(_NEEDS_NO_VOCABULARY.fullmatch(str(config.get("tokenizer_class"))))
+
+    def _complete(self, own: SavedTokenizer, source: Place) -> None:
+        """Add the base's files for the same vocabulary: transformers 5 saves none that slow tokenizers read."""
+        has_settings = bool(own.of_kind(Kind.TOKENIZER_SETTINGS))
+        wanted = self.base.of_kind(Kind.VOCABULARY, Kind.VOCABULARY_AID)
+        wanted |= {} if has_settings else self.base.of_kind(Kind.TOKENIZER_SETTINGS)
+        # These two list the added tokens too, and would outrank the trained files.
+        wanted = {name: data for name, data in wanted.items() if name not in (*own.files, FAST, "tekken.json")}
+        if wanted and own.pieces and own.pieces == self.base.pieces:
+            own.files |= wanted
+            if CONFIG in wanted:
+                self.skeleton.notes.add("assumption", f"{source} has no {CONFIG}, so the base's still holds")
+        elif CONFIG in wanted:
+            self.skeleton.notes.add(
+                "warning", f"the tokenizer in {source} has no {CONFIG}, so its special tokens are not known"
+            )
+
+    def _add_base_templates(self, own: SavedTokenizer) -> None:
+        """The base's template files are added unless they would hide a template that training changed."""
+        inline, old = own.document(CONFIG).get("chat_template"), self.base.document(CONFIG).get("chat_template")
+        if not own.of_kind(Kind.TEMPLATE) and inline in (None, old):
+            own.files |= self.base.of_kind(Kind.TEMPLATE)
+
+    def _check(self, tokenizer: SavedTokenizer, *, is_trained: bool) -> None:
+        notes, rows = self.skeleton.notes, self.skeleton.architecture.vocabulary
+        if not tokenizer.of_kind(*_TOKENIZER):
+            notes.add("note", "no tokenizer was found, in the checkpoint or the base; --tokenizer adds one")
+        elif not self._is_whole(tokenizer):
+            notes.add("warning", "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer")
+        needed = 1 + max(tokenizer.added_tokens.values(), default=-1) if is_trained else 0
+        if rows and needed > rows and needed > 1 + max(self.base.added_tokens.values(), default=-1):
+            notes.add(
+                "warning",
+                f"the tokenizer has {needed} tokens, but the embeddings have {rows} rows. If they were resized for "
+                "training, the new rows were frozen and not saved",
+            )
+
+    def _name_unused(self, used: Files, source: Place | None) -> None:
+        """Name the tokenizers and templates in and around the checkpoint that differ from those in use."""
+        checkpoint, records = self.skeleton.checkpoint, self.skeleton.checkpoint.records
+        inside = [folder for folder in records.other_folders() if is_within(folder, checkpoint.place)]
+        # Beside a checkpoint, a folder with a config is another model, which has a tokenizer of its own.
+        beside = [folder for folder in records.other_folders() if not _MODEL_CONFIGS & folder.entries.keys()]
+        known = {folder.path for folder in (source, self.base_folder) if folder}
+        unused = [
+            folder
+            for folder in dict.fromkeys([*records.side_folders(), *inside, *beside])
+            if folder.path not in known and not _holds_only(folder, used) and not _holds_only(folder, self.base.files)
+        ]
+        if unused:
+            is_likely_ours = source is None and any(folder in inside for folder in unused)
+            self.skeleton.notes.add(
+                "warning" if is_likely_ours else "note",
+                f"the tokenizer or chat template in {some(unused)} is not used; --tokenizer takes it",
+            )
+
+
+def _holds_only(folder: Place, files: Files) -> bool:
+    """Whether each of a folder's tokenizer files is one of `files`."""
+
+    def is_known(path: str) -> bool:
+        place = folder / path
+        with suppress(CheckpointError):
+            return place.size == len(files.get(path, b"")) and (
+                place.size > _COMPARED_BYTES or place.read() == files.get(path)
+            )
+        return False
+
+    return all(map(is_known, listed(folder, Kind.VOCABULARY, Kind.TOKENIZER_SETTINGS, Kind.TEMPLATE)))
