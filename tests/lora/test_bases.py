@@ -90,7 +90,7 @@ def test_qlora_merges_into_the_unquantised_base(start, dtype):
     checkpoint = run.save(state=_as_qlora(run.state("with-base"), dtype))
     merged = run.convert(checkpoint, merge=True)
     run.assert_merged(merged)
-    assert "QLoRA" in notes(merged, "note")
+    assert "are quantised" in notes(merged, "note")
     run.assert_adapter(run.convert(checkpoint))
 
 

@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +25,6 @@ _VARIANT = re.compile(
     r"\.(?P<suffix>safetensors|bin)"
 )
 _MAX_SUBFOLDERS = 32
-_DOWNLOADS = 8  # at once
 
 
 def named_class(config: dict[str, Any]) -> str | None:
@@ -151,7 +149,7 @@ class Base:
 
     @property
     def weight_file_names(self) -> list[str]:
-        """The files that a loader takes for its weights, with their index. Other formats and variants are not listed."""
+        """The files that a loader takes for its weights, with their index, and no other format or variant."""
         matches = [match for name in self.folder.files() if (match := WEIGHTS_FILE.fullmatch(name))]
         forms = {match[0]: (bool(match["variant"]), ".safetensors" not in match[0]) for match in matches}
         return [name for name, form in forms.items() if form == min(forms.values())]
@@ -167,8 +165,7 @@ class Base:
             own = set(leaves(self.tensors.values()))
             needed = own.intersection(leaves(tensors))
             if 2 * sum(node.nbytes for node in needed) > sum(node.nbytes for node in own):
-                with ThreadPoolExecutor(_DOWNLOADS) as pool:
-                    list(pool.map(self.hub.download, ([file.path] for file in self._weight_files)))
+                self.hub.download_weights(sorted(file.path for file in self._weight_files))
 
     def describe(self) -> dict[str, Any]:
         """What may be published about it, which a local path may not."""

@@ -51,7 +51,7 @@ class Bases:
         """The base that --base gives, else the one that the checkpoint names, else the checkpoint's own config."""
         if options.base is not None:
             base = self.open(options.base, options.base_revision, options.subfolder)
-            with suppress(CheckpointError):  # --base is how users get past a damaged record
+            with suppress(CheckpointError, OSError):  # --base is how users get past a damaged record
                 if named := self._named(checkpoint, options):
                     self._compare(base, named, checkpoint, notes)
             return base
@@ -84,7 +84,7 @@ class Bases:
         return named
 
     def _compare(self, base: Base, named: NamedBase, checkpoint: Checkpoint, notes: Notes) -> None:
-        """Say if the checkpoint names another model. That matters most to an adapter, which needs the base's weights."""
+        """Say if the checkpoint names another model. Only an adapter depends on the base's weights."""
         if (is_same := self._is_same(base, named.name, checkpoint.place)) is True:
             return
         text = f"{named.place.name} names {named.name} as the base"
@@ -100,9 +100,9 @@ class Bases:
             )
 
     def _is_same(self, base: Base, name: str, checkpoint: Place) -> bool | None:
-        """None if neither weights nor names can tell. The Hub is asked only if the base is there, under another name."""
+        """None if neither weights nor names can tell. The Hub is asked only about a Hub base of another name."""
         located, is_alike, verdict = self._nearby(name, checkpoint), is_same_name(base.name, name), None
-        if os.path.isdir(located) or (base.hub and not is_alike and not is_url(name)):
+        if Place(self.local, located).entries or (base.hub and not is_alike and not is_url(name)):
             with suppress(ModelError, CheckpointError):
                 verdict = same_weights(base, self.open(located, None))
         return (is_alike or None) if verdict is None else verdict
