@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.doubts.file_times import note_late_shards
 from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, note_train_mode, sample_optimizer
+from fsdp_convert.checkpoint.doubts.weights import check_objects, check_unsharded
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
-from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported, unsupported
+from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
 from fsdp_convert.checkpoint.layouts.file_sets import FileSet, Reader
 from fsdp_convert.checkpoint.layouts.folder import Layout, find_optimizer
 from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
@@ -108,34 +108,6 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _check_objects(contents: Contents, weights: list[str], roles: dict[str, Reason], notes: Notes) -> None:
-    """Objects that could not be read are harmless beside a model, but not within one."""
-    nests = {contents.path(key)[:-1] for key in weights}
-    for key, kind in contents.foreign.items():
-        path = contents.path(key)
-        if not weights or ("." in str(path[-1]) and path[:-1] in nests and not key.endswith("._extra_state")):
-            raise unsupported(contents.place, key, kind)
-        if key not in roles:
-            notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
-
-
-def _check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> None:
-    if any("flat_param" in key for key in weights):
-        notes.add(
-            "assumption",
-            "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
-            "that it did in training; the forward check's loss shows whether it does",
-        )
-        return  # the named pieces beside a flat parameter differ by design
-    if ragged := sorted(contents.ragged.intersection(weights)):
-        raise CheckpointError(
-            f"The ranks in {contents.place} each saved their own piece of {some(ragged)} as a plain tensor, which does "
-            "not say where it belongs. Save again with torch.distributed.checkpoint, or without to_local()."
-        )
-    if divergent := sorted(contents.divergent.intersection(weights)):
-        notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
-
-
 def open_checkpoint(
     step: Step, select: str | None, notes: Notes, given: Collection[Place] = (), *, resumes: bool = False
 ) -> Checkpoint:
@@ -157,8 +129,8 @@ def open_checkpoint(
     keys = [key for key in contents.tensors if key not in set_aside]
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
     contents.require(keys)
-    _check_objects(contents, keys, roles, notes)
-    _check_unsharded(contents, keys, notes)
+    check_objects(contents, keys, roles, notes)
+    check_unsharded(contents, keys, notes)
     if len(tensors) < len(keys):
         raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
     if not tensors:
@@ -183,7 +155,7 @@ def open_checkpoint(
         set_aside=set_aside,
         select=None if select == label else select,
         other_models=others,
-        optimizer=cache(optimizer.read) if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
+        optimizer=optimizer.read if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
         optimizer_files=optimizer.files if optimizer else [],
     )
     note_late_shards(step, contents, notes)

@@ -117,7 +117,7 @@ def _yaml_name(place: Place, fields: str) -> str | None:
     """The values of dotted fields, such as `org.id/model.name`, joined as the fields are."""
     parts = []
     with suppress(CheckpointError), parsing(place):
-        document = yaml.safe_load(place.read()) if place.size <= _MAX_TEXT_BYTES else None
+        document: Any = yaml.safe_load(place.read()) if place.size <= _MAX_TEXT_BYTES else None
         for field in fields.split("/"):
             value = document
             for key in field.split("."):

@@ -95,7 +95,7 @@ def note_unused(step: Step, records: Records, adapters: list[str], given: Collec
     taken = {records.adapter_config(name) for name in (None, *adapters)}
     files = [place / "adapter_config.json" for place in plain if "adapter_config.json" in place.entries]
     if files := [file for file in files if file not in taken]:
-        notes.add("note", f"{some(files)} is not taken for this checkpoint's config; --adapter-config takes it")
+        notes.add("note", f"{some(files)}: used only for an adapter of the folder's name, or with --adapter-config")
 
     # Outside a run, the neighbours are simply other models, unless their names say more.
     models = [place for place in models if records.run_folder or is_secondary(place.name)]

@@ -26,7 +26,7 @@ class Trainer:
     models: tuple[str, ...] = ()  # what it calls the main model's folder or file, within a step
     copies: tuple[str, ...] = ()  # folders with another form of the same weights
     side_folders: tuple[str, ...] = ()  # folders with a config or a tokenizer
-    state: tuple[str, ...] = ()  # patterns for files and folders of training state, without their suffixes
+    state: tuple[str, ...] = ()  # patterns for files and folders of training state
     base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
     counts_updates: bool = False  # its step number is the number of the optimizer's updates
 
@@ -36,13 +36,13 @@ _TITAN_EMBEDDING = r"tok_embeddings\.weight"
 TRANSFORMERS_TRAINER = Trainer(
     "Trainer",
     (Sign(files=(r"trainer_state\.json",)),),
-    state=("training_args",),
+    state=("training_args.*",),
     counts_updates=True,
 )
 ACCELERATE = Trainer(
     "accelerate",
     (Sign(files=(r"pytorch_model_fsdp.*|pytorch_model_\d+/.*|random_states_\d+\.pkl|optimizer\.bin",)),),
-    state=(r"random_states.*", r"custom_checkpoint_\d+", r"dl_state_dict.*"),
+    state=("random_states.*", "custom_checkpoint_.*", "dl_state.*"),
 )
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
@@ -56,7 +56,7 @@ TRAINERS = (
         models=("actor",),
         copies=("huggingface", "lora_adapter"),
         side_folders=("huggingface",),
-        state=("data",),
+        state=(r"data\.pt",),
     ),
     Trainer(
         "llama-cookbook",
@@ -72,7 +72,7 @@ TRAINERS = (
     Trainer(
         "Lightning",
         (Sign(files=(r"meta\.pt", r"\.metadata")), Sign(keys=("pytorch-lightning_version",))),
-        state=("meta",),
+        state=(r"meta\.pt",),
     ),
     Trainer(
         "Composer",
@@ -96,7 +96,7 @@ TRAINERS = (
         "NeMo RL",
         (Sign(files=("policy/weights/.*",)),),
         models=("policy",),
-        state=("replay_buffer",),
+        state=("replay_buffer.*",),
         base_fields=(("config.yaml", "policy.model_name"),),
     ),
     Trainer(
@@ -132,13 +132,13 @@ TRAINERS = (
         ),
         models=("trainer",),
         copies=("weight", "weights", "broadcasts"),
-        state=("orchestrator", "rollouts"),
+        state=(r"orchestrator(\.pt)?", "rollouts"),
     ),
     Trainer(
         "torchtune",
         (Sign(keys=(r"model\..*\.sa_norm\.scale",)), Sign(keys=("epochs_run", "max_steps_per_epoch"))),
         step_name=r"dist_epoch_(?P<epoch>\d+)",
-        state=("recipe_state",),
+        state=("recipe_state.*",),
     ),
     Trainer(
         "torchtitan",

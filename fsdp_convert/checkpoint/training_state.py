@@ -4,6 +4,7 @@ import re
 
 from fsdp_convert.checkpoint.fates import Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath
+from fsdp_convert.tensors.stored import Unreadable
 
 _SUFFIX = r"(_\d+|_states?|_state_dict)?"
 _OPTIMIZER = re.compile(rf"optim(izers?)?{_SUFFIX}")
@@ -61,5 +62,6 @@ def holds_weights(contents: Contents) -> bool:
     """Whether any tensor can be a weight. Samplers and random generators keep only integers."""
     roles = state_roles(contents)
     floats = (key for key, tensor in contents.tensors.items() if tensor.dtype.is_floating_point and tensor.shape)
-    unread = (key for key in contents.foreign if key.endswith(".weight"))
+    unread = [key for key, tensor in contents.tensors.items() if isinstance(tensor, Unreadable)]
+    unread += [key for key in contents.foreign if key.endswith(".weight")]
     return any(key not in roles for key in [*floats, *unread])

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fsdp_convert.errors import CheckpointError
 from tests.checkpoint.reading import opened, read, texts, weights, write_step
 from tests.training.assertions import assert_same_tensors
 from tests.training.synthetic import write_dcp
@@ -134,6 +135,29 @@ def test_a_moving_average_that_was_registered_with_accelerate_is_offered(tmp_pat
     step = write(write_step(tmp_path, 4), {"custom_checkpoint_0.pkl": LOADER, "custom_checkpoint_1.pkl": average})
     assert opened(step)[0].other_models == ["ema"]
     assert_same_tensors(read(step), weights(4))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.pt": weights(), "stream.pt": LOADER},
+        {"net_rank_0.pt": weights(), "net_rank_1.pt": weights(), "ema.pt": weights(99)},
+        {"shards/": weights(), "config.json": CONFIG},
+        {"policy/weights/": weights(), "train_dataloader.pt": LOADER},
+    ],
+    ids=["one file", "rank files", "shards beside a config", "a nested policy"],
+)
+def test_a_folder_with_no_step_in_its_name_opens_if_its_main_model_is_clear(tmp_path, files):
+    folder = write(tmp_path / "saved", files)
+    assert_same_tensors(read(folder), weights())
+    assert (opened(folder)[0].records.config_folder() is not None) == ("config.json" in files)
+
+
+def test_two_models_of_equal_standing_are_refused_until_one_is_selected(tmp_path):
+    step = write(tmp_path / "step_1", {"first/": weights(1), "second/": weights(2)})
+    with pytest.raises(CheckpointError, match=r"several sets of weights: .*first, .*second"):
+        read(step)
+    assert_same_tensors(read(step, select="second"), weights(2))
 
 
 def test_another_models_config_and_optimizer_are_not_taken(tmp_path):

@@ -1,1 +1,1 @@
-"""What a checkpoint's own files show against its weights, although every file is sound."""
+"""What a checkpoint's own files show against its weights, even when every file is sound."""

@@ -19,10 +19,10 @@ def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
     A copy also leaves files in any order and far apart. But then the pause before a file is explained by its size, or
     is like the pause before other files, or is filled by the step's other files.
     """
-    own = {file: time for file in [*contents.shard_files, *contents.index_files] if (time := file.modified)}
-    if not own or max(own.values()) - min(own.values()) < _ORDINARY_PAUSE:
+    own = {file: file.modified or 0 for file in [*contents.shard_files, *contents.index_files]}
+    if len(contents.shard_files) < 2 or max(own.values()) - min(own.values()) < _ORDINARY_PAUSE:
         return
-    times = {file: time for file in step.files() if (time := file.modified)} | own
+    times = {file: file.modified or 0 for file in step.files()} | own
     files = sorted(times, key=lambda file: times[file])
     pauses = {file: times[file] - times[before] for before, file in pairwise(files)}
     # The index is written last, so only a pause after it can be one between two saves.

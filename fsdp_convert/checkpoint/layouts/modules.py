@@ -1,11 +1,13 @@
 """A sentence-transformers model that was saved as one folder for each of its modules."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
 from fsdp_convert.checkpoint.formats.damage import inside, parsing
 from fsdp_convert.checkpoint.layouts.folder import find_layouts
+from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import Place
 
 
@@ -14,7 +16,7 @@ def module_folders(folder: Place) -> dict[str, Place]:
     if not (listing := folder / "modules.json").is_file():
         return {}
     folders = {}
-    with parsing(listing):
+    with suppress(CheckpointError), parsing(listing):  # shards that hold every module do not need the list
         for module in json.loads(listing.read()):
             place = inside(folder, module["path"], listing) if module["path"] else folder
             wrapped = "model." if module["type"].endswith(".Transformer") else ""

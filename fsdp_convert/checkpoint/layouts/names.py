@@ -26,7 +26,7 @@ _STATE = re.compile(
     "|".join(
         [
             r"((train|val|eval|lr|step|grad|data)[-_]?)?"
-            r"(optim(izer)?|scheduler|scaler|sampler|rng|(data_?)?loader)s?([-_\d].*)?",
+            r"(optim(izer)?|scheduler|scaler|sampler|rng|(data_?)?loader)s?([-_.\d].*)?",
             *(pattern for trainer in TRAINERS for pattern in trainer.state),
         ]
     )
@@ -42,7 +42,7 @@ def stem(name: str) -> str:
 
 def is_state(name: str) -> bool:
     """Whether a file or folder holds an optimizer's, a data loader's or other training state, and so no model."""
-    return bool(_STATE.fullmatch(stem(name)))
+    return bool(_STATE.fullmatch(name))
 
 
 def is_weights(name: str) -> bool:

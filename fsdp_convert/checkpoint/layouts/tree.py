@@ -133,7 +133,8 @@ def _standing(place: Place, root: Place) -> Standing:
         return Standing.OWN
     if is_secondary(path) or path.startswith("."):
         return Standing.SECONDARY
-    if place.name in COPIES and (is_export(place) or find_layouts(place.parent)):
+    folder = place.parent if place.is_file() else place
+    if folder != root and folder.name in COPIES and (is_export(folder) or find_layouts(folder.parent)):
         return Standing.COPY
     return Standing.NAMED if _top_name(place, root) in MAIN_MODELS else Standing.UNKNOWN
 

@@ -1,6 +1,8 @@
 """How far training had come, as the name of a checkpoint tells it: a step, an epoch, a date, or several of these."""
 
 import re
+from decimal import Decimal
+from functools import lru_cache
 from typing import NamedTuple
 
 from fsdp_convert.checkpoint.layouts.names import is_scratch
@@ -44,6 +46,7 @@ def _readings(date: re.Match[str]) -> tuple[tuple[int, int, int, str], ...]:
     return tuple((year, month, day, clock) for month, day in ((first, second), (second, first)) if month <= 12)
 
 
+@lru_cache(maxsize=1 << 14)  # opening each of a run's steps looks at the names of all the others
 def progress_of(name: str) -> Progress | None:
     """None if the name is not that of one of a run's checkpoints."""
     if name.startswith(".") or is_scratch(name):
@@ -59,7 +62,7 @@ def progress_of(name: str) -> Progress | None:
     steps, epochs = _STEP.findall(rest), _EPOCH.findall(rest)
     if not steps and not _BEGINS.match(rest):
         return None
-    step = round(float(steps[-1][0]) * (1000 if steps[-1][1] else 1)) if steps else None
+    step = int(Decimal(steps[-1][0]) * (1000 if steps[-1][1] else 1)) if steps else None
     return Progress(step, float(epochs[-1]) if epochs else None, _readings(date) if date else ())
 
 

@@ -109,41 +109,52 @@ def _is_whole_save(folder: Place) -> bool:
 
 
 def _search(folder: Place, wants_run: bool, notes: Notes, depth: int) -> tuple[list[Step], bool] | None:
-    remarks = Notes()
-    steps = list_steps(folder, remarks)
-    has_weights = bool(find_layouts(folder) or (steps and progress_of(folder.name) and Step(folder).models))
+    remarks, own = Notes(), Step(folder)
+    steps, is_numbered = list_steps(folder, remarks), own.number is not None
+    has_weights = bool(find_layouts(folder)) or (is_numbered and _has_named_model(own))
     if steps and not wants_run and has_weights:
         # What a script saves at its end may be one rank's piece of the model, so the run's checkpoints come first.
-        if progress_of(folder.name) or not any(step.models for step in steps):
-            return [Step(folder)], False
+        if is_numbered or not any(step.models for step in steps):
+            return [own], False
         notes.add("warning", f"{folder} also has weights of its own, maybe later ones; for those, pass their file")
     if steps:
         notes += remarks
         return steps, True
     if has_weights:
-        return [Step(folder)], False
+        return [own], False
     refuse_foreign_files(folder)
-    if step := _nested_checkpoint(folder):
+    if step := _nested_checkpoint(own):
         return [step], False
-    return _search_below(folder, wants_run, notes, depth)
+    return _search_below(own, wants_run, notes, depth)
 
 
-def _nested_checkpoint(folder: Place) -> Step | None:
+def _has_named_model(step: Step) -> bool:
+    return any(model.standing is Standing.NAMED for model in step.models)
+
+
+def _nested_checkpoint(step: Step) -> Step | None:
     """The folder as one checkpoint, if its model lies in a subfolder or under a script's own file name."""
-    step = Step(folder)
-    if not (progress_of(folder.name) or loose_files(folder) or any(map(is_trainers_name, folder.folders()))):
+    folder = step.place
+    is_marked = progress_of(folder.name) or "config.json" in folder.entries
+    if not (is_marked or loose_files(folder) or any(map(is_trainers_name, folder.folders()))):
         return None
     if not step.models or any(inner.models for at in step.folders[1:] for inner in list_steps(at, Notes())):
         return None
-    main, is_alone = step.models[0], len(step.models) == 1
-    if progress_of(folder.name):
-        return step
-    if is_alone and main.place.parent == folder and main.place.is_file():
-        return step if main.layout.read().world_size > 1 else Step(main.place)
-    return step if main.standing is Standing.NAMED else None
+    main, *others = step.models
+    is_own_file = main.place.parent == folder and main.place.is_file()
+    if is_own_file and not (others or progress_of(folder.name)) and main.layout.read().world_size == 1:
+        return Step(main.place)
+    is_clear = all(other.standing > main.standing for other in others)
+    return (
+        step
+        if progress_of(folder.name) or _has_named_model(step) or (is_clear and (is_own_file or is_marked))
+        else None
+    )
 
 
-def _search_below(folder: Place, wants_run: bool, notes: Notes, depth: int) -> tuple[list[Step], bool] | None:
+def _search_below(outer: Step, wants_run: bool, notes: Notes, depth: int) -> tuple[list[Step], bool] | None:
+    """The one run or checkpoint in a folder's subfolders."""
+    folder = outer.place
     names = [name for name in folder.folders() if not (name.startswith(".") or is_scratch(name))]
     names = [name for name in names if not OPTIMIZER_FOLDER.fullmatch(name)]
     if not depth or len(names) > _MAX_INNER_FOLDERS:
@@ -153,7 +164,8 @@ def _search_below(folder: Place, wants_run: bool, notes: Notes, depth: int) -> t
     # Logs and samples are kept by step too, and some trainers keep a run of exports beside their checkpoints.
     inner = {name: found for name, found in inner.items() if any(step.models for step in found[0])} or inner
     copies = [name for name in inner if name in COPIES or is_state(name)] if "checkpoints" in inner else []
-    files = [model.place for model in Step(folder).models if model.place.parent == folder and model.place.is_file()]
+    models = outer.models if loose_files(folder) else []
+    files = [model.place for model in models if model.place.parent == folder and model.place.is_file()]
     places = [folder / name for name in inner if name not in copies]
     if len(places) + len(files) > 1:
         raise CheckpointError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fsdp_convert.checkpoint.formats.damage import Unfinished
-from fsdp_convert.checkpoint.layouts.folder import file_layout, find_layouts
+from fsdp_convert.checkpoint.layouts.folder import file_layout
 from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_files
 from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, is_archive
 from fsdp_convert.checkpoint.layouts.tree import Model, Standing, find_models, walk
@@ -62,7 +62,8 @@ class Step:
         """Its models, or the reason why it has none."""
         if self.place.is_file() and not self.models:
             raise Unfinished(f"{self.place} is an archive. Unpack it, and pass the folder that comes out.")
-        if not find_layouts(self.place) or {".metadata", "common.pt"} <= self.place.entries.keys():
+        is_known = self.models and self.models[0].standing <= Standing.NAMED
+        if not is_known or {".metadata", "common.pt"} <= self.place.entries.keys():
             refuse_foreign_files(self.place, depth=1)
         if models := self.models or find_models(walk(self.place)):  # as in epoch_1/step_500/
             return models
