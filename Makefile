@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
-.PHONY: test test-slow lint format demo fuzz sweep bench test-gpu test-interop test-floor install
+.PHONY: test test-slow test-trainers lint format demo fuzz sweep bench test-gpu test-interop test-floor install
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
@@ -41,6 +41,11 @@ sweep: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# Saves tiny models with the real trainers on CPU ranks, and converts them.
+test-trainers: $(READY)
+	$(BIN)/python -m tests.namings.trainers .trainers/packages .trainers/saves
+	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/namings/test_real_saves.py $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(ARGS)

@@ -1,12 +1,13 @@
 """PEFT's names for tensors, in memory and on disk, and the sorting of a state dict by them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fsdp_convert.tensors.lazy import Lazy
 
 PEFT_PREFIX = "base_model.model."
+PROMPT_PREFIX = "base_model."  # a learnt prompt changes no layer, so no tuner wraps the model
 UNNAMED = ""  # Trainer strips the adapter's name from the keys
 
 _TOKENS = "token_adapter.trainable_tokens_delta"
@@ -15,7 +16,8 @@ _LORA = re.compile(rf"(.+?)\.({_PARTS})(?:\.(?!weight$|bias$)([^.]+))?(?:\.(weig
 _SAVED = re.compile(r"(.+?)\.modules_to_save\.(.+)")
 _PEFT_ROOT = re.compile(r"(?<![^.])base_model\.model\.")
 _WRAPPING = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.|$)")
-_PROMPT = re.compile(r"(^|\.)(prompt_embeddings$|prompt_encoder\.[^.]+\.embedding\.weight$)")
+_PROMPT = re.compile(r"(.*\.)?(prompt_embeddings|prompt_encoder\.[^.]+\.embedding\.weight)")
+_BESIDE_PROMPT = re.compile(r"prompt_embeddings$|prefix_task_|(prompt_encoder|word_embeddings|base_model)\.")
 
 Parts = dict[str, Lazy]  # such as `lora_A.weight`, as adapter files spell them
 
@@ -55,9 +57,18 @@ def is_tokens_only(parts: Parts) -> bool:
     return parts.keys() == {_TOKENS}
 
 
-def prompt_keys(keys: Iterable[str]) -> list[str]:
-    """Those of prompt tuning, prefix tuning and P-tuning, which learn inputs in place of weights."""
-    return [key for key in keys if _PROMPT.search(key)]
+def prompt_root(keys: Collection[str]) -> str | None:
+    """The prefix of the `PeftModel`, if the keys are those of prompt tuning, prefix tuning or P-tuning.
+
+    An ordinary module can have a `prompt_embeddings` too, but it then has layers of its own beside it.
+    """
+    for match in filter(None, map(_PROMPT.fullmatch, keys)):
+        root = match[1] or ""
+        inner = [key[len(root) :] for key in keys if key.startswith(root)]
+        is_adapter_alone = match[2] == "prompt_embeddings"
+        if all(_BESIDE_PROMPT.match(key) and not (is_adapter_alone and re.search(r"\.\d+\.", key)) for key in inner):
+            return root
+    return None
 
 
 def adapter_names(keys: list[str]) -> list[str]:

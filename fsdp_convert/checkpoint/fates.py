@@ -19,6 +19,7 @@ class Reason(Enum):
     FROZEN_CHANGED = "a frozen weight that differs from the base's"
     FROZEN_UNCHECKED = "a frozen weight that was not compared with the base's"
     QUANTISED = "a frozen weight, as quantised for training"
+    PROMPT_ENCODER = "the encoder of a prompt, of which PEFT saves only the output"
     OTHER_MODEL = "part of the model {}"
     OTHER_ADAPTER = "part of the adapter {}"
     SUPERSEDED = "an integer buffer, which an average takes from its last checkpoint"

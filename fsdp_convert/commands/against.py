@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from fsdp_convert.checkpoint.adapter_files import adapter_config_in, read_adapter_config
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import ModelError, VerificationError
@@ -84,7 +84,7 @@ def _base(folder: Place, checkpoint: Checkpoint, options: VerifyOptions, notes: 
     except ModelError:
         if options.base is not None:
             raise
-        if is_adapter(folder) and (name := read_json(folder / "adapter_config.json").get("base_model_name_or_path")):
+        if (place := adapter_config_in(folder)) and (name := read_adapter_config(place).get("base_model_name_or_path")):
             return run.bases.open(name, None)
         if not (folder / "config.json").is_file():
             raise

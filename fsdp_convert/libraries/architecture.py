@@ -20,10 +20,19 @@ from fsdp_convert.tensors.lazy import Lazy
 Json = dict[str, Any]
 Own = TypeVar("Own", bound="Architecture")
 
-_COMPUTED = re.compile(
+COMPUTED_BUFFER = re.compile(
     r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"
     r"|_extra_state|tokens_per_expert|n_averaged|(attn|attention)\.bias|(en|de)coder\.version)"
 )
+
+
+@dataclass(frozen=True)
+class ModuleChain:
+    """The modules that run after a model and are saved beside it, such as sentence-transformers' pooling."""
+
+    files: dict[str, Any]  # the JSON that describes them, by its path in the output
+    folders: dict[str, str]  # of each module, by its name in the state dict
+    is_own: bool  # the checkpoint describes them, and not the base
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,10 @@ class Architecture(ABC):
     origin: str  # the base's id or folder, which also holds any remote code
     revision: str | None = None
     trust_remote_code: bool = False
+    subfolder: str | None = None  # of `origin`, where the base's files lie
+    is_in_pipeline: bool = False  # that subfolder is a part of a diffusers pipeline
+    part: str | None = None  # the base config's key for this model, if that is one part of a composite model
+    chain: ModuleChain | None = None
     is_named: bool = field(default=False, compare=False)  # a file or a flag names the class, so it is no guess
 
     library: ClassVar[str | None] = None  # as the Hub spells it; None if no library describes the model
@@ -78,6 +91,14 @@ class Architecture(ABC):
     def as_saved(self: Own, config: Json) -> Own:
         """The architecture that the library's loader makes of a folder with this config."""
         return replace(self, config=config)
+
+    def as_base(self: Own, config: Json) -> Own:
+        """This class with the base's config, or with its part of that."""
+        inner = config.get(self.part) if self.part else None
+        shared: Json = {key: config[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in config}
+        if not isinstance(inner, dict):
+            return self if self.part else self.as_saved(config)
+        return replace(self, config={"model_type": self.config.get("model_type"), **shared, **inner})
 
     # Its tensors, by their names in memory
 
@@ -127,11 +148,11 @@ class Architecture(ABC):
 
     def may_be_absent(self, name: str) -> bool:
         """Whether the loader accepts files without this tensor."""
-        return bool(_COMPUTED.fullmatch(name))
+        return bool(COMPUTED_BUFFER.fullmatch(name))
 
     def computed(self, names: Iterable[str]) -> set[str]:
         """Those of these stored buffers that the model now computes for itself."""
-        return {name for name in names if name in self.buffers or _COMPUTED.fullmatch(name)}
+        return {name for name in names if name in self.buffers or COMPUTED_BUFFER.fullmatch(name)}
 
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the loader keeps this tensor in float32 when asked for `dtype`, since rounding would harm it."""
@@ -143,17 +164,27 @@ class Architecture(ABC):
         """Place the tensors of a saved model, as the library's loader does."""
         return place_by_name(tensors, self.shapes)
 
+    def place_base(self, tensors: dict[str, Lazy]) -> Placed:
+        """Place the base's tensors. A composite model keeps those of each part under some prefix."""
+        if self.part is None:
+            return self.place_saved(tensors)
+        heads = dict.fromkeys(
+            [f"{self.part.removesuffix('_config')}.", "", *(f"{key.partition('.')[0]}." for key in tensors)]
+        )
+        shares = ({key[len(head) :]: t for key, t in tensors.items() if key.startswith(head)} for head in heads)
+        return max(map(self.place_saved, shares), key=self._count_fitting)
+
+    def _count_fitting(self, placed: Placed) -> int:
+        return sum(tensor.shape == self.shapes.get(name) for name, tensor in placed.tensors.items())
+
     def place_state(self, tensors: dict[str, Lazy]) -> Placed:
         """Place the tensors of a live model's state dict, from this version of the library or an older one."""
         direct = place_by_name(tensors, self.shapes)
-
-        def fitting(placed: Placed) -> tuple[int, int]:
-            held = placed.tensors.items()
-            return len(held), sum(tensor.shape == self.shapes.get(name) for name, tensor in held)
-
-        if fitting(direct)[1] in (len(tensors), len(self.shapes)):
+        if self._count_fitting(direct) in (len(tensors), len(self.shapes)):
             return direct
-        return max(direct, self.place_saved(tensors), key=fitting)
+        return max(
+            direct, self.place_saved(tensors), key=lambda placed: (len(placed.tensors), self._count_fitting(placed))
+        )
 
     def memory_name(self, key: str) -> tuple[str, bool]:
         """The name in memory of a tensor on disk, and whether its values are rearranged on the way."""
@@ -183,12 +214,17 @@ class Architecture(ABC):
         """The dtype that the config names."""
         return None
 
+    @property
+    def has_diffusers_lora(self) -> bool:
+        """Whether its adapters are loaded from diffusers' one file, and not from PEFT's two."""
+        return self.is_in_pipeline
+
     @abstractmethod
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         """The JSON files that describe the model, for weights that are mostly of `dtype`."""
 
     @abstractmethod
-    def loading_lines(self, source: str, more: str = "") -> list[str]:
+    def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
         """Python that loads `model` from `source`, which is an expression. `more` adds keyword arguments."""
 
     # Running it

@@ -4,16 +4,36 @@ Each is imported only for a base that needs it, since importing one takes second
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
 
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 
 
+def is_diffusers_model(base: Base) -> bool:
+    return "_class_name" in base.config and "model_type" not in base.config
+
+
 def candidates(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[Architecture]:
     """The likeliest comes first."""
-    from fsdp_convert.libraries.transformers.candidates import offer
+    offered: Iterator[Architecture]
+    if not is_diffusers_model(base):
+        from fsdp_convert.libraries.transformers import sentences
 
-    return offer(checkpoint, base, options, notes)
+        offered = sentences.offer(checkpoint, base, options, notes)
+    elif find_spec("diffusers"):
+        from fsdp_convert.libraries.diffusers import architecture
+
+        offered = architecture.offer(checkpoint, base, options, notes)
+    else:
+        raise ModelError(
+            f"{base.folder} is a diffusers model ({base.named_class}), and diffusers is not installed. Run "
+            "`pip install diffusers`, or use --raw to consolidate the tensors under their own names."
+        )
+    is_in_pipeline = bool(base.subfolder) and (base.repo / "model_index.json").is_file()
+    return (replace(found, subfolder=base.subfolder, is_in_pipeline=is_in_pipeline) for found in offered)

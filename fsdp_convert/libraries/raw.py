@@ -39,5 +39,5 @@ class Raw(Architecture):
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {}
 
-    def loading_lines(self, source: str, more: str = "") -> list[str]:
+    def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
         return []

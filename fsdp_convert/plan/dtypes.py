@@ -21,9 +21,9 @@ def cast_weights(skeleton: Skeleton, choice: str) -> dict[str, Lazy]:
     """The model's tensors in their output dtypes. Tied names still share one object."""
     architecture = skeleton.architecture
     base = with_aliases(skeleton.from_base.tensors, architecture.declared_ties)
-    usual = main_dtype(base.values())
+    usual = main_dtype(base.values()) or main_dtype(skeleton.base.weights.unquantised.values())
     if usual is None and not skeleton.base.is_own_config:
-        usual = architecture.as_saved(skeleton.base.config).base_dtype
+        usual = architecture.as_base(skeleton.base.config).base_dtype
     results: dict[Lazy, Lazy] = {}
     for name, tensor in skeleton.weights.items():
         like = base[name].dtype if name in base else usual if name in architecture.parameters else None

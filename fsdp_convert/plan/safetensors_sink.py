@@ -27,7 +27,7 @@ def safetensors_sink(
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         if tensor.dtype not in SAFETENSORS_NAMES:
             raise CheckpointError(
-                f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot hold. Save it in another dtype."
+                f"safetensors has no type for {name} ({dtype_name(tensor.dtype)}). Save it in another dtype."
             )
         offsets = [end, end + tensor.nbytes]
         header[name] = {"dtype": SAFETENSORS_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
@@ -38,6 +38,10 @@ def safetensors_sink(
     start = 8 + len(text)
     entries = tuple(Entry(name, tensor, start + at, tensor in parameters) for name, tensor, at in places)
     return SafetensorsSink(path, start + end, entries, len(text).to_bytes(8, "little") + text)
+
+
+def extra_sinks(files: dict[str, dict[str, Lazy]]) -> list[Sink]:
+    return [safetensors_sink(path, tensors) for path, tensors in files.items()]
 
 
 def sharded_sinks(

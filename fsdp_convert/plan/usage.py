@@ -1,40 +1,59 @@
 """The lines of Python that load an output. `{output}` and `{base}` stand for those two paths."""
 
+import torch
+
+from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton
 
 
 def model_lines(skeleton: Skeleton) -> list[str]:
-    return skeleton.architecture.loading_lines("{output}") + _module_lines(skeleton)
+    architecture = skeleton.architecture
+    lines = architecture.loading_lines("{output}")
+    if architecture.is_in_pipeline:
+        lines.append(
+            f"pipeline = diffusers.DiffusionPipeline.from_pretrained({{base}}, {architecture.subfolder}=model)"
+        )
+    return lines + _module_lines(skeleton)
 
 
 def adapter_lines(skeleton: Skeleton) -> list[str]:
-    return [*base_lines(skeleton), "model = peft.PeftModel.from_pretrained(model, {output})", *_module_lines(skeleton)]
+    architecture, file = skeleton.architecture, f"weight_name={DIFFUSERS_LORA!r}"
+    if architecture.is_in_pipeline:
+        return [
+            "pipeline = diffusers.DiffusionPipeline.from_pretrained({base})",
+            f"pipeline.load_lora_weights({{output}}, {file})",
+        ]
+    if architecture.chain:
+        return architecture.loading_lines("{output}")
+    if architecture.has_diffusers_lora:
+        load = f"model.load_lora_adapter({{output}}, prefix=None, {file})"
+    else:
+        load = "model = peft.PeftModel.from_pretrained(model, {output})"
+    return [*base_lines(skeleton), load, *_module_lines(skeleton)]
 
 
-def base_lines(skeleton: Skeleton, more: str = "") -> list[str]:
+def base_lines(skeleton: Skeleton, dtype: torch.dtype | None = None) -> list[str]:
     """They rebuild the model as it was when the adapter was added."""
-    architecture = skeleton.architecture
+    architecture, more = skeleton.architecture, ""
     if architecture.class_name.endswith("Classification"):
-        more = f", num_labels={architecture.settings.num_labels}{more}"
+        more = f", num_labels={architecture.settings.num_labels}"
+    if architecture.subfolder:
+        more = f", subfolder={architecture.subfolder!r}{more}"
     resize = [f"model.resize_token_embeddings({architecture.vocabulary})"] if skeleton.is_resized else []
-    return architecture.loading_lines("{base}", more) + resize
+    return architecture.loading_lines("{base}", more, dtype) + resize
 
 
 def _module_lines(skeleton: Skeleton) -> list[str]:
     """They put the model and the tensors under extra/ back into the user's own module."""
-    paths = [path for path in skeleton.extras.files if path.startswith("extra/")]
+    paths = [f"/{path}" for path in skeleton.extras.files if path.startswith(EXTRA_FOLDER)]
     if not paths:
         return []
-    place = skeleton.extras.model_path.removesuffix("base_model.model").removesuffix(".")
-    start = (
-        ["module = YourModule(...)  # as the training script builds it", f"module.set_submodule({place!r}, model)"]
-        if place
-        else [
-            "module = YourModule(...)  # as the training script builds it",
-            "module.load_state_dict(model.state_dict(), strict=False)",
-        ]
-    )
-    return start + [
-        f"module.load_state_dict(safetensors.torch.load_file({{output}} + {'/' + path!r}), strict=False)"
-        for path in paths
-    ]
+    lines = ["module = YourModule(...)  # as the training script builds it"]
+    if place := skeleton.extras.model_prefix.removesuffix(PEFT_PREFIX).removesuffix("."):
+        lines.append(f"module.set_submodule({place!r}, model)")
+    else:
+        lines.append("module.load_state_dict(model.state_dict(), strict=False)")
+    read = (f"safetensors.torch.load_file({{output}} + {path!r})" for path in paths)
+    return lines + [f"module.load_state_dict({tensors}, strict=False)" for tensors in read]

@@ -5,7 +5,6 @@ import json
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE
@@ -42,7 +41,7 @@ def check_resume(folder: Place, skeleton: Skeleton) -> Check:
 
 
 def _weight_faults(tensors: dict[str, Lazy], parameters: Parameters) -> list[str]:
-    expected = shapes_of(parameters.model)
+    expected = parameters.state
     has_adapter = parameters.skeleton.adapter is not None  # whose frozen weights may be left to the base
     needed = parameters.trainable if has_adapter else [name for name in expected if name in parameters.skeleton.weights]
     faults = [f"{name} is missing" for name in needed if name not in tensors]

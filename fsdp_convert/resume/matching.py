@@ -43,7 +43,7 @@ def match_state(saved: OptimizerState, spellings: Spellings, notes: Notes) -> Ma
     if names is not None:
         prefix = spellings.prefix_of(list(names.values()))
         names = {at: name.removeprefix(prefix) for at, name in names.items()}
-    elif names := infer_names(saved, groups, spellings, checkpoint.contents.keeps_order):
+    elif not parameters.is_raw and (names := infer_names(saved, groups, spellings, checkpoint.contents.keeps_order)):
         notes.add(
             "assumption", "the optimizer's state has no names; it is in the model's order, as its shapes bear out"
         )
@@ -81,8 +81,12 @@ def _refuse_other_shapes(saved: OptimizerState, count: int, parameters: Paramete
 def _place_state(state: dict[str, Slots], spellings: Spellings, notes: Notes) -> dict[Parameter, Slots]:
     """From the names in training to the parameters now."""
     parameters = spellings.parameters
+    hint = "" if parameters.is_raw else " (for a module of your own around it, pass --raw)"
     if strangers := [name for name in state if not spellings.targets(name)]:
-        raise refusal(f"{parameters.skeleton.architecture.class_name} has no parameter for {some(strangers)}")
+        raise refusal(
+            f"{parameters.skeleton.architecture.class_name or 'the checkpoint'} has no parameter for {some(strangers)}"
+            + hint
+        )
     placed = {spellings.targets(name)[0]: slots for name, slots in state.items() if name not in spellings.converted}
     if spellings.converted.intersection(state):
         placed |= _convert(state, spellings, notes)
@@ -151,6 +155,8 @@ def _is_own_order(saved: list[str], members: list[str], spellings: Spellings) ->
 
     False if it used `named_parameters()`, whose order depends on the transformers version.
     """
+    if spellings.parameters.is_raw:
+        return True
     wanted, present = set(saved), set(members)
     in_checkpoint = [name for name in spellings.saved_order() if name in wanted]
     in_model = [name for name in spellings.parameters.shapes if name in present]

@@ -69,6 +69,8 @@ def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes
             "build the optimizer exactly as the training script did",
         )
         return matched.groups, True
+    if parameters.is_raw:  # no class shows the order that the loader will choose, so the groups are built by name
+        return matched.groups, False
     if not loader.is_trainer:
         return matched.groups, [group["params"] for group in matched.groups] == [parameters.trainable]
     if groups := as_trainer_groups(matched.groups, parameters, notes):

@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.skeleton.fit import translate
 from fsdp_convert.skeleton.flat import has_flat_parameters
@@ -14,18 +15,25 @@ from fsdp_convert.tensors.lazy import Cast, Lazy
 
 
 class Parameters:
-    """Those of the skeleton's model with its adapter added: in order, and each tied one under its first name."""
+    """Those of the skeleton's model with its adapter added: in order, and each tied one under its first name.
+
+    Under --raw there is no model, and any of the checkpoint's tensors may be a parameter.
+    """
 
     def __init__(self, skeleton: Skeleton) -> None:
-        self.skeleton, self.model = skeleton, _with_adapter(skeleton)
-        self.first_names = _first_names(self.model, skeleton)
-        own = {name: value for name, value in self.model.named_parameters() if self.first_names[name] == name}
-        self.shapes = {name: tuple(value.shape) for name, value in own.items()}
-        self.trainable = [name for name, value in own.items() if value.requires_grad]
+        self.skeleton, self.is_raw = skeleton, not skeleton.architecture.library
+        self.model = torch.nn.Module() if self.is_raw else _with_adapter(skeleton)
+        self.state = skeleton.architecture.shapes if self.is_raw else shapes_of(self.model)  # buffers included
+        self.first_names = {name: name for name in self.state} if self.is_raw else _first_names(self.model, skeleton)
+        self.shapes = {name: self.state[name] for name, first in self.first_names.items() if first == name}
+        frozen = {name for name, value in self.model.named_parameters() if not value.requires_grad}
+        self.trainable = [name for name in self.shapes if name not in frozen]
 
     @cached_property
     def decayed(self) -> set[str]:
         """Those to which Trainer applies weight decay."""
+        if self.is_raw:
+            return set()
         from fsdp_convert.libraries.transformers.trainer import decayed_parameters
 
         return decayed_parameters(self.model)
@@ -77,6 +85,8 @@ class Spellings:
 
     def place(self, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
         """Treat tensors that are named and shaped like the weights as the weights were treated."""
+        if self.parameters.is_raw:
+            return tensors
         architecture = self.parameters.skeleton.architecture
         placed = architecture.place_state(translate(tensors, architecture, 1, self.options).tensors).tensors
         return {name: tensor for name, tensor in placed.items() if name in self.parameters.first_names}

@@ -8,11 +8,12 @@ import torch
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, lora_part
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.trainers import ACCELERATE, TRANSFORMERS_TRAINER
+from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
-from fsdp_convert.plan.model import adapter_files, extra_sinks
+from fsdp_convert.plan.adapter import peft_files
 from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.plan.safetensors_sink import safetensors_sink
+from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink
 from fsdp_convert.plan.side_files import json_bytes, model_files, tokenizer_files
 from fsdp_convert.plan.torch_sink import torch_sink
 from fsdp_convert.reports import Notes
@@ -33,12 +34,14 @@ def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
     by_trainer = checkpoint.trainer is TRANSFORMERS_TRAINER
     target = options.target or ("trainer" if by_trainer else "accelerate")
     loader = Loader(target, is_trainer=target == "trainer" or (target == "fsdp" and by_trainer))
+    if (skeleton.adapter and skeleton.adapter.is_prompt) or skeleton.architecture.chain:
+        raise ModelError(f"{checkpoint.place} holds more than its model's class can resume. Pass --raw.")
     parameters = Parameters(skeleton)
     weights = _weights_sink(checkpoint, parameters, loader, notes)
     dtype = main_dtype(entry.tensor for entry in weights.entries)
-    sinks, files = [weights, *extra_sinks(skeleton)], _side_files(skeleton, options, dtype)
+    sinks, files = [weights, *extra_sinks(skeleton.extras.files)], _side_files(skeleton, options, dtype)
     if skeleton.adapter and target != "trainer":
-        sinks.append(adapter_files(skeleton, skeleton.adapter.tensors)[0])
+        sinks.append(peft_files(skeleton, skeleton.adapter.tensors)[0])
     optimizer = None if options.weights_only else plan_optimizer(Spellings(parameters, options), loader)
     if optimizer is None:
         notes.add("note", "without the optimizer's state, its moments and the schedule start afresh")
@@ -57,12 +60,12 @@ def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader
     """Under the names in memory, with every tied alias."""
     skeleton = parameters.skeleton
     if skeleton.adapter and loader.target == "trainer":
-        return adapter_files(skeleton, skeleton.adapter.tensors)[0]
+        return peft_files(skeleton, skeleton.adapter.tensors)[0]
     if skeleton.adapter:
         state = _peft_state(checkpoint, parameters, loader, notes)
     else:
-        state = {name: skeleton.weights[name] for name in parameters.model.state_dict() if name in skeleton.weights}
-    labels = {state[name]: name for name in parameters.shapes if name in state}
+        state = {name: skeleton.weights[name] for name in parameters.state if name in skeleton.weights}
+    labels = {state[name]: name for name in parameters.shapes if name in state and not parameters.is_raw}
     if loader.target == "trainer":
         return safetensors_sink("model.safetensors", state, labels)
     return torch_sink("pytorch_model_fsdp.bin" if loader.target == "fsdp" else "pytorch_model.bin", state, labels)
@@ -96,7 +99,7 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
 def _side_files(skeleton: Skeleton, options: ResumeOptions, dtype: torch.dtype | None) -> dict[str, bytes]:
     if skeleton.adapter:
         files = tokenizer_files(skeleton, options.tokenizer, from_base=False)
-        files |= adapter_files(skeleton, {})[1]
+        files |= peft_files(skeleton, {})[1]
     else:
         files = model_files(skeleton, options.tokenizer, dtype)
     folder = skeleton.checkpoint.layout.folder

@@ -4,7 +4,6 @@ from fsdp_convert.plan.usage import base_lines
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, OptimizerPlan
 from fsdp_convert.resume.parameters import Parameters
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import main_dtype
 
 
@@ -19,17 +18,25 @@ def usage_lines(parameters: Parameters, weights_file: str, plan: OptimizerPlan |
     if plan:
         return lines + _accelerator_lines(plan)
     # `load_state` would want a file for the optimizer.
-    return [*lines, f"model.load_state_dict({read_weights})"] if parameters.skeleton.adapter else lines
+    return [*lines, f"model.load_state_dict({read_weights})"] if _starts_untrained(parameters.skeleton) else lines
+
+
+def _starts_untrained(skeleton: Skeleton) -> bool:
+    """Whether the lines that build the model leave some of the trained weights still to be loaded."""
+    return skeleton.adapter is not None or not skeleton.architecture.reads_text
 
 
 def _model_lines(skeleton: Skeleton, read_weights: str, loader: Loader) -> list[str]:
     dtype = main_dtype(skeleton.weights.values())
-    typed = f", dtype={dtype_name(dtype)!r}" if dtype else ""
+    if not skeleton.architecture.library:
+        return ["model = YourModule(...)  # as the training script builds it"]
+    if skeleton.adapter is None and _starts_untrained(skeleton):
+        return base_lines(skeleton, dtype)
     if skeleton.adapter is None:
         # Not from the base, whose config lacks what training changed, such as a broken tie.
         source = f"None, config={{output}}, state_dict={read_weights}" if loader.target == "fsdp" else "{output}"
-        return skeleton.architecture.loading_lines(source, typed)
-    lines, name = base_lines(skeleton, typed), skeleton.adapter.name
+        return skeleton.architecture.loading_lines(source, dtype=dtype)
+    lines, name = base_lines(skeleton, dtype), skeleton.adapter.name
     return [*lines, f"model = peft.PeftModel.from_pretrained(model, {{output}}, {name!r}, is_trainable=True)"]
 
 

@@ -110,7 +110,7 @@ def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str
     if not names or not _is_the_base_s_class(fit):
         return trained
     # Layers that training removed are unloaded only under the corrected config.
-    names &= fit.architecture.as_saved(fit.base.plain_config).place_saved(fit.base.tensors).unplaced.keys()
+    names &= fit.architecture.as_base(fit.base.plain_config).place_base(fit.base.tensors).unplaced.keys()
     if names:
         notes.add("note", f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}")
     return trained | {name: unloaded[name] for name in sorted(names)}

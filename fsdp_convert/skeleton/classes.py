@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from fsdp_convert.checkpoint.base import Base
+from fsdp_convert.checkpoint.base import Base, named_class
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
-from fsdp_convert.libraries.catalog import candidates
+from fsdp_convert.libraries.catalog import candidates, is_diffusers_model
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
@@ -15,26 +16,70 @@ from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model
 
 
 def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:
+    """The best fit among the classes of the base, or of each part of a pipeline."""
+    found: list[tuple[Fit, Notes]] = []
+    refusal: ModelError | None = None
+    for part in _parts(checkpoint, base, options):
+        exact = [fit for fit, _ in found if not any(fit.rank)]
+        if not exact or part.named_class == exact[0].base.named_class:
+            try:
+                found.append((_best_class(checkpoint, part, options, remarks := Notes()), remarks))
+            except ModelError as error:
+                refusal = refusal or error
+    if not found:
+        raise refusal or ModelError(f"{base.name} has no part with a config.json. Pass a model's folder as --base.")
+    rank = min(fit.rank for fit, _ in found)
+    (best, remarks), *others = [(fit, remarks) for fit, remarks in found if fit.rank == rank]
+    if others:
+        names = some([best.base.subfolder, *(fit.base.subfolder for fit, _ in others)])
+        raise ModelError(f"The checkpoint fits these parts of {base.name} equally: {names}. Pass one as --subfolder.")
+    if best.base.subfolder and not options.subfolder:
+        notes.add("note", f"the tensors fit the base's {best.base.subfolder}; --subfolder chooses")
+    for note in remarks:
+        notes.add(note.kind, note.text)
+    return best
+
+
+def _parts(checkpoint: Checkpoint, base: Base, options: SourceOptions) -> list[Base]:
+    """Denoisers are trained most, so they come first. A checkpoint's own config or folder may rule the others out."""
+    parts = base.parts(options.subfolder)
+    if len(parts) == 1:
+        return parts
+    folder = checkpoint.records.config_folder()
+    if folder and (named := named_class(read_json(folder / "config.json"))):
+        alike = [part for part in parts if part.named_class == named]
+        parts = [part for part in alike if folder.name.removesuffix("_ema") == part.subfolder] or alike
+        return parts or [Base(folder, checkpoint.name, is_own_config=True)]
+    return sorted(parts, key=lambda part: (not is_diffusers_model(part), "vae" in str(part.subfolder)))
+
+
+def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:
     """The first candidate among those that the tensors fit best."""
     fits: list[Fit] = []
     offered: list[Architecture] = []
     refusals: list[Callable[[], ModelError]] = []
-    for architecture in candidates(checkpoint, base, options, notes):
-        offered.append(architecture)
-        try:
-            fit = fit_architecture(checkpoint, architecture, base, options)
-        except ModelError as error:
-            refusals.append(partial(ModelError, str(error)))
-            continue
-        if fit is None:
-            refusals.append(partial(not_this_model, checkpoint, architecture, base))
-        elif not (fits and _is_remnant(fit, fits[0])):
-            fits.append(fit)
-            if len(offered) == 1 and fit.misfit == (0, 0):
+    try:
+        for architecture in candidates(checkpoint, base, options, notes):
+            is_first_part = architecture.part and not any(other.part for other in offered)
+            if is_first_part and any(not any(fit.misfit) for fit in fits):
                 break
+            offered.append(architecture)
+            try:
+                fit = fit_architecture(checkpoint, architecture, base, options)
+            except ModelError as error:
+                refusals.append(partial(ModelError, str(error)))
+                continue
+            if fit is None:
+                refusals.append(partial(not_this_model, checkpoint, architecture, base))
+            elif not (fits and _is_remnant(fit, fits[0])):
+                fits.append(fit)
+                if len(offered) == 1 and not any(fit.misfit):
+                    break
+    except ModelError as error:
+        refusals.append(partial(ModelError, str(error)))
     if not fits:
         raise refusals[0]()
-    best = min(fits, key=lambda fit: fit.misfit)
+    best = min(fits, key=lambda fit: fit.rank)
     _report(best, fits, offered[0], notes)
     return best
 
@@ -66,7 +111,7 @@ def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> No
         notes.add("assumption", f"the class is {name}, going by the tensors' names alone; --model-class chooses")
     elif named not in (name, None):
         notes.add("correction", f"architectures {named} -> {name}")
-    others = [fit.architecture.class_name for fit in fits if fit is not best and fit.misfit == best.misfit]
+    others = [fit.architecture.class_name for fit in fits if fit is not best and fit.rank == best.rank]
     rivals = [other for other in others if not other.endswith("ForMultipleChoice")]
     if rivals and best.architecture is not first:
         notes.add("warning", f"the tensors fit {some(rivals)} as well as {name}; --model-class chooses")

@@ -1,38 +1,76 @@
-"""Trained tensors that lie outside the model, such as a value head or the rest of a user's own module."""
+"""Trained tensors that lie outside the model: a pipeline's other modules, a value head, the rest of a user's module."""
 
 import re
 from dataclasses import dataclass, field
 
+from fsdp_convert.checkpoint.layouts import pretrained_weights
+from fsdp_convert.checkpoint.optimizer import trained_names
+from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.tensors.lazy import Lazy
 
+# A folder of their own, because some loaders read every safetensors file beside the config.
+EXTRA_FOLDER = "extra/"
+_IN_SENTENCE_TRANSFORMER = re.compile(r"(^|\.)0\.(auto_)?model\.")
+
 
 @dataclass(frozen=True)
 class Extras:
     files: dict[str, dict[str, Lazy]] = field(default_factory=dict)  # each file of the output, with its tensors
-    model_path: str = ""  # where the module that holds them keeps the model, such as `backbone`
+    model_prefix: str = ""  # of the model's names in the module that holds these too, such as `backbone.`
 
     def tensors(self) -> list[Lazy]:
         return [tensor for tensors in self.files.values() for tensor in tensors.values()]
 
 
 def find_extras(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], notes: Notes) -> Extras:
-    """Name them as the innermost module that holds both them and the model does, so that no two share a name.
-
-    They go in a folder of their own, because some loaders read every safetensors file beside the config.
-    """
+    """Name them as the innermost module that holds both them and the model does, so that no two share a name."""
     owner = fit.prefix
     while not all(key.startswith(owner) for key in outside):
         owner = owner[: owner.rfind(".", 0, -1) + 1]
-    model_path = fit.prefix.removeprefix(owner)
-    named = {model_path + name: tensor for name, tensor in strays.items()}
+    model_prefix = fit.prefix.removeprefix(owner)
+    named = {model_prefix + name: tensor for name, tensor in strays.items()}
     named |= {key.removeprefix(owner): tensor for key, tensor in outside.items()}
     files: dict[str, dict[str, Lazy]] = {}
+    for module, folder in fit.architecture.chain.folders.items() if fit.architecture.chain else ():
+        trained = {name.partition(".")[2]: named.pop(name) for name in list(named) if name.startswith(f"{module}.")}
+        if tensors := _module_weights(fit, module, folder, trained, notes):
+            files[f"{folder}/model.safetensors"] = tensors
     for name, tensor in named.items():
         stem = re.sub(r"[^\w-]", "_", name.partition(".")[0])[:100] or "_"
-        files.setdefault(f"extra/{stem}.safetensors", {})[name] = tensor
+        files.setdefault(f"{EXTRA_FOLDER}{stem}.safetensors", {})[name] = tensor
     if named:
         notes.add("warning", f"{some(named, 3)}: no place in {fit.architecture.class_name}, so written under extra/")
-    return Extras(files, model_path.removesuffix("."))
+    if _IN_SENTENCE_TRANSFORMER.search(fit.prefix) and not fit.architecture.chain and not fit.architecture.backbone:
+        notes.add(
+            "warning" if named else "assumption",
+            "this was a SentenceTransformer, but no modules.json lists its modules, so the library will mean-pool the "
+            "output. If it had other modules, save it untrained and pass that folder as --base",
+        )
+    return Extras(files, model_prefix)
+
+
+def _module_weights(fit: Fit, module: str, folder: str, trained: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
+    """Those of one module of a pipeline. The base's file shows which it must have."""
+    layout = next(pretrained_weights(fit.base.repo / folder), None)
+    start = layout.read().tensors if layout else {}
+    if fit.architecture.chain and fit.architecture.chain.is_own and trained:
+        return trained
+    if wrong := [name for name, t in trained.items() if name not in start or start[name].shape != t.shape]:
+        raise ModelError(
+            f"{folder} of {fit.base.name} has no place for the checkpoint's {some(f'{module}.{n}' for n in wrong)}. "
+            "Save the pipeline as training built it, and pass that folder as --base."
+        )
+    if absent := [f"{module}.{name}" for name in start if name not in trained]:
+        was_trained = any(name.endswith(tuple(absent)) for name in trained_names(fit.checkpoint) or ())
+        if was_trained or (trained and not fit.options.frozen_from_base):
+            raise ModelError(
+                f"The checkpoint lacks {some(absent)}, of the pipeline's {folder}. If those were frozen and left out "
+                "of the save, pass --frozen-from-base. Otherwise use another step."
+            )
+        notes.add(
+            "assumption", f"{folder} was not trained, since the checkpoint lacks {some(absent)}; the base's is used"
+        )
+    return start | trained

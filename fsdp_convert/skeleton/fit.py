@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fsdp_convert.checkpoint.adapters import Sorted, is_peft_key, lora_part, plain_name, sort_tensors
+from fsdp_convert.checkpoint.adapters import (
+    PROMPT_PREFIX,
+    Sorted,
+    is_peft_key,
+    lora_part,
+    plain_name,
+    prompt_root,
+    sort_tensors,
+)
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fate, Reason
@@ -12,6 +20,7 @@ from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.state import Placed, with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
+from fsdp_convert.skeleton.ema import name_shadow_parameters
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
 from fsdp_convert.skeleton.namings.choice import Renamed, apply_naming, suggest_names
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots
@@ -29,7 +38,8 @@ class Fit:
     renamed: Renamed  # the checkpoint's tensors, once a trainer's own names are undone
     prefix: str  # of the chosen model's keys
     other_models: dict[str, str] = field(default_factory=dict)  # prefix -> label
-    is_peft_root: bool = False
+    is_peft_root: bool = False  # the prefix is where a `PeftModel` keeps its model
+    is_prompt: bool = False  # a learnt prompt lies beside the model
 
     def _owner(self, key: str) -> str | None:
         owners = (prefix for prefix in (self.prefix, *self.other_models) if key.startswith(prefix))
@@ -56,7 +66,7 @@ class Fit:
     def is_peft(self) -> bool:
         """A model whose own class has LoRA layers is not PEFT's, and nor is one that only lies where PEFT's would."""
         foreign = self.tensors.keys() - self.architecture.shapes.keys()
-        if any(map(lora_part, foreign)):
+        if self.is_prompt or any(map(lora_part, foreign)):
             return True
         if not self.is_peft_root or not foreign:
             return False
@@ -76,7 +86,7 @@ class Fit:
 
     @cached_property
     def from_base(self) -> Placed:
-        return self.architecture.place_saved(self.base.tensors)
+        return self.architecture.place_base(self.base.tensors)
 
     @cached_property
     def strays(self) -> dict[str, Lazy]:
@@ -107,7 +117,9 @@ class Fit:
         """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
-        left = len(self.strays.keys() - excused) + len(self.outside) + len(adapted - self.architecture.modules)
+        is_explained = self.is_prompt or self.architecture.chain
+        left = len(self.strays.keys() - excused) + len(adapted - self.architecture.modules)
+        left += 0 if is_explained else len(self.outside)
         missing = set(self.missing)
         if missing and self.options.frozen_from_base:
             missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()
@@ -126,6 +138,15 @@ class Fit:
                 shapes[name] = (down[1], up[0]) if is_embedding else (up[0], down[1])
         return shapes
 
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """`misfit`, and then the number of wrong shapes, which tells apart parts that have the same names."""
+        shapes = self.architecture.shapes
+        return (
+            *self.misfit,
+            sum(shape[1:] != shapes.get(name, shape)[1:] for name, shape in self.proven_shapes.items()),
+        )
+
     def rebuilt(self, architecture: Architecture) -> "Fit":
         return self if architecture is self.architecture else replace(self, architecture=architecture)
 
@@ -133,7 +154,9 @@ class Fit:
 def translate(tensors: dict[str, Lazy], architecture: Architecture, world_size: int, options: SourceOptions) -> Renamed:
     """Undo the forms that are a trainer's own, and not the library's."""
     if not has_flat_parameters(tensors):
-        return apply_naming(tensors, architecture.settings, architecture.shapes, options.names)
+        return apply_naming(
+            name_shadow_parameters(tensors, architecture), architecture.settings, architecture.shapes, options.names
+        )
     named = unflatten(tensors, architecture, world_size)
     pieces = [key for key, tensor in tensors.items() if named.get(key, tensor) is not tensor]
     return Renamed(named, dict.fromkeys(pieces, Fate(Reason.DUPLICATE)))
@@ -158,6 +181,8 @@ def fit_architecture(
 ) -> Fit | None:
     """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
     renamed = translate(checkpoint.tensors, architecture, checkpoint.contents.world_size, options)
+    if (root := prompt_root(renamed.tensors)) is not None:
+        return Fit(checkpoint, architecture, base, options, renamed, root + PROMPT_PREFIX, is_prompt=True)
     sections = set(checkpoint.sections.values())
     prefixes, roots = _find_models(list(renamed.tensors), sections, architecture, base)
     if not prefixes:
@@ -184,7 +209,7 @@ def fit_architecture(
 
 def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
     """The refusal for tensors that have the model's shapes under names that no table knows."""
-    text = suggest_names(tensors, architecture.shapes, architecture.place_saved(base.tensors).tensors)
+    text = suggest_names(tensors, architecture.shapes, architecture.place_base(base.tensors).tensors)
     return ModelError(text) if text else None
 
 

@@ -16,7 +16,6 @@ from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton import accounting
 from fsdp_convert.skeleton.classes import choose_class
 from fsdp_convert.skeleton.extras import Extras, find_extras
-from fsdp_convert.skeleton.lora.settings import refuse_prompt_learning
 from fsdp_convert.skeleton.ties import settle_ties
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -60,10 +59,10 @@ class Skeleton:
         """Raise unless all the weights that the adapter was trained on are known."""
         if self.adapter is None or not self.adapter.lost:
             return
-        if self.base.is_quantized:
+        if obstacle := self.base.weights.obstacle:
             raise ModelError(
-                f"{self.base.name} is quantised, and {purpose} needs full-precision weights. Pass the unquantised "
-                "model as --base (a QLoRA adapter merges into that), and quantise the result afterwards."
+                f"{self.base.name} is quantised, and {purpose} needs full-precision weights: {obstacle}. Pass the "
+                "unquantised model as --base (a QLoRA adapter merges into that), and quantise the result afterwards."
             )
         if not self.base.tensors:
             raise ModelError(
@@ -95,9 +94,8 @@ def build_skeleton(
 
     `drops_frozen` says that an adapter is kept without its frozen weights, so they are compared whole with the base's.
     """
-    refuse_prompt_learning(checkpoint)
     fit = choose_class(checkpoint, base, options, notes)
-    base, before = fit.base, fit.architecture.as_saved(fit.base.plain_config).vocabulary
+    base, before = fit.base, fit.architecture.as_base(fit.base.plain_config).vocabulary
     fit = fit.rebuilt(fit.architecture.resized(fit.proven_shapes, notes))
     architecture, fates, is_resized = (
         fit.architecture,
@@ -110,7 +108,7 @@ def build_skeleton(
 
         adapter = recover_adapter(fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen)
         weights, strays, own = adapter.weights, adapter.strays, set(adapter.tensors.values())
-        outside = {key: tensor for key, tensor in outside.items() if tensor not in own}
+        outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in fates}
     else:
         if base.is_quantized:
             notes.add("correction", "quantization_config is dropped, since the checkpoint's weights are not quantised")

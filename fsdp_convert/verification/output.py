@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from fsdp_convert.checkpoint.adapter_files import (
+    DIFFUSERS_LORA,
+    adapter_config_in,
+    from_diffusers_lora,
+    read_adapter_config,
+)
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
@@ -41,7 +47,7 @@ def read_tensors(folder: Place, architecture: Architecture) -> dict[str, Lazy]:
 
 
 def is_adapter(folder: Place) -> bool:
-    return (folder / "adapter_config.json").is_file()
+    return adapter_config_in(folder) is not None
 
 
 def read_output(folder: Place, skeleton: Skeleton) -> Output:
@@ -73,8 +79,16 @@ def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
     """It runs on the base that the user will load, even where training's frozen weights were others."""
     from fsdp_convert.libraries.peft.model import load_adapter, wrap
 
-    tensors = read_files([_loaded_file(folder, ("adapter_model",))]).tensors
-    config, known, architecture = read_json(folder / "adapter_config.json"), skeleton.adapter, skeleton.architecture
+    known, architecture, place = skeleton.adapter, skeleton.architecture, adapter_config_in(folder)
+    assert place is not None
+    config = read_adapter_config(place)
+    if place.name == DIFFUSERS_LORA:
+        part = architecture.subfolder if architecture.is_in_pipeline else None
+        tensors = from_diffusers_lora(read_files([place]).tensors, part)
+        if known and not config:  # without a config, diffusers takes alpha to be the rank
+            config = known.config | {"lora_alpha": known.config["r"]}
+    else:
+        tensors = read_files([_loaded_file(folder, ("adapter_model",))]).tensors
     # PEFT saves spare copies of a resized module, and ignores them when it loads.
     spare = {key for key in tensors if {"modules_to_save", "original_module"} & set(key.split("."))}
     tensors = {key: tensor for key, tensor in tensors.items() if key not in spare or (known and key in known.tensors)}

@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from fsdp_convert.checkpoint.adapter_files import PEFT_CONFIG, adapter_config_in, read_adapter_config
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base.base import Base
 from fsdp_convert.checkpoint.base.identity import is_same_name, same_weights
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.records import NamedBase
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.options import SourceOptions, StrPath
@@ -120,12 +120,12 @@ def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict
     """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
     given = options.adapter_config
     place = open_config(given, LocalStore()) if given else checkpoint.records.adapter_config(options.adapter_name)
-    return read_json(place) if place else {}
+    return read_adapter_config(place) if place else {}
 
 
 def open_config(path: StrPath, local: Store) -> Place:
     place = open_place(os.fspath(path), local)
-    place = place / "adapter_config.json" if place.entries else place
+    place = (adapter_config_in(place) or place / PEFT_CONFIG) if place.entries else place
     if not place.is_file():
         raise ModelError(f"--adapter-config {place} does not exist. Pass the adapter_config.json that PEFT saved.")
     return place

@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import quietly
@@ -60,12 +60,22 @@ def parse_config(document: Json) -> Any:
 
 
 def wrap(
-    model: torch.nn.Module, document: Json, name: str = "default", *, real: bool = False, initialise: bool = False
+    model: torch.nn.Module,
+    document: Json,
+    name: str = "default",
+    *,
+    real: bool = False,
+    initialise: bool = False,
+    with_encoder: bool = False,
 ) -> PeftModel:
     """Add the adapter, on the meta device unless `real`. Only if `initialise` may its initialiser change the base."""
     if not initialise and "init_lora_weights" in document:
         document = document | {"init_lora_weights": True}
     config = parse_config(copy.deepcopy(document) | {"inference_mode": False})
+    if config.is_prompt_learning:
+        config.inference_mode = not with_encoder  # the saved prompt is its encoder's output
+        if hasattr(config, "prompt_tuning_init"):
+            config.prompt_tuning_init = "RANDOM"  # starting from a text would fetch a tokenizer
     try:
         with warnings.catch_warnings(), quietly():
             warnings.simplefilter("ignore")
@@ -109,8 +119,13 @@ def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
     def catch(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         caught: dict[str, torch.Tensor] = {}
         model.load_state_dict = lambda tensors, **_: caught.update(tensors)
+        if is_prompt := model.active_peft_config.is_prompt_learning:
+            key = f"prompt_encoder.{name}.embedding"
+            model.get_submodule(key).load_state_dict = lambda own, **_: caught.update({f"{key}.weight": own["weight"]})
         try:
             peft.set_peft_model_state_dict(model, tensors, name)
+            if is_prompt:
+                caught.pop("prompt_embeddings", None)
         finally:
             del model.load_state_dict
         return caught
@@ -136,17 +151,38 @@ def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
     )
 
 
+def root_of(model: PeftModel) -> str:
+    """The prefix that PEFT puts before the base model's names."""
+    return PROMPT_PREFIX if model.active_peft_config.is_prompt_learning else PEFT_PREFIX
+
+
+def encode_prompt(model: torch.nn.Module, document: Json, stored: dict[str, Lazy]) -> torch.Tensor:
+    """The prompt that an encoder with these weights gives, which is all that PEFT saves of it."""
+    wrapped = wrap(model, document, with_encoder=True)
+    encoder = wrapped.prompt_encoder["default"].to_empty(device="cpu").float()
+    try:
+        encoder.load_state_dict({name: tensor.read(dtype=torch.float32) for name, tensor in stored.items()})
+    except RuntimeError as error:
+        raise PeftError(f"The prompt's encoder does not fit its config ({cause(error)})") from error
+    for tensor in stored.values():
+        tensor.release_all()
+    with torch.no_grad():
+        prompt: torch.Tensor = wrapped.get_prompt_embedding_to_save("default")
+    return prompt
+
+
 def frozen_keys(model: PeftModel) -> dict[str, str]:
     """For each tensor of the base model, its name under PEFT."""
-    own = model.active_adapter
-    return {plain_name(key.removeprefix(PEFT_PREFIX)): key for key in model.state_dict() if own not in key.split(".")}
+    own, root = model.active_adapter, root_of(model)
+    keys = (key for key in model.state_dict() if key.startswith(root) and own not in key.split("."))
+    return {plain_name(key.removeprefix(root)): key for key in keys}
 
 
 def copied_names(model: PeftModel) -> list[str]:
     """The tensors of the base model that `modules_to_save` replaces."""
     marker = f".modules_to_save.{model.active_adapter}."
     return [
-        plain_name(key.removeprefix(PEFT_PREFIX).replace(marker, ".")) for key in model.state_dict() if marker in key
+        plain_name(key.removeprefix(root_of(model)).replace(marker, ".")) for key in model.state_dict() if marker in key
     ]
 
 
@@ -170,5 +206,7 @@ def whole_state(model: PeftModel, weights: dict[str, Lazy], saved: dict[str, Laz
     state = {key: weights[name] for name, key in keys.items() if name in weights}
     for name in copied_names(model):  # an original that nothing holds, such as a new head's, is never run
         if keys[name] not in state:
-            state[keys[name]] = Cast(copied := saved[PEFT_PREFIX + name], copied.dtype)  # a node of its own, so untied
+            state[keys[name]] = Cast(
+                copied := saved[root_of(model) + name], copied.dtype
+            )  # a node of its own, so untied
     return state | load_adapter(model, saved).tensors

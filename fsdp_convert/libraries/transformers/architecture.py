@@ -23,6 +23,7 @@ from fsdp_convert.libraries.transformers import conversions, generation, probe, 
 from fsdp_convert.libraries.transformers.config import config_dtype, final_config
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.boxes import Shape
+from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
 _TASKS = {
@@ -163,10 +164,11 @@ class TransformersModel(Architecture):
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {"config.json": final_config(self, dtype)}
 
-    def loading_lines(self, source: str, more: str = "") -> list[str]:
+    def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
         remote = [auto for auto, reference in self.auto_map.items() if reference.endswith(f".{self.class_name}")]
         loader, trust = (remote[0], ", trust_remote_code=True") if remote else (self.class_name, "")
-        return [f"model = transformers.{loader}.from_pretrained({source}{more}{trust})"]
+        typed = f", dtype={dtype_name(dtype)!r}" if dtype else ""
+        return [f"model = transformers.{loader}.from_pretrained({source}{more}{typed}{trust})"]
 
     def probe(self, folders: list[Path]) -> Probe:
         return probe.make_probe(self.model, folders)

@@ -1,8 +1,11 @@
 """The transformers classes that a checkpoint of some base could have been trained as."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+import transformers
 from transformers.models.auto import modeling_auto
 
 from fsdp_convert.checkpoint.base import Base, named_class, saved_adapter_config, unquantised
@@ -21,7 +24,10 @@ _TASK_ENDINGS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenC
 
 
 def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[TransformersModel]:
-    """The classes that a flag or a file names come first, then the others of the base's model type."""
+    """The classes that a flag or a file names come first, then the others of the model type, then its parts'.
+
+    If a class could not be offered, its error is raised at the end.
+    """
     revision = base.hub.commit if base.hub else None
     start, own = TransformersModel(base.plain_config, "", base.origin, revision, options.trust_remote_code), {}
     if (folder := checkpoint.records.config_folder()) and not base.is_own_config:
@@ -32,18 +38,22 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
     named += [name for config in (own, base.config) if (name := named_class(config))]
     if options.model_class:
         named = family = [options.model_class]
-    failures, names = [], list(dict.fromkeys([*named, *family]))
-    for name in names:
-        try:
-            candidate = _with_class(start, name)
-        except ModelError as error:
-            failures.append(error)
-            continue
-        yield replace(candidate, is_named=name in named)
-    if not names:
+    if not named and not family:
         raise ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
-    if len(failures) == len(names):
-        raise failures[0]
+    failure, offered = None, set()
+    for name in itertools.chain(
+        named, family, () if options.model_class else _part_classes(start, [*named, *family][0])
+    ):
+        if name not in offered:
+            offered.add(name)
+            try:
+                candidate = _with_class(start, name, base.config)
+            except ModelError as error:
+                failure = failure or error
+            else:
+                yield replace(candidate, is_named=name in named)
+    if failure:
+        raise failure
 
 
 def _task_ending(adapter_config: Json) -> str | None:
@@ -72,12 +82,28 @@ def _built_in_classes(kind: str | None, is_decoder: bool) -> list[str]:
     return names
 
 
-def _with_class(start: TransformersModel, name: str) -> TransformersModel:
-    """A text-only class of a multimodal base takes the config's text part."""
-    candidate, text = replace(start, class_name=name), start.text_settings
+def _part_classes(start: TransformersModel, whole: str) -> Iterator[str]:
+    """The classes of a composite model's parts, each of which can be trained alone."""
+    parts = [part for key in start.settings.sub_configs if (part := getattr(start.settings, key, None))]
+    if parts:
+        kinds = tuple(type(part) for part in parts)
+        children = replace(start, class_name=whole).module.children()
+        names = (type(child).__name__ for child in children if isinstance(getattr(child, "config", None), kinds))
+        yield from (name for name in names if hasattr(transformers, name))
+        yield from (name for part in parts for name in _built_in_classes(part.model_type, False))
+
+
+def _with_class(start: TransformersModel, name: str, base_config: Json) -> TransformersModel:
+    """The class of one part of a composite model takes that part's config."""
+    candidate = replace(start, class_name=name)
     with building(name, start.origin):
         wanted = candidate.model_class().config_class
-    if wanted is type(text) and text is not start.settings and isinstance(start.config.get("text_config"), dict):
-        shared = {key: start.config[key] for key in ("tie_word_embeddings",) if key in start.config}
-        return replace(candidate, config={"model_type": text.model_type, **shared, **start.config["text_config"]})
-    return candidate
+    if wanted is not type(start.settings):
+        for key in start.settings.sub_configs:
+            inner: Any = getattr(start.settings, key, None)
+            if type(inner) is wanted and isinstance(start.config.get(key), dict):
+                return replace(candidate, part=key, config={"model_type": inner.model_type}).as_base(start.config)
+    # The checkpoint's own config may be that of a part already.
+    kind = start.config.get("model_type")
+    parts = (key for key, inner in base_config.items() if isinstance(inner, dict) and inner.get("model_type") == kind)
+    return candidate if kind == base_config.get("model_type") else replace(candidate, part=next(parts, None))

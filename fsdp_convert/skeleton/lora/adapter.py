@@ -17,6 +17,7 @@ from fsdp_convert.skeleton.accounting import check_shapes
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.lora.file import fit_adapter_file
 from fsdp_convert.skeleton.lora.frozen import FrozenWeights, compare_with_base, unsaved_names
+from fsdp_convert.skeleton.lora.prompt import prompt_names, prompt_tensors
 from fsdp_convert.skeleton.lora.settings import Settings, choose_adapter, find_settings
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, read_adapter
 from fsdp_convert.tensors.lazy import Lazy
@@ -41,6 +42,10 @@ class Adapter:
     strays: dict[str, Lazy]
 
     @property
+    def is_prompt(self) -> bool:
+        return bool(self.model.active_peft_config.is_prompt_learning)
+
+    @property
     def why_not_streamed(self) -> str | None:
         """What makes this more than the LoRA that the streaming merge knows, if anything."""
         if self.needs_initialiser:
@@ -55,6 +60,8 @@ class Adapter:
             )
 
     def require_mergeable(self) -> None:
+        if self.is_prompt:
+            raise ModelError("A learnt prompt changes no weights, so there is nothing to merge. Drop --merge.")
         self.require_known_alpha("a merge with a guessed one could not be undone")
         if unknown := unknown_variants(self.config):
             raise ModelError(
@@ -73,12 +80,15 @@ def recover_adapter(fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, d
     """Work out the adapter's file from the stored tensors, and add the fates of those that it leaves out."""
     names = trained_names(fit.checkpoint)
     trained = None if names is None else [name.rpartition(PEFT_PREFIX)[2] for name in names]
-    key, name = choose_adapter(sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes)
+    key, name = choose_adapter(
+        prompt_names(fit) if fit.is_prompt else sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes
+    )
     settings = find_settings(fit.checkpoint, name, fit.options, notes, is_alone=len(fit.sorted.lora) < 2)
     stored = read_adapter(fit, key, name, trained, is_resized)
     check_shapes(fit, stored.held | stored.copies)
     frozen = compare_with_base(stored, (settings.config or {}).get("bias", "none"), whole=drops_frozen)
-    file = fit_adapter_file(stored, settings, frozen.saved_with_adapter)
+    prompt = prompt_tensors(fit, name, settings.config, fates) if fit.is_prompt else {}
+    file = fit_adapter_file(stored, settings, frozen.saved_with_adapter, prompt)
     weights, lost = _base_weights(stored, file.model)
     _add_fates(stored, key, frozen, fates)
 
@@ -99,7 +109,7 @@ def recover_adapter(fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, d
         lost=lost,
         guessed_alpha=guessed_alpha,
         needs_initialiser=needs_initialiser,
-        strays=stored.strays if settings.is_lora else {},
+        strays=stored.strays if settings.is_lora or fit.is_prompt else {},
     )
 
 
@@ -150,11 +160,14 @@ def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str
         )
     if settings.alpha is not None or not settings.is_lora:
         return None
+    ratio, remedy = "2 x r", 'Correct "lora_alpha" in adapter_config.json, or pass --lora-alpha'
+    if stored.fit.architecture.has_diffusers_lora:
+        ratio, remedy = "r", "Convert again with --lora-alpha"
     notes.add(
         "warning",
-        f"lora_alpha is not stored in the checkpoint, so it is GUESSED as {config['lora_alpha']} (2 x r). The "
-        'weights are exact, but a wrong alpha scales their effect wrongly. Correct "lora_alpha" in '
-        "adapter_config.json, or pass --lora-alpha; fsdp_convert.SaveConfigCallback stores it in future runs",
+        f"lora_alpha is not stored in the checkpoint, so it is GUESSED as {config['lora_alpha']} ({ratio}). The "
+        f"weights are exact, but a wrong alpha scales their effect wrongly. {remedy}; "
+        "fsdp_convert.SaveConfigCallback stores it in future runs",
     )
     return float(config["lora_alpha"])
 

@@ -15,6 +15,7 @@ from fsdp_convert.libraries.peft.model import (
     frozen_keys,
     load_adapter,
     method_prefix,
+    root_of,
     tied_token_modules,
     wrap,
 )
@@ -33,7 +34,9 @@ class AdapterFile:
     model: PeftModel  # PEFT's, on the meta device
 
 
-def fit_adapter_file(stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str]) -> AdapterFile:
+def fit_adapter_file(
+    stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str], prompt: dict[str, Lazy]
+) -> AdapterFile:
     """The first config under which PEFT loads the tensors with none missing, left over or misshapen."""
     configs = (
         _saved_configs(stored, settings.config) if settings.config else _inferred(stored, settings, saved_with_adapter)
@@ -42,7 +45,9 @@ def fit_adapter_file(stored: StoredAdapter, settings: Settings, saved_with_adapt
     for config in configs:
         try:
             model = wrap(stored.fit.architecture.build(), config)
-            tensors = _own_tensors(stored, settings, model) | _model_tensors(stored, model, saved_with_adapter)
+            tensors = (prompt or _own_tensors(stored, settings, model)) | _model_tensors(
+                stored, model, saved_with_adapter
+            )
             faults = load_adapter(model, tensors).faults()
             if uncopied := sorted(stored.copies.keys() - copied_names(model)):
                 faults.append(f"its modules_to_save lacks {some(uncopied, 2)}")
@@ -81,8 +86,9 @@ def _inferred(stored: StoredAdapter, settings: Settings, saved_with_adapter: set
     adapted = [plain_name(module) for module in stored.modules]
     copied = whole_modules(stored.fit.architecture.module, _copied_tensors(stored, saved_with_adapter), adapted)
     biases = {name for name in saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
+    usual_ratio = 1 if stored.fit.architecture.has_diffusers_lora else 2
     for config in inferred_configs(stored.fit.architecture, stored.layers, copied, biases):
-        yield config | {"lora_alpha": settings.alpha or 2 * config["r"]}
+        yield config | {"lora_alpha": settings.alpha or usual_ratio * config["r"]}
 
 
 def _is_inside(name: str, modules: set[str]) -> bool:
@@ -135,7 +141,7 @@ def _own_tensors(stored: StoredAdapter, settings: Settings, model: PeftModel) ->
 def _model_tensors(stored: StoredAdapter, model: PeftModel, saved_with_adapter: set[str]) -> dict[str, Lazy]:
     """The model's own tensors that the base cannot supply: the trained copies, then the others to be saved."""
     fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
-    tensors = {PEFT_PREFIX + name: t for name, t in trained.items() if name in copied}
+    tensors = {root_of(model) + name: t for name, t in trained.items() if name in copied}
     originals = {name: stored.held[name] for name in saved_with_adapter if name not in copied or name in stored.copies}
     base, keys = with_aliases(fit.from_base.tensors, fit.architecture.ties), frozen_keys(model)
     for name, tensor in with_aliases(originals, fit.architecture.ties).items():

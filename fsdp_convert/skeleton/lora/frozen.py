@@ -7,6 +7,7 @@ import torch
 
 from fsdp_convert.checkpoint.adapters import lora_part, plain_name
 from fsdp_convert.checkpoint.checkpoint import first_elements
+from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
 from fsdp_convert.tensors.lazy import Lazy
@@ -39,10 +40,11 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     in_full = {name for name in names if (whole and is_at_hand) or stored.held[name].numel <= _SAMPLE}
     with ThreadPoolExecutor(_THREADS) as pool:
         verdicts = list(pool.map(lambda name: _agree(stored.held[name], base[name], name in in_full), names))
-    changed = [name for name, agrees in zip(names, verdicts) if not agrees]
+    changed = [name for name, agrees in zip(names, verdicts) if agrees is False]
+    same = {name for name, agrees in zip(names, verdicts) if agrees and name in in_full}
     if stored.trained is None:
         trained = _trained_biases(stored, bias_mode, changed)
-    return FrozenWeights(new | trained, in_full - set(changed), [n for n in changed if n not in trained], len(names))
+    return FrozenWeights(new | trained, same, [n for n in changed if n not in trained], len(names))
 
 
 def unsaved_names(stored: StoredAdapter) -> list[str]:
@@ -76,11 +78,16 @@ def _few(names: list[str]) -> list[str]:
     return [name for kind in kinds for name in kind[:: -(-len(kind) // _REMOTE_SAMPLE) or 1]]
 
 
-def _agree(held: Lazy, base: Lazy, whole: bool) -> bool:
-    """Whether the values are equal, allowing for a base that was loaded in a narrower dtype."""
-    roundings = [base.dtype, torch.bfloat16, torch.float16] if base.dtype.is_floating_point else [base.dtype]
+def _agree(held: Lazy, base: Lazy, whole: bool) -> bool | None:
+    """Whether the values are equal, allowing for a base that was loaded in a narrower dtype. None if unreadable."""
+    # A dequantised weight has more bits than its dtype, so the base is read as wide as the checkpoint's copy.
+    wide = torch.promote_types(base.dtype, held.dtype) if base.dtype.is_floating_point else base.dtype
+    roundings = [wide, torch.bfloat16, torch.float16] if wide.is_floating_point else [wide]
     for box in held.bands() if whole or not held.numel else [first_elements(held, _SAMPLE)]:
-        ours, theirs = held.read(box), base.read(box)
+        try:
+            ours, theirs = held.read(box), base.read(box, wide)
+        except Unsupported:
+            return None
         while not torch.equal(ours, theirs.to(roundings[0]).to(ours.dtype)):
             if not (roundings := roundings[1:]):
                 return False

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names, prompt_keys
+from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA, read_adapter_config
+from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
 from fsdp_convert.checkpoint.base import open_config
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import read_json
@@ -50,12 +51,16 @@ def find_settings(
     checkpoint: Checkpoint, name: str, options: SourceOptions, notes: Notes, *, is_alone: bool
 ) -> Settings:
     """`is_alone` says that the checkpoint holds no other adapter, whose config could be taken for this one's."""
-    saved = checkpoint.records.adapter_config(name)
+    saved = checkpoint.records.adapter_config(name) or checkpoint.records.find(DIFFUSERS_LORA)
     if saved and not is_alone and name not in ("default", saved.parent.name):
         saved = None
     if options.adapter_config:
         settings = _read_config(open_config(options.adapter_config, LocalStore()))
-        if saved and (other := read_json(saved).get("lora_alpha")) != settings.alpha and settings.alpha is not None:
+        if (
+            saved
+            and (other := read_adapter_config(saved).get("lora_alpha")) != settings.alpha
+            and None not in (other, settings.alpha)
+        ):
             notes.add(
                 "warning", f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
             )
@@ -70,7 +75,8 @@ def find_settings(
 
 
 def _read_config(place: Place) -> Settings:
-    config = read_json(place)
+    if not (config := read_adapter_config(place)) and place.name == DIFFUSERS_LORA:
+        return Settings(None, "--lora-alpha", None)
     if config.get("layer_replication"):
         raise ModelError(
             f"{place} has layer_replication, which makes another model of the base and is not supported. "
@@ -93,12 +99,3 @@ def _with_alpha(settings: Settings, given: float) -> Settings:
             "or, if that file is wrong, pass a corrected one as --adapter-config."
         )
     return replace(settings, alpha=given, config=settings.config and settings.config | {"lora_alpha": given})
-
-
-def refuse_prompt_learning(checkpoint: Checkpoint) -> None:
-    """Its keys look enough like a model's that the frozen base could be taken for the result."""
-    if keys := prompt_keys(checkpoint.tensors):
-        raise ModelError(
-            f"{checkpoint.place} holds a PEFT prompt ({some(keys, 1)}), as prompt, prefix and P-tuning make, and "
-            "those are not supported. --raw consolidates the tensors under their own names."
-        )
