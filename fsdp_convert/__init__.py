@@ -2,7 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fsdp_convert.api import convert, convert_steps, inspect, load_model, prepare_resume, push, verify
+from fsdp_convert.api import (
+    average,
+    convert,
+    convert_steps,
+    diff,
+    inspect,
+    load_model,
+    prepare_resume,
+    push,
+    verify,
+    watch,
+)
 from fsdp_convert.errors import (
     CheckpointError,
     ConversionError,
@@ -12,7 +23,19 @@ from fsdp_convert.errors import (
     UsageError,
     VerificationError,
 )
-from fsdp_convert.reports import Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
+from fsdp_convert.reports import (
+    Check,
+    Deletion,
+    DiffReport,
+    InspectReport,
+    Note,
+    PushReport,
+    Report,
+    RunStep,
+    Source,
+    TensorChange,
+    VerifyReport,
+)
 from fsdp_convert.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -31,6 +54,8 @@ __all__ = [
     "Check",
     "CheckpointError",
     "ConversionError",
+    "Deletion",
+    "DiffReport",
     "HubError",
     "InspectReport",
     "ModelError",
@@ -38,17 +63,22 @@ __all__ = [
     "OutputError",
     "PushReport",
     "Report",
+    "RunStep",
     "SaveConfigCallback",
     "Source",
+    "TensorChange",
     "UsageError",
     "VerificationError",
     "VerifyReport",
     "__version__",
+    "average",
     "convert",
     "convert_steps",
+    "diff",
     "inspect",
     "load_model",
     "prepare_resume",
     "push",
     "verify",
+    "watch",
 ]

@@ -194,7 +194,6 @@ class AverageOptions(ConvertOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class WatchOptions(ConvertOptions):
-    skip_existing: bool = True
     idle_timeout: float | None = None  # in seconds; None waits for ever
     on_report: Callable[[Report], object] | None = None  # called as each step is done
 

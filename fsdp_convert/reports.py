@@ -1,5 +1,6 @@
 """What each verb returns, with its notes and checks. `--json` prints the same fields."""
 
+import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -92,13 +93,15 @@ class Report(BaseReport):
 
 
 class Progress:
-    """Told what a verb is doing as it happens. This one ignores it, and the command line's shows it."""
+    """Told what a verb is doing as it happens. The command line shows it, and Python logs only warnings."""
 
     def stage(self, text: str) -> None: ...
 
     def progress(self, done: int, total: int) -> None: ...
 
-    def warning(self, text: str) -> None: ...
+    def warning(self, text: str) -> None:
+        """A warning that belongs to no report."""
+        logging.getLogger("fsdp_convert").warning(text)
 
     def finished(self, report: Report) -> None: ...
 

@@ -1,9 +1,24 @@
 """Reports as a few lines of text."""
 
+import sys
+
+from fsdp_convert.cli.tables import kind_of, movers, percent, picture, run_table, table
+from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import counted, size_text, some
-from fsdp_convert.reports import BaseReport, Check, InspectReport, Note, PushReport, Report, Source, VerifyReport
+from fsdp_convert.reports import (
+    BaseReport,
+    Check,
+    DiffReport,
+    InspectReport,
+    Note,
+    PushReport,
+    Report,
+    Source,
+    VerifyReport,
+)
 
 Lines = list[tuple[str, str]]
+_INDENT = 17  # of the text, past its label
 _WIDTH = 100  # of the text beside a label
 _LABELS = {"correction": "corrected", "assumption": "assumed", "note": "note"}
 
@@ -21,7 +36,13 @@ def _findings(notes: list[Note], checks: list[Check]) -> Lines:
     passed = [check for check in checks if check.status == "passed"]
     lines += _block("verified", _packed([check.detail for check in passed if check.name != "prompt"]))
     lines += [("not run", f"{check.name}: {check.detail}") for check in checks if check.status == "not run"]
+    lines = [line for label, text in lines for line in _prose(label, text)]
     return lines + [("continuation", repr(check.detail)) for check in passed if check.name == "prompt"]
+
+
+def _prose(label: str, text: str) -> Lines:
+    """Sentences are wrapped on a terminal. Commands, code and tables never are."""
+    return [(label, wrapped(text, sys.stdout, indent=_INDENT, starts_at=_INDENT))]
 
 
 def _packed(clauses: list[str]) -> list[str]:
@@ -39,7 +60,8 @@ def _block(label: str, texts: list[str]) -> Lines:
 
 
 def _output(report: Report) -> Lines:
-    lines = _source(report.source)
+    lines = [line for source in report.sources or [report.source] for line in _source(source)]
+    lines += [("weights", ", ".join(f"{weight:.3g}" for weight in report.weights))] if report.weights else []
     pushed = [("pushed", report.url)] if report.url else []
     if report.status == "skipped":
         return [*lines, ("skipped", f"{report.output} is up to date"), *pushed]
@@ -65,9 +87,9 @@ def _details(report: Report) -> Lines:
 
 
 def _inspection(report: InspectReport, tensors: bool) -> Lines:
-    lines = _source(report.source) or [("path", report.path)]
+    lines = _block("run", run_table(report.run)) if report.run else []
+    lines += _source(report.source) or [("path", report.path)]
     lines.append(("complete", "yes: every shard is here, at its full length" if report.complete else "no"))
-    lines += [("steps", some(report.steps, 20))] if report.steps else []
     lines += [("models", f"{some(report.models, 8)} (--select chooses)")] if report.models else []
     if report.tensors:
         dtypes = ", ".join(f"{size_text(size)} {dtype}" for dtype, size in report.dtypes.items())
@@ -97,17 +119,67 @@ def _inspection(report: InspectReport, tensors: bool) -> Lines:
     return lines + _block("convert with", [report.command] if report.command else [])
 
 
+def _difference(report: DiffReport, tensors: bool) -> Lines:
+    lines = [("A", report.first.path), *_source(report.first), ("B", report.second.path), *_source(report.second)]
+    still = [tensor.name for tensor in report.tensors if tensor.max_abs == 0]
+    count, moved = len(report.tensors), len(report.tensors) - len(still)
+    if report.identical:
+        lines.append(("identical", f"yes: all {counted(count, 'tensor')} are equal"))
+    else:
+        lines.append(("identical", f"no: {moved:,} of the {counted(count, 'tensor')} that both have differ"))
+    if moved:
+        lines.append(("total change", f"{percent(report.relative_change)} of A's norm"))
+        lines += _block("largest", movers(report.tensors, 5)) + _block("by layer", picture(report.tensors))
+    if moved and still:
+        lines += _prose("did not move", f"{counted(len(still), 'tensor')}: {_kinds(still)}")
+    for label, names in (("only in A", report.only_in_first), ("only in B", report.only_in_second)):
+        lines += _prose(label, f"{counted(len(names), 'tensor')}: {_kinds(names)}") if names else []
+    shapes = [f"{name} {old} -> {new}" for name, (old, new) in report.reshaped.items()]
+    lines += _prose("not compared", f"other shapes: {some(shapes)}") if shapes else []
+    return lines + _findings(report.notes, []) + _block("tensors", movers(report.tensors, None) if tensors else [])
+
+
+def _kinds(names: list[str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(kind_of(name), []).append(name)
+    return some((f"{kind} ({len(group)})" if group[1:] else group[0] for kind, group in groups.items()), 6)
+
+
+def _verification(report: VerifyReport) -> Lines:
+    lines = [("output", report.output), *_source(report.source), *_findings(report.notes, report.checks)]
+    if report.source:
+        lost = "; ".join(report.only_in_checkpoint) or "nothing of the model"
+        lines += _prose("before deleting", f"deleting {report.source.name} would lose {lost}")
+    for output in report.outputs:
+        passed = ", ".join(check.name for check in output.checks if check.status == "passed")
+        lines.append(("FAILED", output.output) if output.error else ("passed", f"{output.output}: {passed}"))
+        lines += _findings([], [check for check in output.checks if check.status == "not run"])
+        lines += [
+            line for note in output.notes if note.kind != "note" for line in _prose("", f"{note.kind}: {note.text}")
+        ]
+    lines += _block("keep", [f"{step.path}: {step.reason}" for step in report.keep])
+    if report.keep or report.safe_to_delete:
+        rows = [
+            (step.path, size_text(step.size), f"loses {'; '.join(step.loses) or 'nothing of the model'}")
+            for step in report.safe_to_delete
+        ]
+        lines += _block("safe to delete", table(rows, right=(1,)) or ["none"])
+        lines.append(("would free", size_text(report.freed)))
+    return lines
+
+
 def summary(report: BaseReport, tensors: bool = False) -> str:
+    """`tensors` lists every tensor of an inspection or a difference."""
     lines: Lines = []
     if isinstance(report, Report):
         lines = [] if report.status == "failed" else _output(report)
     elif isinstance(report, InspectReport):
         lines = _inspection(report, tensors)
+    elif isinstance(report, DiffReport):
+        lines = _difference(report, tensors)
+    elif isinstance(report, VerifyReport):
+        lines = _verification(report)
     elif isinstance(report, PushReport):
         lines = [("pushed", f"{report.output} to {report.url}")]
-    elif isinstance(report, VerifyReport):
-        lines = [("output", report.output), *_source(report.source), *_findings(report.notes, report.checks)]
-        if report.source:
-            lost = "; ".join(report.only_in_checkpoint) or "nothing of the model"
-            lines.append(("before deleting", f"deleting {report.source.name} would lose {lost}"))
-    return "\n".join(f"{label:<15}  {text}" for label, text in lines)
+    return "\n".join(f"{label:<{_INDENT - 2}}  {text}" for label, text in lines)

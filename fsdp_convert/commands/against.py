@@ -1,12 +1,14 @@
 """`verify --against`: a converted folder, from any tool, compared with its checkpoint."""
 
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fsdp_convert.checkpoint.adapter_files import adapter_config_in, read_adapter_config
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base import Base
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import ModelError, VerificationError
@@ -15,6 +17,7 @@ from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.plan.plan import unused_tensors
 from fsdp_convert.publish.record import Record
 from fsdp_convert.reports import Notes, VerifyReport
+from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
 from fsdp_convert.storage.store import Place
@@ -22,29 +25,58 @@ from fsdp_convert.verification.levels import Verification
 from fsdp_convert.verification.output import is_adapter
 
 
+@dataclass(frozen=True)
+class Losses:
+    """What a checkpoint holds and its output does not."""
+
+    usual: list[str] = field(default_factory=list)  # what converting is known to leave behind, such as the optimizer
+    trained: list[str] = field(default_factory=list)  # trained values, or values that may have been trained
+
+
 def verify_against(
     folder: Place, against: StrPath, record: Record | None, options: VerifyOptions, run: Run
 ) -> VerifyReport:
-    """Compare every tensor and the logits, and work out what deleting the checkpoint would lose."""
+    options = as_recorded(options, record) if record else options
+    if record and record.sources:
+        choices = _averaged_steps(folder, against, record, options, run)
+    else:
+        if record and options.step is None and record.source.get("step") in run.step_numbers(against, options):
+            options = replace(options, step=record.source["step"])
+        choices = [run.only_choice(against, options)]
+    return compare_output(folder, choices, record, options, run)[0]
+
+
+def compare_output(
+    folder: Place, choices: list[Choice], record: Record | None, options: VerifyOptions, run: Run
+) -> tuple[VerifyReport, Losses]:
+    """Compare every tensor and the logits, and work out what deleting the checkpoint would lose.
+
+    `choices` is one checkpoint, or for an average those of `record.sources`.
+    """
     if record and record.kind == "resume":
         raise VerificationError(f"{folder} is for resuming, and is checked by its checksums alone. Drop --against.")
-    if record:
-        options = _as_recorded(options, record, run.step_numbers(against, options))
-    choice = run.only_choice(against, options)
-    with choice.checkpoint() as checkpoint:
-        if _is_raw(folder, record, checkpoint, options, choice.notes):
-            expected = raw_skeleton(checkpoint, choice.notes)
-        else:
-            expected = _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
+    weights = [source.get("weight", 1.0) for source in record.sources] if record and record.sources else [1.0]
+    if len(weights) != len(choices):
+        raise VerificationError(f"{folder} is an average. Pass it alone, with its run folder as --against.")
+    with ExitStack() as opened:
+        for choice in choices:
+            opened.enter_context(choice.checkpoint())
+        skeletons = [_skeleton(folder, choice, record, options, run) for choice in choices]
+        expected = average_skeletons(skeletons, weights)
         verification = Verification(expected, run.group, options.device)
         checks = verification.run(folder, "full", options.prompt)
         losses = _losses(expected, verification)
-    return VerifyReport(
-        output=str(folder), source=describe(checkpoint), checks=checks, notes=choice.notes, only_in_checkpoint=losses
+    report = VerifyReport(
+        output=str(folder),
+        source=describe(expected.checkpoint),
+        checks=checks,
+        notes=expected.notes,
+        only_in_checkpoint=[*losses.usual, *losses.trained],
     )
+    return report, losses
 
 
-def _as_recorded(options: VerifyOptions, record: Record, steps: list[int]) -> VerifyOptions:
+def as_recorded(options: VerifyOptions, record: Record) -> VerifyOptions:
     """What the conversion was told need not be typed again."""
     names = ("select", "model_class", "adapter_name", "subfolder", "frozen_from_base")
     known: dict[str, Any] = {name: record.options[name] for name in names if name in record.options}
@@ -52,10 +84,32 @@ def _as_recorded(options: VerifyOptions, record: Record, steps: list[int]) -> Ve
         known["lora_alpha"] = record.options.get("lora_alpha")
     if record.base and options.base is None:
         known |= {"base": record.base.get("id"), "base_revision": record.base.get("revision")}
-    if record.source.get("step") in steps:
-        known["step"] = record.source["step"]
     unset = {name for name, value in vars(options).items() if value is None or value is False}
     return replace(options, **{name: value for name, value in known.items() if name in unset})
+
+
+def _averaged_steps(folder: Place, against: StrPath, record: Record, options: VerifyOptions, run: Run) -> list[Choice]:
+    """The checkpoints that an average records, from one run folder."""
+    steps = {step.name: step for step in run.steps(against)}
+    choices = []
+    for source in record.sources:
+        step = steps.get(source.get("name", ""))
+        choice = run.open(step.snapshot(), options) if step else None
+        if choice is None or choice.checkpoint().fingerprint() != source.get("fingerprint"):
+            raise VerificationError(
+                f"{folder} is the average of {some((source.get('name') for source in record.sources), 12)}, and can "
+                f"be compared only with a run folder that holds them all. {run.place(against)} does not hold that "
+                f"save of {source.get('name')}. Drop --against to check the output's checksums alone."
+            )
+        choices.append(choice)
+    return choices
+
+
+def _skeleton(folder: Place, choice: Choice, record: Record | None, options: VerifyOptions, run: Run) -> Skeleton:
+    checkpoint = choice.checkpoint()
+    if _is_raw(folder, record, checkpoint, options, choice.notes):
+        return raw_skeleton(checkpoint, choice.notes)
+    return _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
 
 
 def _is_raw(folder: Place, record: Record | None, checkpoint: Checkpoint, options: VerifyOptions, notes: Notes) -> bool:
@@ -111,14 +165,20 @@ def _expected(folder: Place, trained: Skeleton, options: VerifyOptions) -> Skele
     return expected
 
 
-def _losses(expected: Skeleton, verification: Verification) -> list[str]:
+def _losses(expected: Skeleton, verification: Verification) -> Losses:
     checkpoint = expected.checkpoint
     held = [*expected.adapter.tensors.values()] if expected.adapter else [*expected.weights.values()]
     held += [*expected.carried.values(), *expected.extras.tensors()]
-    losses = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
-    losses += [f"the weights' {describe(checkpoint).dtype} precision"] if verification.is_rounded else []
-    losses += [f"model {some(checkpoint.other_models)}"] if checkpoint.other_models else []
-    others = {fate.loss for fate in unused_tensors(expected, held, expected.fates).values()}
-    others |= {f"the tensor {name}" for name in verification.absent_extras}
-    others |= {"the unmerged adapter"} if expected.unmerged else set()
-    return losses + sorted(filter(None, others))
+    fates = set(unused_tensors(expected, held, expected.fates).values())
+    state = {fate for fate in fates if fate.reason in (Reason.TRAINING_STATE, Reason.LAYER_STATE)}
+    usual = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
+    usual += [f"the weights' {describe(checkpoint).dtype} precision"] if verification.is_rounded else []
+    usual += ["the unmerged adapter"] if expected.unmerged else []
+    trained = [f"model {some(checkpoint.other_models)}"] if checkpoint.other_models else []
+    trained += ["each averaged step's own weights"] if len(expected.sources) > 1 else []
+    trained += [f"the tensor {name}" for name in verification.absent_extras]
+    return Losses(usual + _sentences(state), trained + _sentences(fates - state))
+
+
+def _sentences(fates: set[Fate]) -> list[str]:
+    return sorted({fate.loss for fate in fates if fate.loss})

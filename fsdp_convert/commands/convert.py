@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.commands.idle_options import report_idle_options
@@ -20,10 +19,7 @@ from fsdp_convert.verification.levels import verify_output
 
 
 def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
-    if options.push_to_hub:
-        from fsdp_convert.publish.hub.push import check_access
-
-        check_access(options.push_to_hub, private=options.private)
+    check_push(options)
 
     def write(choice: Choice, output: str) -> Report:
         return pushed(convert(choice, output, options, run), options, run)
@@ -35,7 +31,7 @@ def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> R
     with choice.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
         if options.skip_existing and destination.is_up_to_date([checkpoint]):
-            return skipped(checkpoint, destination, choice.notes)
+            return skipped(checkpoint, destination, options, choice.notes)
         destination.require_replaceable()
         plan = make_plan(wanted_skeleton(checkpoint, options, choice.notes, run), options)
         return produce(plan, destination, partial(verify_output, plan, group=run.group, options=options), options, run)
@@ -53,6 +49,14 @@ def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Note
     return skeleton
 
 
+def check_push(options: ConvertOptions) -> None:
+    """Find out before any work that the repo cannot be written to."""
+    if options.push_to_hub:
+        from fsdp_convert.publish.hub.push import check_access
+
+        check_access(options.push_to_hub, private=options.private)
+
+
 def pushed(report: Report, options: ConvertOptions, run: Run) -> Report:
     """Push the output if the options ask for that. Each of several steps goes to its own branch."""
     if not options.push_to_hub or options.dry_run or report.source is None:
@@ -60,7 +64,9 @@ def pushed(report: Report, options: ConvertOptions, run: Run) -> Report:
     from fsdp_convert.publish.hub.push import push_folder
 
     own = f"step-{report.source.step}" if report.source.step is not None else report.source.name
+    if run.branches.setdefault(own, report.source.name) != report.source.name:  # each epoch counts its own steps
+        own = report.source.name
     branch = "-".join(filter(None, (options.branch, own))) if options.several_steps else options.branch
     run.progress.stage(f"pushing to {options.push_to_hub}")
-    url = push_folder(Path(report.output), options.push_to_hub, private=options.private, branch=branch)
+    url = push_folder(report.output, options.push_to_hub, private=options.private, branch=branch)
     return replace(report, url=url)

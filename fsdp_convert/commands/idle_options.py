@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import TYPE_CHECKING
 
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.skeleton import Skeleton
 
-_ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
-_ABOUT_THE_MODEL = (
+if TYPE_CHECKING:  # `verify` without --against imports no torch
+    from fsdp_convert.skeleton.skeleton import Skeleton
+
+ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
+ABOUT_THE_MODEL = (
     "base",
     "base_revision",
     "subfolder",
@@ -33,9 +36,9 @@ def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes
         notes.add("note", f"{flags}: no effect, since {reason}")
 
 
-def report_idle_options(skeleton: Skeleton, options: SourceOptions) -> None:
+def report_idle_options(skeleton: "Skeleton", options: SourceOptions) -> None:
     is_full_model = skeleton.architecture.library and not skeleton.trained.adapter
-    if is_full_model and (flags := given_flags(options, _ABOUT_AN_ADAPTER)):  # the adapter may have been lost
+    if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
         skeleton.notes.add(
             "warning", f"the checkpoint holds no adapter, so the options about one have no effect: {flags}"
         )
@@ -43,11 +46,11 @@ def report_idle_options(skeleton: Skeleton, options: SourceOptions) -> None:
         note_idle(options, names, reason, skeleton.notes)
 
 
-def _idle(skeleton: Skeleton, options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
+def _idle(skeleton: "Skeleton", options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
     if not getattr(options, "push_to_hub", None):
         yield ("private",), "nothing is pushed"
     if not skeleton.architecture.library:
-        yield (*_ABOUT_THE_MODEL, *_ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
+        yield (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
         return
     if not skeleton.base.hub:
         yield ("base_revision",), "the base is not on the Hub"

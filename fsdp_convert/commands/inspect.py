@@ -1,6 +1,7 @@
 """The `inspect` verb: what a folder is, whether it is whole, and which command converts it."""
 
 import os
+import re
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -8,21 +9,25 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, plain_name, sort_tensors
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, is_peft_key, plain_name, sort_tensors
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, first_elements
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.optimizer import read_optimizer
+from fsdp_convert.commands.idle_options import ABOUT_AN_ADAPTER, note_idle, report_idle_options
 from fsdp_convert.commands.run import Run, describe
+from fsdp_convert.commands.whole_runs.overview import overview
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes
 from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 
 # An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
 _QUICK_INDEX_BYTES = 64 << 20
+_OFTEN_TIED = re.compile(r"(^|\.)(\w*embed\w*|\w*head|wte|shared|output|decoder|proj_out)\.weight$")
 
 
 def _is_number(value: Any) -> bool:
@@ -68,6 +73,27 @@ def _adapters(checkpoint: Checkpoint, trained: list[str]) -> list[dict[str, Any]
             }
         )
     return adapters
+
+
+def _looks_equal(first: Lazy, second: Lazy) -> bool:
+    """By the saved checksums, or else by the first values. That is enough for a count, which drops nothing."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if isinstance(first, Stored) and isinstance(second, Stored) and (signature := first.signature()):
+        return signature == second.signature()
+    return torch.equal(first.read(box := first_elements(first)), second.read(box))
+
+
+def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:
+    """A state dict holds a tied weight under each of its names, and it is one parameter."""
+    matrices = {name: t for name, t in checkpoint.tensors.items() if len(t.shape) == 2 and _OFTEN_TIED.search(name)}
+    owners: list[str] = []
+    for name, tensor in matrices.items():
+        if owner := next((owner for owner in owners if _looks_equal(matrices[owner], tensor)), None):
+            notes.add("note", f"{name} is tied to {owner}, and is counted once")
+        else:
+            owners.append(name)
+    return [tensor for name, tensor in checkpoint.tensors.items() if name in owners or name not in matrices]
 
 
 def _models(checkpoint: Checkpoint) -> list[str]:
@@ -117,9 +143,11 @@ def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: So
     return shlex.join([*words, *(["--lora-alpha", "ALPHA"] if needs_alpha else [])])
 
 
-def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
-    run = Run()
-    report = InspectReport(path=str(run.place(path)), complete=False, steps=run.step_numbers(path, options))
+def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectReport:
+    """Describe the chosen step from its indexes, and for a run folder list every step as well."""
+    rows = overview(run.steps(path, wants_run=options.step is not None), options, run)
+    numbers = [row.step for row in rows if row.step is not None]
+    report = InspectReport(path=str(run.place(path)), complete=False, steps=numbers, run=rows)
     try:
         choice = run.only_choice(path, options)
         checkpoint, notes = choice.checkpoint(), choice.notes
@@ -127,14 +155,14 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
         return replace(report, problem=str(error))
     optimizer, trained = _optimizer(checkpoint, notes)
     sizes: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
+    for tensor in (distinct := _distinct_tensors(checkpoint, notes)):
         sizes[dtype_name(tensor.dtype)] += tensor.nbytes
     report = replace(
         report,
         complete=True,
         source=describe(checkpoint),
         models=_models(checkpoint),
-        parameters=sum(tensor.numel for tensor in checkpoint.tensors.values()),
+        parameters=sum(tensor.numel for tensor in distinct),
         dtypes=dict(sizes.most_common()),
         adapters=_adapters(checkpoint, trained),
         optimizer=optimizer,
@@ -145,6 +173,11 @@ def inspect_path(path: StrPath, options: SourceOptions) -> InspectReport:
         },
     )
     report, absent = _with_base(checkpoint, options, report, notes, run) if options.base is not None else (report, [])
+    if options.base is None:
+        unchecked = ("base_revision", "subfolder", "model_class", "names", "frozen_from_base", "trust_remote_code")
+        note_idle(options, unchecked, "inspect builds no model without --base", notes)
+        if not any(map(is_peft_key, checkpoint.tensors)):
+            note_idle(options, ABOUT_AN_ADAPTER, "the checkpoint holds no adapter", notes)
     given = options.lora_alpha or options.adapter_config
     needs_alpha = not given and any(adapter["lora_alpha"] is None for adapter in report.adapters)
     command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
@@ -169,6 +202,7 @@ def _with_base(
         skeleton = run.skeleton(checkpoint, options, notes)
     except (ModelError, CheckpointError) as error:
         return replace(report, problem=str(error)), []
+    report_idle_options(skeleton, options)
     absent = []
     for group in [] if skeleton.adapter else skeleton.architecture.ties:
         lacking = [name for name in group if skeleton.prefix + name not in checkpoint.tensors]

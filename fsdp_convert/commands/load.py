@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from fsdp_convert.commands.idle_options import report_idle_options
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run
 from fsdp_convert.engine.live import load_live, load_with_peft
@@ -12,7 +13,7 @@ from fsdp_convert.options import LoadOptions, StrPath
 from fsdp_convert.plan.dtypes import cast_weights
 from fsdp_convert.plan.side_files import generation_config
 from fsdp_convert.ranks.group import Group
-from fsdp_convert.reports import enforce_strict
+from fsdp_convert.reports import Notes, enforce_strict
 
 
 def load(path: StrPath, options: LoadOptions, run: Run) -> None:
@@ -23,11 +24,11 @@ def load(path: StrPath, options: LoadOptions, run: Run) -> None:
         skeleton = merged(skeleton, options.threads) if options.merge else skeleton
         skeleton.require_frozen_weights("a live model")
         generation = generation_config(skeleton, None) if skeleton.architecture.generates else {}
+        report_idle_options(replace(skeleton, notes=(idle := Notes())), options)
         if options.strict:
-            enforce_strict(skeleton.notes, [])
-        for note in skeleton.notes:
-            if note.kind == "warning":
-                warnings.warn(note.text.replace("written under extra/", "not loaded"), stacklevel=2)
+            enforce_strict([*skeleton.notes, *idle], [])
+        for note in (*(note for note in skeleton.notes if note.kind == "warning"), *idle):  # there is no report
+            warnings.warn(note.text.replace("written under extra/", "not loaded"), stacklevel=2)
         assembly, adapter = replace(skeleton.assembly, weights=cast_weights(skeleton, options.dtype)), skeleton.adapter
         skeleton.base.fetch(assembly.tensors())
         initialise = adapter.needs_initialiser if adapter and adapter.why_not_streamed else None

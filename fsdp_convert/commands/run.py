@@ -1,20 +1,20 @@
 """What the verbs share: the `Run`, and the way from a path to a checkpoint and its skeleton."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from fsdp_convert.checkpoint.base import Bases
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints
-from fsdp_convert.checkpoint.steps import find_steps
-from fsdp_convert.errors import UsageError
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints, open_checkpoint
+from fsdp_convert.checkpoint.steps import Step, find_steps
+from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Notes, Progress, Source
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
-from fsdp_convert.storage.remote import open_place
+from fsdp_convert.storage.remote import absolute, is_url, open_place
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import main_dtype
@@ -26,6 +26,7 @@ class Run:
 
     group: Group = field(default_factory=Group)
     progress: Progress = field(default_factory=Progress)
+    branches: dict[str, str] = field(default_factory=dict)  # the step that was pushed to each
 
     @cached_property
     def bases(self) -> Bases:
@@ -36,18 +37,34 @@ class Run:
 
     def choices(self, path: StrPath, options: SourceOptions) -> Iterator[Choice]:
         """The steps that the options ask for, opened one at a time."""
-        select = None if options.select is None else str(options.select)
-        return choose_checkpoints(self.place(path), options.steps(), select)
+        return choose_checkpoints(self.place(path), options.steps(), _select(options), self._given(options))
+
+    def open(self, step: Step, options: SourceOptions) -> Choice:
+        """One step, with its files as its store has them."""
+        notes = Notes()
+        try:
+            return Choice(step.name, open_checkpoint(step, _select(options), notes, self._given(options)), notes)
+        except CheckpointError as error:
+            return Choice(step.name, error, notes)
+
+    def _given(self, options: SourceOptions) -> list[Place]:
+        """The paths in other options, which must not be named as unused when they lie beside a step."""
+        paths = (options.base, options.adapter_config, getattr(options, "tokenizer", None))
+        return [self.place(path) for path in paths if path is not None]
 
     def only_choice(self, path: StrPath, options: SourceOptions) -> Choice:
         if options.several_steps:
             raise UsageError("This takes one step. Only `convert` and `convert_steps` take several.")
         return next(self.choices(path, options))
 
-    def step_numbers(self, path: StrPath, options: SourceOptions) -> list[int]:
+    def steps(self, path: StrPath, *, wants_run: bool = True) -> list[Step]:
         """Those of a run folder; none for a single checkpoint."""
-        steps, is_run = find_steps(self.place(path), options.step is not None, Notes())
-        return [step.number for step in steps if step.number is not None] if is_run else []
+        steps, is_run = find_steps(self.place(path), wants_run, Notes())
+        return steps if is_run else []
+
+    def step_numbers(self, path: StrPath, options: SourceOptions) -> list[int]:
+        steps = self.steps(path, wants_run=options.step is not None)
+        return [step.number for step in steps if step.number is not None]
 
     def skeleton(
         self,
@@ -63,6 +80,16 @@ class Run:
         self.progress.stage("rebuilding the model")
         base = self.bases.find(checkpoint, options, notes)
         return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen)
+
+
+def common_folder(paths: Sequence[StrPath]) -> StrPath:
+    """The path whose files each rank offers to the others, which must cover all the local checkpoints."""
+    local = [absolute(text) for text in map(os.fspath, paths) if not is_url(text)]
+    return os.path.commonpath(local) if local and len(paths) > 1 else paths[0]
+
+
+def _select(options: SourceOptions) -> str | None:
+    return None if options.select is None else str(options.select)
 
 
 def describe(checkpoint: Checkpoint) -> Source:

@@ -1,50 +1,87 @@
 """The `verify` verb: any converted folder against its own checksums, and against a checkpoint."""
 
+import os
 from dataclasses import replace
-from pathlib import Path
 
+from fsdp_convert.commands.idle_options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, note_idle
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
-from fsdp_convert.reports import Check, Notes, VerifyReport, enforce_strict
+from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_strict
+from fsdp_convert.storage.remote import open_place
+from fsdp_convert.storage.store import LocalStore, Place
+
+_NEED_A_CHECKPOINT = (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "step", "select", "prompt", "device", "threads")
 
 
-def verify(output: StrPath, options: VerifyOptions) -> VerifyReport:
-    folder = Path(output).expanduser()
-    if not folder.is_dir():
-        raise VerificationError(f"{folder} is not a folder. Pass the folder that the conversion wrote.")
-    record, report = read_record(folder), VerifyReport(output=str(folder))
-    if options.against is not None:  # first, because it names tensors where a checksum can only name a file
-        from fsdp_convert.commands.against import verify_against
-        from fsdp_convert.commands.run import Run
+def verify_folder(output: StrPath, options: VerifyOptions, progress: Progress) -> VerifyReport:
+    """Check one output, or each output in a folder of them. Without --against, no torch is imported."""
+    folder = open_place(os.fspath(output), LocalStore())
+    if not folder.entries:
+        raise VerificationError(f"{folder} is not a folder with files in it. Pass the one that the conversion wrote.")
+    progress.stage("verifying")
+    outputs = _outputs_in(folder)
+    if options.against is None:
+        note_idle(options, _NEED_A_CHECKPOINT, "only checksums are compared without --against", notes := Notes())
+        report = VerifyReport(output=str(folder), notes=notes)
+        if outputs:
+            return replace(report, outputs=[check_alone(output, options) for output in outputs])
+        return _by_checksums(report, folder, options)
+    from fsdp_convert.commands.against import verify_against
+    from fsdp_convert.commands.run import Run
+    from fsdp_convert.commands.whole_runs.deletions import verify_run
 
-        run = Run()
-        report = verify_against(run.place(folder), options.against, record, options, run)
+    if outputs:
+        return verify_run(folder, outputs, options.against, options, Run(progress=progress))
+    record = read_record(folder)
+    # The tensors come first, because their comparison names a tensor where a checksum can only name a file.
+    report = verify_against(folder, options.against, record, options, Run(progress=progress))
+    return with_checksums(report, folder, record, options)
+
+
+def check_alone(folder: Place, options: VerifyOptions) -> VerifyReport:
+    """Check one of several outputs by its checksums. A failure goes in the report."""
+    report = VerifyReport(output=str(folder))
+    try:
+        return _by_checksums(report, folder, options)
+    except VerificationError as error:
+        return replace(report, error=str(error))
+    finally:
+        folder.store.close_files()
+
+
+def with_checksums(report: VerifyReport, folder: Place, record: Record | None, options: VerifyOptions) -> VerifyReport:
+    """Add the check of the recorded files, which is the last, and so apply --strict."""
     notes, checks = Notes(report.notes), report.checks
     if record:
-        checks = [_check_files(folder, record, notes), *checks]
-    if options.against is None:
-        if not record:
-            raise VerificationError(
-                f"{folder} has no {RECORD}, and so no checksums. Pass --against with its checkpoint."
+        checks = [Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"), *checks]
+        if added := [name for name in _loadable(folder) if name not in record.files]:
+            notes.add(
+                "warning", f"{some(added)}: not written by this conversion, yet a loader may read it. Move it away"
             )
-        _warn_without_checkpoint(folder, record, options, notes)
     if options.strict:
         enforce_strict(notes, checks)
-    return replace(report, output=str(folder), checks=checks, notes=list(notes))
+    return replace(report, checks=checks, notes=list(notes))
 
 
-def _check_files(folder: Path, record: Record, notes: Notes) -> Check:
-    count = check_files(folder, record)
-    loadable = {path.name for pattern in ("*.safetensors", "adapter_config.json") for path in folder.glob(pattern)}
-    if added := sorted(loadable - record.files.keys()):
-        notes.add("warning", f"{some(added)}: not written by this conversion, yet a loader may read it. Move it away")
-    return Check("files", "passed", f"{counted(count, 'file')} as written")
-
-
-def _warn_without_checkpoint(folder: Path, record: Record, options: VerifyOptions, notes: Notes) -> None:
+def _by_checksums(report: VerifyReport, folder: Place, options: VerifyOptions) -> VerifyReport:
+    if (record := read_record(folder)) is None:
+        raise VerificationError(f"{folder} has no {RECORD}, and so no checksums. Pass --against with its checkpoint.")
+    notes = Notes(report.notes)
     if alpha_is_guessed(folder, record):
         notes.add("warning", 'the adapter\'s lora_alpha was guessed: correct "lora_alpha" in adapter_config.json')
-    if options.base or options.prompt:
-        notes.add("warning", "--base and --prompt have no effect without --against")
+    return with_checksums(replace(report, notes=notes), folder, record, options)
+
+
+def _loadable(folder: Place) -> list[str]:
+    return [name for name in folder.files() if name.endswith(".safetensors") or name == "adapter_config.json"]
+
+
+def _outputs_in(folder: Place) -> list[Place]:
+    """The outputs that `--step all` or `watch` wrote into a folder. None if it is an output itself."""
+    inner = [folder / name for name in folder.folders() if not name.startswith(".")]
+    named = [place for place in inner if place.name.startswith("hf-")]
+    if RECORD in folder.entries or (not named and ("config.json" in folder.entries or _loadable(folder))):
+        return []
+    return [place for place in inner if place in named or RECORD in place.entries]

@@ -1,0 +1,1 @@
+"""The verbs that work on several checkpoints at once."""

@@ -1,0 +1,103 @@
+"""The `average` verb: the weighted mean of several checkpoints, as an ordinary output."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.commands.convert import check_push, pushed, wanted_skeleton
+from fsdp_convert.commands.produce import produce
+from fsdp_convert.commands.run import Run, describe
+from fsdp_convert.commands.steps import output_of, skipped
+from fsdp_convert.errors import CheckpointError, UsageError
+from fsdp_convert.messages import counted, some
+from fsdp_convert.options import AverageOptions, StrPath
+from fsdp_convert.plan.model import make_plan
+from fsdp_convert.plan.plan import Plan
+from fsdp_convert.publish.destination import open_destination
+from fsdp_convert.reports import Notes, Report
+from fsdp_convert.skeleton.average import average_skeletons
+from fsdp_convert.tensors.dtypes import HALVES
+from fsdp_convert.verification.levels import verify_output
+
+
+def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: Run) -> Report:
+    check_push(options)
+    run.progress.stage("reading the checkpoints")
+    with ExitStack() as opened:
+        choices = [choice for path in paths for choice in _choices(path, options, run)]
+        for choice in choices:
+            opened.enter_context(choice.checkpoint())
+        choices, weights = _weighted(choices, options)
+        report = _write(choices, weights, replace(options, weights=weights), run)
+    report = replace(report, sources=[describe(choice.checkpoint()) for choice in choices], weights=list(weights))
+    run.progress.finished(report := pushed(report, options, run))
+    return report
+
+
+def _write(choices: list[Choice], weights: Sequence[float], options: AverageOptions, run: Run) -> Report:
+    checkpoints = [choice.checkpoint() for choice in choices]
+    destination = open_destination(output_of("hf-average", options), checkpoints, options)
+    if options.skip_existing and destination.is_up_to_date(checkpoints):
+        return skipped(checkpoints[-1], destination, options, choices[-1].notes)
+    destination.require_replaceable()
+    skeletons = [wanted_skeleton(choice.checkpoint(), options, choice.notes, run) for choice in choices]
+    plan = make_plan(average_skeletons(skeletons, weights), options)
+    _note_rounding(plan)
+    return produce(plan, destination, partial(verify_output, plan, group=run.group, options=options), options, run)
+
+
+def _note_rounding(plan: Plan) -> None:
+    if plan.dtype in HALVES and not plan.is_rounded and len(plan.skeleton.sources) > 1:
+        plan.skeleton.notes.add("note", "the mean is rounded to 16 bits (--dtype float32 keeps it whole)")
+
+
+def _choices(path: StrPath, options: AverageOptions, run: Run) -> Iterator[Choice]:
+    """Numbered steps come in the order in which they were given, since --weights follows that."""
+    if options.last is not None:
+        yield from _last_steps(path, options.last, options, run)
+    elif isinstance(numbers := options.steps_as_given(), tuple):
+        yield from (run.only_choice(path, replace(options, step=number)) for number in numbers)
+    else:
+        yield from run.choices(path, options)
+
+
+def _last_steps(path: StrPath, count: int, options: AverageOptions, run: Run) -> list[Choice]:
+    """The newest saves are passed over while they are unfinished. A damaged one before them is not."""
+    steps, notes = run.steps(path), Notes()
+    choices: list[Choice] = []
+    while steps and len(choices) < count:
+        choice = run.open(steps.pop().snapshot(), options)
+        if choices or not isinstance(choice.outcome, CheckpointError):
+            choices.insert(0, choice)
+        else:
+            notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
+    if len(choices) < count:
+        held = f" ({some(choice.name for choice in choices)})" if choices else ""
+        raise CheckpointError(
+            f"--last {count} asks for more than the {counted(len(choices), 'whole step')} of {run.place(path)}{held}. "
+            "Pass a run folder, and a smaller --last or --step all."
+        )
+    choices[-1].notes.extend(notes)
+    return choices
+
+
+def _weighted(choices: list[Choice], options: AverageOptions) -> tuple[list[Choice], tuple[float, ...]]:
+    """The checkpoints that count, with shares that sum to 1. Steps of one run are put in the order of training."""
+    names = some((choice.checkpoint().place for choice in choices), 12)
+    if len(choices) < 2 and options.last is None:
+        raise UsageError(
+            f"An average needs at least two checkpoints, and only {names} is chosen. Pass several, or a run folder "
+            "with --step all or --last N."
+        )
+    weights = options.given_weights() or [1.0] * len(choices)
+    if len(weights) != len(choices):
+        raise UsageError(
+            f"--weights gives {counted(len(weights), 'number')} for {len(choices)} checkpoints: {names}. "
+            "Give one for each, in that order."
+        )
+    pairs = [(choice, weight / sum(weights)) for choice, weight in zip(choices, weights) if weight]
+    if len({choice.checkpoint().place.parent.path for choice in choices}) == 1:
+        pairs.sort(key=lambda pair: pair[0].checkpoint().step or 0)
+    return [choice for choice, _ in pairs], tuple(share for _, share in pairs)

@@ -1,0 +1,143 @@
+"""The `diff` verb: whether two checkpoints or model folders hold the same weights, and where they differ."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from fsdp_convert.checkpoint.base import Base
+from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.commands.idle_options import note_idle, report_idle_options
+from fsdp_convert.commands.merge import merged
+from fsdp_convert.commands.run import Run, describe
+from fsdp_convert.commands.whole_runs.changes import Change, Pair, measure, relative_change
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.differences import brief, differences
+from fsdp_convert.messages import some
+from fsdp_convert.options import DiffOptions, StrPath
+from fsdp_convert.reports import DiffReport, Notes, TensorChange
+from fsdp_convert.skeleton.raw import raw_skeleton
+from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
+from fsdp_convert.tensors.lazy import Lazy
+
+_ADAPTER_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")
+
+
+def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -> DiffReport:
+    run.progress.stage("reading the checkpoints")
+    notes = Notes()
+    choices = _choices(paths, options, notes, run)
+    with choices[0].checkpoint() as first, choices[1].checkpoint() as second:
+        skeletons = _skeletons(paths, choices, options, notes, run)
+        before, after = _comparable(skeletons, options, notes)
+        shared = {name: (tensor, after[name]) for name, tensor in before.items() if name in after}
+        pairs = _without_aliases({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape})
+        run.progress.stage("comparing")
+        changes = measure(pairs.values(), options.threads, run)
+        for checkpoint in (first, second):
+            checkpoint.place.store.check_unchanged()
+    for note in (note for choice in choices for note in choice.notes if note.kind in ("warning", "assumption")):
+        notes.add(note.kind, note.text)
+    reshaped = {name: [list(a.shape), list(b.shape)] for name, (a, b) in shared.items() if a.shape != b.shape}
+    moved = [change for change in changes.values() if change.largest]
+    if moved and all(change.is_rounding for change in moved):
+        notes.add("note", "the values differ only by rounding to the narrower dtype")
+    return DiffReport(
+        first=describe(first),
+        second=describe(second),
+        identical=not moved and not reshaped and before.keys() == after.keys(),
+        relative_change=relative_change(change for change in changes.values() if change.is_float) if pairs else None,
+        tensors=[_row(name, changes[pair]) for name, pair in pairs.items()],
+        only_in_first=[name for name in before if name not in after],
+        only_in_second=[name for name in after if name not in before],
+        reshaped=reshaped,
+        notes=list(notes),
+    )
+
+
+def _row(name: str, change: Change) -> TensorChange:
+    return TensorChange(name, relative_change([change]), change.largest if math.isfinite(change.largest) else None)
+
+
+def _without_aliases(pairs: dict[str, Pair]) -> dict[str, Pair]:
+    """A weight that is tied on both sides is listed once, under its first name."""
+    names: dict[Pair, str] = {}
+    for name, pair in pairs.items():
+        names.setdefault(pair, name)
+    return {name: pair for pair, name in names.items()}
+
+
+def _choices(paths: Sequence[StrPath], options: DiffOptions, notes: Notes, run: Run) -> list[Choice]:
+    """--step applies to the sides that are run folders, and with two numbers gives each side its own."""
+    wanted = options.steps_as_given()
+    steps = (wanted[0], wanted[-1]) if isinstance(wanted, tuple) else (wanted, wanted)
+    are_runs = [wanted is not None and bool(run.steps(path)) for path in paths]
+    if not any(are_runs):
+        note_idle(options, ("step",), "neither side is a run folder", notes)
+    return [
+        run.only_choice(path, replace(options, step=step if is_run else None))
+        for path, step, is_run in zip(paths, steps, are_runs)
+    ]
+
+
+def _skeletons(
+    paths: Sequence[StrPath], choices: list[Choice], options: DiffOptions, notes: Notes, run: Run
+) -> list[Skeleton]:
+    """Both sides under their names in memory. A side that has no config borrows the other's."""
+    own = [None if options.raw else _own_base(path, choice, options, run) for path, choice in zip(paths, choices)]
+    if (fallback := own[0] or own[1]) is None:
+        if not options.raw:
+            notes.add("note", "neither side has a config and no --base is given, so tensors go by their stored names")
+        skeletons = [raw_skeleton(choice.checkpoint(), choice.notes) for choice in choices]
+    else:
+        run.progress.stage("rebuilding the models")
+        skeletons = [
+            build_skeleton(choice.checkpoint(), base or fallback, options, choice.notes, drops_frozen=True)
+            for choice, base in zip(choices, own)
+        ]
+    report_idle_options(replace(max(skeletons, key=lambda side: bool(side.adapter)), notes=notes), options)
+    return skeletons
+
+
+def _own_base(path: StrPath, choice: Choice, options: DiffOptions, run: Run) -> Base | None:
+    """A model folder is its own base, so that it can also supply the frozen weights under the other side's adapter."""
+    checkpoint = choice.checkpoint()
+    if options.base is not None:
+        return run.bases.find(checkpoint, options, choice.notes)
+    with suppress(ModelError):
+        if checkpoint.layout.is_pretrained and checkpoint.place.path == run.place(path).path:
+            return run.bases.open(path, None)
+        return run.bases.find(checkpoint, options, choice.notes)
+    return None
+
+
+def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -> list[dict[str, Lazy]]:
+    """Each side's tensors. Two adapters are compared as they are, and one is merged to be compared with a model."""
+    first, second = skeletons
+    if first.adapter and second.adapter and not options.merge:
+        settings = [(name, first.adapter.config.get(name), second.adapter.config.get(name)) for name in _ADAPTER_SCALE]
+        if first.adapter.guessed_alpha is None and second.adapter.guessed_alpha is None:
+            _note_settings([(name, old, new) for name, old, new in settings if (old or None) != (new or None)], notes)
+        notes.add("note", "the adapters' own tensors are compared; --merge compares the models that they make")
+        frozen = [*first.adapter.changed, *second.adapter.changed]
+        states = [
+            adapter.tensors | {name: adapter.weights[name] for name in frozen if name in adapter.weights}
+            for adapter in (first.adapter, second.adapter)
+        ]
+    else:
+        if not (first.adapter or second.adapter):
+            note_idle(options, ("merge",), "neither side holds an adapter", notes)
+        models = [merged(side, options.threads) if side.adapter else side for side in skeletons]
+        states = [model.weights | model.carried for model in models]
+        configs = (model.architecture.parsed_config for model in models)
+        _note_settings([(".".join(path), old, new) for path, old, new in differences(*configs)], notes)
+    for side, state in zip(skeletons, states):
+        state.update(item for tensors in side.extras.files.values() for item in tensors.items())
+        side.base.fetch(state.values())
+    return states
+
+
+def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:
+    if changed:
+        listed = some(f"{name} {brief(old)} -> {brief(new)}" for name, old, new in changed)
+        notes.add("note", f"the configs differ, so equal weights would not make equal models: {listed}")

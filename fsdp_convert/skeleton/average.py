@@ -1,0 +1,160 @@
+"""One skeleton for the weighted mean of several checkpoints of the same model."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fsdp_convert.checkpoint.adapters import is_peft_key
+from fsdp_convert.checkpoint.checkpoint import first_elements
+from fsdp_convert.checkpoint.fates import Fates, Reason
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.differences import brief, differences
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.mean import Mean
+from fsdp_convert.tensors.stored import Stored, same_values
+
+_FACTOR = re.compile(r"lora[_.](a|b|up|down|embedding_[ab])\b", re.IGNORECASE)  # also outside PEFT
+# Config fields that affect only training or generation, so that runs which differ in them can still be averaged.
+_NOT_THE_FUNCTION = re.compile(r".*(dropout|pdrop|layerdrop|loss_coef)\w*|(pad|bos|eos)_token_id|initializer_range")
+
+
+def average_skeletons(skeletons: Sequence[Skeleton], weights: Sequence[float]) -> Skeleton:
+    """The last skeleton, with each tensor replaced by its mean over all of them. Adapters must be merged first."""
+    last = skeletons[-1]
+    if len(skeletons) == 1:
+        return last
+    for skeleton in skeletons:
+        _refuse_factors(skeleton)
+    for skeleton in skeletons[:-1]:
+        _require_same_model(skeleton, last)
+        _take_notes(skeleton, last)
+    means = _Means(skeletons, weights)
+    files = {path: means.of([other.extras.files[path] for other in skeletons]) for path in last.extras.files}
+    average = replace(
+        last,
+        sources=tuple(skeleton.checkpoint for skeleton in skeletons),
+        weights=means.of([skeleton.weights for skeleton in skeletons]),
+        carried=means.of([skeleton.carried for skeleton in skeletons]),
+        extras=replace(last.extras, files=files),
+        unmerged=None,
+    )
+    means.report(last.notes)
+    fates = {tensor: fate for skeleton in skeletons for tensor, fate in skeleton.fates.items()}
+    return replace(average, fates=Fates(fates | means.fates))
+
+
+def _refuse_factors(skeleton: Skeleton) -> None:
+    if skeleton.adapter or any(_FACTOR.search(name) or is_peft_key(name) for name in skeleton.weights):
+        advice = "Pass --merge" if skeleton.adapter else "Pass --merge and --base in place of --raw"
+        raise ModelError(
+            f"{skeleton.checkpoint.place} holds an adapter, and the mean of adapters' factors is not the mean of the "
+            f"models that they make. {advice}, to average the merged weights."
+        )
+
+
+def _require_same_model(other: Skeleton, last: Skeleton) -> None:
+    if faults := list(_mismatches(other, last)):
+        raise ModelError(
+            f"{other.checkpoint.place} and {last.checkpoint.place} hold different models, which have no mean: "
+            f"{some(faults)}. Pass checkpoints of one model."
+        )
+
+
+def _mismatches(other: Skeleton, last: Skeleton) -> Iterator[str]:
+    if other.architecture.class_name != last.architecture.class_name:
+        yield f"the class is {other.architecture.class_name} and {last.architecture.class_name}"
+        return
+    theirs, ours = _named_tensors(other), _named_tensors(last)
+    for name in theirs | ours:
+        if name not in theirs or name not in ours:
+            yield f"{name} is only in the {'first' if name in theirs else 'second'}"
+        elif theirs[name].shape != ours[name].shape:
+            yield f"{name} is {list(theirs[name].shape)} and {list(ours[name].shape)}"
+        elif _has_mean(theirs[name]) != _has_mean(ours[name]):
+            yield f"{name} is {dtype_name(theirs[name].dtype)} and {dtype_name(ours[name].dtype)}"
+    for path, old, new in differences(other.architecture.parsed_config, last.architecture.parsed_config):
+        if not _NOT_THE_FUNCTION.fullmatch(str(path[-1])):
+            yield f"the config's {'.'.join(path)} is {brief(old)} and {brief(new)}"
+
+
+def _named_tensors(skeleton: Skeleton) -> dict[str, Lazy]:
+    extras = {name: tensor for tensors in skeleton.extras.files.values() for name, tensor in tensors.items()}
+    return extras | skeleton.carried | skeleton.weights
+
+
+def _take_notes(other: Skeleton, last: Skeleton) -> None:
+    """A doubt about any source is a doubt about the mean. Its plain notes would only repeat the last one's."""
+    for note in other.notes:
+        if note.kind != "note" and note not in last.notes:
+            last.notes.add(note.kind, f"{other.checkpoint.name}: {note.text}")
+    if not (other.base.is_own_config or last.base.is_own_config) and other.base.name != last.base.name:
+        last.notes.add(
+            "warning",
+            f"{other.checkpoint.place} started from {other.base.name}, and {last.checkpoint.place} from "
+            f"{last.base.name}. The mean of models that share no start is rarely a working model",
+        )
+
+
+def _has_mean(tensor: Lazy) -> bool:
+    return tensor.dtype in FLOATS or tensor.dtype.is_complex
+
+
+def _is_frozen(tensors: Sequence[Lazy]) -> bool:
+    """Whether stored tensors are all equal. A few values show at once that trained ones are not."""
+    last = tensors[-1]
+    if not last.numel or all(tensor is last for tensor in tensors):
+        return True
+    if not all(isinstance(tensor, Stored) and tensor.dtype == last.dtype for tensor in tensors):
+        return False
+    start = last.read(box := first_elements(last))
+    return all(torch.equal(tensor.read(box), start) and same_values(tensor, last) for tensor in tensors[:-1])
+
+
+@dataclass
+class _Means:
+    """Makes one mean for each distinct set of tensors, so that tied names still share one object."""
+
+    skeletons: Sequence[Skeleton]
+    weights: Sequence[float]
+    fates: Fates = field(default_factory=Fates)  # of the tensors that go into no mean
+    from_last: list[str] = field(default_factory=list)  # the integer tensors that differ
+    made: dict[tuple[Lazy, ...], Lazy] = field(default_factory=dict)
+
+    def of(self, states: Sequence[dict[str, Lazy]]) -> dict[str, Lazy]:
+        means = {}
+        for name in states[-1]:
+            if (tensors := tuple(state[name] for state in states)) not in self.made:
+                self.made[tensors] = self._combine(name, tensors)
+            means[name] = self.made[tensors]
+        return means
+
+    def _combine(self, name: str, tensors: Sequence[Lazy]) -> Lazy:
+        """Frozen weights are copied, since the sum and the division could change their last bit."""
+        *earlier, last = tensors
+        if _has_mean(last) and not _is_frozen(tensors):
+            return Mean(tensors, self.weights)
+        if _has_mean(last) or all(same_values(tensor, last) for tensor in earlier):
+            self.fates.add(earlier, Reason.DUPLICATE)
+        elif last.dtype.is_floating_point or name in self.skeletons[-1].architecture.parameters:
+            raise ModelError(
+                f"{name} is a quantised weight ({dtype_name(last.dtype)}) that differs between the checkpoints, and "
+                "the mean of its stored values would be meaningless. Average checkpoints of unquantised weights."
+            )
+        else:
+            self.fates.add(earlier, Reason.SUPERSEDED)
+            self.from_last.append(name)
+        return last
+
+    def report(self, notes: Notes) -> None:
+        if self.from_last:
+            notes.add(
+                "note",
+                f"integers have no mean, so {counted(len(self.from_last), 'tensor')} in which the checkpoints differ "
+                f"came from {self.skeletons[-1].checkpoint.name}: {some(self.from_last, 3)}",
+            )
