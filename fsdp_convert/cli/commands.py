@@ -132,7 +132,8 @@ def average(checkpoints: tuple[str, ...], **given: Any) -> None:
     Pass the checkpoints, or a run folder with --step or --last. Adapters need --merge.
     The output is hf-average unless -o names another.
     """
-    _write(checkpoints, AverageOptions, with_flags_winning(with_flags_winning(given, _FORMS), ("step", "last")))
+    given = with_flags_winning(with_flags_winning(given, _FORMS), ("step", "last"))
+    _write(checkpoints, AverageOptions, given | {name: None for name in ("step", "last") if given[name] is False})
 
 
 @commands.command()

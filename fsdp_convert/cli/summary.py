@@ -155,9 +155,8 @@ def _verification(report: VerifyReport) -> Lines:
         passed = ", ".join(check.name for check in output.checks if check.status == "passed")
         lines.append(("FAILED", output.output) if output.error else ("passed", f"{output.output}: {passed}"))
         lines += _findings([], [check for check in output.checks if check.status == "not run"])
-        lines += [
-            line for note in output.notes if note.kind != "note" for line in _prose("", f"{note.kind}: {note.text}")
-        ]
+        for note in (note for note in output.notes if note.kind in ("assumption", "warning")):
+            lines += _prose("", f"{note.kind}: {note.text}")
     lines += _block("keep", [f"{step.path}: {step.reason}" for step in report.keep])
     if report.keep or report.safe_to_delete:
         rows = [

@@ -18,9 +18,7 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
     """`right` are the columns that are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return [
-        "  ".join(
-            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)
-        ).rstrip()
+        "  ".join(f"{cell:{'>' if at in right else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
         for row in rows
     ]
 

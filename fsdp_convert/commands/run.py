@@ -9,7 +9,7 @@ from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints, open_checkpoint
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.errors import CheckpointError, UsageError
-from fsdp_convert.options import SourceOptions, StrPath
+from fsdp_convert.options import ResumeOptions, SourceOptions, StrPath
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Notes, Progress, Source
 from fsdp_convert.skeleton.raw import raw_skeleton
@@ -37,7 +37,8 @@ class Run:
 
     def choices(self, path: StrPath, options: SourceOptions) -> Iterator[Choice]:
         """The steps that the options ask for, opened one at a time."""
-        return choose_checkpoints(self.place(path), options.steps(), _select(options), self._given(options))
+        given, resumes = self._given(options), isinstance(options, ResumeOptions)
+        return choose_checkpoints(self.place(path), options.steps(), _select(options), given, resumes=resumes)
 
     def open(self, step: Step, options: SourceOptions) -> Choice:
         """One step, with its files as its store has them."""

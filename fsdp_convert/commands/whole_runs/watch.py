@@ -4,6 +4,7 @@ import gc
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.checkpoint.formats.damage import Unfinished
@@ -124,7 +125,7 @@ class _Session:
     def _warn_of_gap(self, step: Step, checkpoint: Checkpoint) -> None:
         """Steps that came and went unseen show as a gap in Trainer's `save_steps`, or in the spacing so far."""
         earlier = sorted(number for number in self.numbers if number < (step.number or 0))[-3:]
-        spacings = {later - former for former, later in zip(earlier, earlier[1:])}
+        spacings = {later - former for former, later in pairwise(earlier)}
         stride = checkpoint.records.trainer_state().get("save_steps")
         if not isinstance(stride, int) or stride < 1 or any(number % stride for number in earlier):
             stride = spacings.pop() if len(earlier) == 3 and len(spacings) == 1 else None

@@ -1,0 +1,198 @@
+"""`watch` converts each step of a running job, whatever rotation does."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import transformers as tf
+from safetensors.torch import load_file, save_file
+
+import fsdp_convert
+from fsdp_convert.commands.whole_runs import arrivals, watch
+from tests.checkpoint.reading import weights, write_step
+from tests.training import models
+from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.forking import fork
+from tests.training.ranks import run_on_ranks
+from tests.training.recipes.trainer import make_trainer
+from tests.training.starting import pretrained
+
+
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr(arrivals, "QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(arrivals, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(watch, "POLL_SECONDS", 0.02)
+
+
+def open_files(folder, pid=None):
+    """Deleted ones too, which psutil leaves out."""
+    links = [os.path.realpath(link) for link in Path(f"/proc/{pid or os.getpid()}/fd").iterdir()]
+    return [link for link in links if link.startswith(f"{folder}/")]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def rotate_away(folder):
+    """Delete a step once it is held, as a save that lasts longer than one poll would be."""
+    wait_for(lambda: {str(file) for file in folder.rglob("*") if file.is_file()} <= set(open_files(folder)))
+    shutil.rmtree(folder)
+
+
+def watched(tmp_path, *actions, **options):
+    """Each action runs after the next report, while the watch is busy. Returns each report's name and status."""
+    waiting = list(actions)
+    options = {"raw": "base" not in options, "output": tmp_path / "out", "idle_timeout": 0} | options
+    reports = fsdp_convert.watch(tmp_path / "run", on_report=lambda _: waiting and waiting.pop(0)(), **options)
+    return [(Path(report.output).name.removeprefix("hf-checkpoint-"), report.status) for report in reports]
+
+
+def test_steps_that_are_deleted_during_an_earlier_conversion_survive_with_their_side_files(run, tmp_path):
+    def save_and_rotate():
+        for step in (20, 30):
+            tokenizer, folder = models.tokenizer(), run.save(step)
+            tokenizer.chat_template = f"step {step}"
+            tokenizer.save_pretrained(folder)
+            models.llama(rms_norm_eps=step * 1e-6).config.save_pretrained(folder)
+            rotate_away(folder)
+
+    run.save(10)
+    assert watched(tmp_path, save_and_rotate, base=run.base) == [(step, "written") for step in ("10", "20", "30")]
+    for step in (20, 30):
+        output = tmp_path / f"out/hf-checkpoint-{step}"
+        assert_same_tensors(tensors_on_disk(output), run.states[step])
+        assert tf.AutoTokenizer.from_pretrained(output).chat_template == f"step {step}"
+        assert tf.AutoConfig.from_pretrained(output).rms_norm_eps == step * 1e-6
+    assert open_files(run.path) == []
+
+
+def test_a_step_waits_until_it_is_whole_and_a_restart_skips_what_is_done(tmp_path, caplog):
+    index = write_step(tmp_path / "run", 1) / "pytorch_model_fsdp_0/.metadata"
+    index.rename(tmp_path / "index")
+    write_step(tmp_path / "run", 2)
+    assert watched(tmp_path) == [("2", "written")]
+    assert "checkpoint-1 is unfinished" in caplog.text
+    assert watched(tmp_path, lambda: (tmp_path / "index").rename(index)) == [("2", "skipped"), ("1", "written")]
+    assert_same_tensors(tensors_on_disk(tmp_path / "out/hf-checkpoint-1"), weights(1))
+
+
+def test_failed_and_missed_steps_are_reported_and_the_rest_go_on(tmp_path, cli):
+    folders = {step: write_step(tmp_path / "run", step, save_steps=10) for step in (10, 20, 30, 60)}
+    (folders[10] / "pytorch_model_fsdp_0/__1_0.distcp").unlink()
+    (folders[20] / "pytorch_model_fsdp_0/.metadata").unlink()
+    result = cli.inline("watch", "run", "--raw", "--idle-timeout", 0, "--json")
+    result.refused("hf-checkpoint-10 was not written", "__1_0.distcp", "missed step 40, 50", "checkpoint-20 is unfin")
+    assert [report["status"] for report in result.json_lines()] == ["failed", "written", "written"]
+    statuses = watched(tmp_path, lambda: None, lambda: shutil.rmtree(folders[20]), idle_timeout=0.3)
+    assert sorted(statuses) == [("10", "failed"), ("20", "failed"), ("30", "written"), ("60", "written")]
+
+
+def test_a_config_that_arrives_late_reaches_the_output(run, tmp_path):
+    folder, config = run.save(10), models.llama(rms_norm_eps=1e-3).config
+    assert watched(tmp_path, lambda: config.save_pretrained(folder), base=run.base) == [("10", "written")] * 2
+    assert tf.AutoConfig.from_pretrained(tmp_path / "out/hf-checkpoint-10").rms_norm_eps == 1e-3
+
+
+def test_a_deleted_step_is_given_up_before_it_fills_the_disk(tmp_path, monkeypatch):
+    def save_on_a_full_disk():
+        monkeypatch.setattr(arrivals, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(total=9, free=1)))
+        rotate_away(write_step(tmp_path / "run", 2))
+        wait_for(lambda: not open_files(tmp_path / "run/checkpoint-2"))
+
+    write_step(tmp_path / "run", 1)
+    assert watched(tmp_path, save_on_a_full_disk) == [("1", "written"), ("2", "failed")]
+
+
+def _terminate_once_converted():
+    def terminate():
+        wait_for(Path("hf-checkpoint-1").exists)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Timer(0.5, write_step, (Path("run"), 1)).start()
+    threading.Thread(target=terminate, daemon=True).start()
+
+
+def test_it_waits_for_the_run_folder_and_stops_cleanly_on_sigterm(cli, tmp_path):
+    assert cli("watch", "run", "--raw", before=_terminate_once_converted).succeeded().stderr == ""
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["hf-checkpoint-1", "run"]
+
+
+def test_a_wrong_base_fails_before_any_step_is_saved(cli):
+    cli.inline("watch", "run", "--base", "./absent").refused("absent")
+
+
+def _watch_together(folder):
+    def rotate(report):
+        if report.source.step == 1:
+            rotate_away(write_step(folder / "run", 2))
+
+    options = {"raw": True, "output": folder, "max_shard_size": 100, "idle_timeout": 0}
+    return [
+        report.status for report in fsdp_convert.watch(folder / "run", on_report=rotate, distributed=True, **options)
+    ]
+
+
+def test_ranks_share_the_work_on_a_deleted_step(tmp_path):
+    write_step(tmp_path / "run", 1)
+    assert run_on_ranks(2, _watch_together, tmp_path) == [["written", "written"]] * 2
+    assert_same_tensors(tensors_on_disk(tmp_path / "hf-checkpoint-2"), weights(2))
+
+
+class _SaveTruth(tf.TrainerCallback):
+    def on_save(self, args, state, control, model, **_):
+        tensors = {name: value.full_tensor() for name, value in model.state_dict().items()}
+        if state.is_world_process_zero:
+            save_file(tensors, f"truth-{state.global_step}.safetensors")
+        time.sleep(1)  # a step's time
+
+
+def _train(steps):
+    trainer = make_trainer(pretrained(), output_dir="run", max_steps=steps, save_steps=1, save_total_limit=1)
+    trainer.add_callback(_SaveTruth())
+    trainer.train()
+
+
+@pytest.mark.slow
+def test_every_step_of_a_trainer_that_keeps_only_one_is_converted(tmp_path):
+    models.llama().save_pretrained(tmp_path / "start")
+    job = fork(_watch_until_stopped, cwd=tmp_path)
+    try:
+        run_on_ranks(2, _train, 14, cwd=tmp_path)
+        wait_for((tmp_path / "hf-checkpoint-14").exists)
+    finally:
+        job.kill()
+    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-14"]
+    for step in range(1, 15):
+        truth = load_file(tmp_path / f"truth-{step}.safetensors")
+        assert_same_tensors(tensors_on_disk(tmp_path / f"hf-checkpoint-{step}"), truth)
+
+
+def _watch_until_stopped():
+    fsdp_convert.watch("run", base="start")
+
+
+@pytest.mark.slow
+def test_memory_and_open_files_are_flat_over_a_hundred_steps(run, tmp_path):
+    process, template, samples = psutil.Process(), run.save(1), []
+
+    def save_next():
+        samples.append((process.memory_info().rss, process.num_fds()))
+        shutil.rmtree(run.path / f"checkpoint-{len(samples) - 1}", ignore_errors=len(samples) < 3)
+        shutil.copytree(tmp_path / "template", run.path / f"checkpoint-{len(samples) + 1}")
+
+    shutil.copytree(template, tmp_path / "template")
+    assert [status for _, status in watched(tmp_path, *[save_next] * 99, base=run.base)] == ["written"] * 100
+    print(f"resident MB and open files after steps 10 and 99: {samples[9]}, {samples[-1]}")
+    assert samples[-1][0] - samples[9][0] < 15e6
+    assert samples[-1][1] <= samples[9][1] + 2
