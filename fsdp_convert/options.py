@@ -17,6 +17,16 @@ SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 DEVICES = ("auto", "cpu", "cuda")
 LEVELS = ("tensors", "forward", "full")
 TARGETS = ("trainer", "accelerate", "fsdp")
+ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
+ABOUT_THE_MODEL = (
+    "base",
+    "base_revision",
+    "subfolder",
+    "model_class",
+    "names",
+    "frozen_from_base",
+    "trust_remote_code",
+)
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 

@@ -8,7 +8,7 @@ import pytest
 import fsdp_convert
 from tests.training.assertions import assert_same_model
 
-VERBS = ["convert", "convert_steps", "inspect", "verify", "prepare_resume", "load_model"]
+VERBS = ["convert", "convert_steps", "inspect", "verify", "prepare_resume", "load_model", "average", "watch"]
 
 
 def test_the_verbs_return_reports_and_print_nothing(case, tmp_path, capfd):

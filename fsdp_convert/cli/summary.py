@@ -64,7 +64,7 @@ def _output(report: Report) -> Lines:
     lines += [("weights", ", ".join(f"{weight:.3g}" for weight in report.weights))] if report.weights else []
     pushed = [("pushed", report.url)] if report.url else []
     if report.status == "skipped":
-        return [*lines, ("skipped", f"{report.output} is up to date"), *pushed]
+        return [*lines, *_findings(report.notes, report.checks), ("skipped", f"{report.output} is up to date"), *pushed]
     if report.model_class:
         what = "adapter for" if report.kind == "adapter" else "model"
         lines.append((what, report.model_class + (f" from {report.base}" if report.base else "")))

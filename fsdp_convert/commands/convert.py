@@ -31,7 +31,7 @@ def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> R
     with choice.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
         if options.skip_existing and destination.is_up_to_date([checkpoint]):
-            return skipped(checkpoint, destination, options, choice.notes)
+            return skipped(checkpoint, destination, choice.notes)
         destination.require_replaceable()
         plan = make_plan(wanted_skeleton(checkpoint, options, choice.notes, run), options)
         return produce(plan, destination, partial(verify_output, plan, group=run.group, options=options), options, run)

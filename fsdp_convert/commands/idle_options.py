@@ -4,22 +4,11 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from fsdp_convert.options import SourceOptions
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions
 from fsdp_convert.reports import Notes
 
 if TYPE_CHECKING:  # `verify` without --against imports no torch
     from fsdp_convert.skeleton.skeleton import Skeleton
-
-ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
-ABOUT_THE_MODEL = (
-    "base",
-    "base_revision",
-    "subfolder",
-    "model_class",
-    "names",
-    "frozen_from_base",
-    "trust_remote_code",
-)
 
 
 def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:

@@ -14,12 +14,12 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint, first_elements
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.optimizer import read_optimizer
-from fsdp_convert.commands.idle_options import ABOUT_AN_ADAPTER, note_idle, report_idle_options
+from fsdp_convert.commands.idle_options import note_idle, report_idle_options
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.commands.whole_runs.overview import overview
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
-from fsdp_convert.options import SourceOptions, StrPath
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy
@@ -174,8 +174,7 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
     )
     report, absent = _with_base(checkpoint, options, report, notes, run) if options.base is not None else (report, [])
     if options.base is None:
-        unchecked = ("base_revision", "subfolder", "model_class", "names", "frozen_from_base", "trust_remote_code")
-        note_idle(options, unchecked, "inspect builds no model without --base", notes)
+        note_idle(options, ABOUT_THE_MODEL, "inspect builds no model without --base", notes)
         if not any(map(is_peft_key, checkpoint.tensors)):
             note_idle(options, ABOUT_AN_ADAPTER, "the checkpoint holds no adapter", notes)
     given = options.lora_alpha or options.adapter_config

@@ -23,7 +23,7 @@ def _prepare(choice: Choice, output: str, options: ResumeOptions, run: Run) -> R
     with choice.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
         if options.skip_existing and destination.is_up_to_date([checkpoint]):
-            return skipped(checkpoint, destination, options, choice.notes)
+            return skipped(checkpoint, destination, choice.notes)
         destination.require_replaceable()
         skeleton = run.skeleton(checkpoint, options, choice.notes, raw=options.raw, drops_frozen=True)
         report_idle_options(skeleton, options)

@@ -4,9 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable
 
-from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
-from fsdp_convert.commands.idle_options import note_idle
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.options import OutputOptions
@@ -44,8 +42,6 @@ def each_step(
     return reports
 
 
-def skipped(checkpoint: Checkpoint, destination: Destination, options: OutputOptions, notes: Notes) -> Report:
-    note_idle(options, ("prompt", "device"), "an output that is kept is not run", notes)
-    if not any(map(is_peft_key, checkpoint.tensors)) and not checkpoint.records.adapter_config(options.adapter_name):
-        note_idle(options, ("peft",), "the checkpoint and the output that is kept are a full model", notes)
-    return Report(status="skipped", output=str(destination), source=describe(checkpoint), notes=list(notes))
+def skipped(checkpoint: Checkpoint, destination: Destination, notes: Notes) -> Report:
+    found = [*notes, *destination.notes]
+    return Report(status="skipped", output=str(destination), source=describe(checkpoint), notes=found)

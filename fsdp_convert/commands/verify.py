@@ -3,10 +3,11 @@
 import os
 from dataclasses import replace
 
-from fsdp_convert.commands.idle_options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, note_idle
+from fsdp_convert.commands.idle_options import note_idle
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import counted, some
-from fsdp_convert.options import StrPath, VerifyOptions
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions
+from fsdp_convert.publish.model_files import read_by_loaders
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
 from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_strict
 from fsdp_convert.storage.remote import open_place
@@ -56,7 +57,7 @@ def with_checksums(report: VerifyReport, folder: Place, record: Record | None, o
     notes, checks = Notes(report.notes), report.checks
     if record:
         checks = [Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"), *checks]
-        if added := [name for name in _loadable(folder) if name not in record.files]:
+        if added := read_by_loaders(_file_names(folder) - {RECORD, *record.files}, record.files):
             notes.add(
                 "warning", f"{some(added)}: not written by this conversion, yet a loader may read it. Move it away"
             )
@@ -74,14 +75,15 @@ def _by_checksums(report: VerifyReport, folder: Place, options: VerifyOptions) -
     return with_checksums(replace(report, notes=notes), folder, record, options)
 
 
-def _loadable(folder: Place) -> list[str]:
-    return [name for name in folder.files() if name.endswith(".safetensors") or name == "adapter_config.json"]
+def _file_names(folder: Place) -> set[str]:
+    """Loaders look no deeper than one subfolder."""
+    return {*folder.files(), *(f"{inner}/{name}" for inner in folder.folders() for name in (folder / inner).files())}
 
 
 def _outputs_in(folder: Place) -> list[Place]:
     """The outputs that `--step all` or `watch` wrote into a folder. None if it is an output itself."""
     inner = [folder / name for name in folder.folders() if not name.startswith(".")]
     named = [place for place in inner if place.name.startswith("hf-")]
-    if RECORD in folder.entries or (not named and ("config.json" in folder.entries or _loadable(folder))):
+    if RECORD in folder.entries or (not named and read_by_loaders(folder.files(), ())):
         return []
     return [place for place in inner if place in named or RECORD in place.entries]

@@ -1,10 +1,12 @@
 """Whole conversions of real checkpoints, compared with the model that was live when each was saved."""
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import fsdp_convert
+from tests.checkpoint.reading import weights, write_step
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.catalog import MODEL_CASES
 
@@ -48,3 +50,28 @@ def test_a_value_head_is_written_beside_the_model(case, tmp_path):
     report = fsdp_convert.convert(trained.checkpoint, base=trained.base, output=tmp_path / "out")
     assert all(name.startswith("v_head.") for name in load_file(tmp_path / "out/extra/v_head.safetensors"))
     assert any(note.kind == "warning" and "v_head" in note.text for note in report.notes)
+
+
+def test_the_output_can_follow_the_checkpoint(cli, tmp_path):
+    write_step(tmp_path / "converted", 1)  # a folder whose name is close to a command's
+    write_step(tmp_path / "converted", 2)
+    cli.inline("converted", "out", "--raw", "--step", "latest", "--dtype", "bf16").succeeded()
+    assert torch.equal(tensors_on_disk(tmp_path / "out")["embed.weight"], weights(2)["embed.weight"].bfloat16())
+    report = fsdp_convert.convert(
+        tmp_path / "converted", output=tmp_path / "out", raw=True, dtype="bfloat16", skip_existing=True
+    )
+    assert report.status == "skipped"
+    cli.inline("converted", "out", "-o", "other").refused("named twice", status=2)
+
+
+def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
+    saved, output = case("llama-full"), tmp_path / "out"
+    reports = {
+        "--base": fsdp_convert.convert(saved.checkpoint, raw=True, base=saved.base, output=output, strict=True),
+        "--base, --lora-alpha": fsdp_convert.verify(output, base=saved.base, lora_alpha=8, strict=True),
+        "--model-class": fsdp_convert.inspect(saved.checkpoint, model_class="LlamaModel"),
+    }
+    for flags, report in reports.items():
+        assert any(note.text.startswith(f"{flags}: no effect") for note in report.notes)
+    with pytest.warns(UserWarning, match="--base-revision: no effect"):
+        fsdp_convert.load_model(saved.checkpoint, base=saved.base, base_revision="main", strict=True)

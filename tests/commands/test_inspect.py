@@ -129,3 +129,9 @@ def test_an_optimizer_with_a_huge_index_is_only_sized(case, monkeypatch):
     report = fsdp_convert.inspect(saved.checkpoint)
     assert report.optimizer["size"] == sum(file.stat().st_size for file in (saved.checkpoint / "optimizer_0").iterdir())
     assert "not checked" in texts(report.notes)
+
+
+@pytest.mark.parametrize("name", ["qwen-tied", "llama-full"])
+def test_tied_weights_are_counted_once(case, name):
+    saved = case(name)
+    assert fsdp_convert.inspect(saved.checkpoint).parameters == saved.load(saved.truth / "model").num_parameters()

@@ -109,7 +109,7 @@ class Arrivals:
     def look(self, *, into_all: bool = False) -> None:
         """List the run folder afresh. The longer a step has been unchanged, the more rarely its files are listed."""
         with self._lock:
-            folder = self.run_folder.snapshot()
+            folder, now = self.run_folder.snapshot(), time.monotonic()
             try:
                 steps, is_run = find_steps(folder, True, Notes())
                 steps, self.problem = [step for step in steps if is_run or step.number is not None], None
@@ -121,10 +121,10 @@ class Arrivals:
             known = {path: self._known.pop(path, None) or _Known() for path in found}
             self._known |= known
             for path, step in found.items():
-                age, since = (time.monotonic() - then for then in (known[path].changed_at, known[path].looked_at))
+                age, since = now - known[path].changed_at, now - known[path].looked_at
                 if into_all or since >= min(_LONGEST_PAUSE_SECONDS, (age - QUIET_SECONDS) / 10):
                     with suppress(CheckpointError):
-                        self._look_into(step.snapshot(), known[path])
+                        self._look_into(step.snapshot(), known[path], now)
             self._spare_the_disk()
 
     def _forget_deleted(self, folder: Place, found: dict[str, Step]) -> None:
@@ -133,17 +133,17 @@ class Arrivals:
                 arrival.is_deleted = True
                 self._deleted.append(arrival)
 
-    def _look_into(self, step: Step, known: _Known) -> None:
+    def _look_into(self, step: Step, known: _Known, now: float) -> None:
         # The limit on open files may not allow all, and a conversion needs the optimizer's least.
         files = sorted(step.files(), key=lambda file: is_optimizer_file(file, step))
         stamps = {file.path: (file.size, file.modified) for file in files}
-        known.looked_at = time.monotonic()
+        known.looked_at = now
         if known.changed_at and stamps.items() <= known.stamps.items():  # unchanged, or being deleted
             return
         step.place.store.hold(stamps)
         if known.waiting:
             known.waiting.close()
-        known.stamps, known.changed_at = stamps, known.looked_at
+        known.stamps, known.changed_at = stamps, now
         known.waiting = Arrival(step, stamps, bool(known.taken) and known.taken.items() <= stamps.items())
 
     def _spare_the_disk(self) -> None:

@@ -40,7 +40,7 @@ def _write(choices: list[Choice], weights: Sequence[float], options: AverageOpti
     checkpoints = [choice.checkpoint() for choice in choices]
     destination = open_destination(output_of("hf-average", options), checkpoints, options)
     if options.skip_existing and destination.is_up_to_date(checkpoints):
-        return skipped(checkpoints[-1], destination, options, choices[-1].notes)
+        return skipped(checkpoints[-1], destination, choices[-1].notes)
     destination.require_replaceable()
     skeletons = [wanted_skeleton(choice.checkpoint(), options, choice.notes, run) for choice in choices]
     plan = make_plan(average_skeletons(skeletons, weights), options)

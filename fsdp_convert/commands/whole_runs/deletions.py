@@ -90,12 +90,12 @@ def _why_needed(step: Step, output: Place, report: VerifyReport, losses: Losses,
         return "its output failed verification"
     if losses.trained:
         return f"its output lacks {'; '.join(losses.trained)}"
-    if warnings := [note.text for note in report.notes if note.kind == "warning"]:
-        return f"its output draws a warning: {warnings[0]}"
     if _lies_in(step, [output.local, *((output / name).local for name in output.files())]):
         return "its output lies in it, or links to its files"
     if options.base is not None and _lies_in(step, [Path(options.base).expanduser()]):
         return "the base lies in it"
+    if warnings := [note.text for note in report.notes if note.kind == "warning"]:
+        return f"its output draws a warning: {warnings[0]}"
     return None
 
 

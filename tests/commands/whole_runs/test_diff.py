@@ -61,7 +61,7 @@ def test_zeros_infinities_and_other_shapes_give_plain_json(cli, tmp_path):
         **dict.fromkeys(same, (0, 0)),
         "zero": (None, 1),
         "nan": (None, None),
-        "tiny": (pytest.approx(1), pytest.approx(1e-30, abs=0)),
+        "tiny": (pytest.approx(1), float(first["tiny"][0])),
         "n": (pytest.approx(2**-40, abs=0), 1),
     }
     assert (report["only_in_first"], report["only_in_second"]) == (["old"], ["new"])

@@ -35,7 +35,9 @@ def test_a_real_run_keeps_the_step_that_training_resumes_from(case, tmp_path):
     assert [row.optimizer_size for row in rows] == [size_of(folder / "optimizer_0") for folder in folders]
     fsdp_convert.convert_steps(saved.checkpoint, step="all", base=saved.base, dtype="bf16", output=tmp_path)
     report = fsdp_convert.verify(tmp_path, against=saved.checkpoint, base=saved.base)
-    assert [(step.step, "resume" in step.reason) for step in report.keep] == [(12, True)]
+    assert [(step.step, step.reason) for step in report.keep] == [
+        (12, "it is the latest step that training can resume from")
+    ]
     assert [step.step for step in report.safe_to_delete] == [4, 8]
     assert report.safe_to_delete[0].loses == [
         "the optimizer's state, which resuming needs",

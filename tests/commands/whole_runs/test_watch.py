@@ -183,7 +183,8 @@ def _watch_until_stopped():
 
 
 @pytest.mark.slow
-def test_memory_and_open_files_are_flat_over_a_hundred_steps(run, tmp_path):
+def test_memory_and_open_files_are_flat_over_a_hundred_steps(run, tmp_path, caplog):
+    caplog.set_level("WARNING", "c10d-NullHandler-dcp_logger")  # pytest would keep every record
     process, template, samples = psutil.Process(), run.save(1), []
 
     def save_next():
