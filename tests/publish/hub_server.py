@@ -118,7 +118,7 @@ class Hub(ThreadingHTTPServer):
 @contextmanager
 def running_hub(home: Path) -> Iterator[Hub]:
     """Start a server, and point this process and its children at it, with an empty cache and no waits in retries."""
-    from huggingface_hub import HfFileSystem, constants, hf_api
+    from huggingface_hub import HfFileSystem, constants, file_download, hf_api, hf_hub_url
     from huggingface_hub.utils import _http
 
     with Hub(home) as hub, pytest.MonkeyPatch.context() as patch:
@@ -138,6 +138,11 @@ def running_hub(home: Path) -> Iterator[Hub]:
             "HF_HUB_DISABLE_XET": True,
         }.items():
             patch.setattr(constants, name, value, raising=False)
+        # Versions before 1.0 keep their own copy of the template.
+        patch.setattr(
+            file_download, "HUGGINGFACE_CO_URL_TEMPLATE", constants.HUGGINGFACE_CO_URL_TEMPLATE, raising=False
+        )
+        assert hf_hub_url("org/name", "file").startswith(hub.url), "downloads would leave this machine"
         patch.setattr(hf_api.api, "endpoint", hub.url)
         patch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
         patch.setattr("fsdp_convert.publish.hub.faults.time", SimpleNamespace(sleep=hub.waits.append))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
+from huggingface_hub import constants, file_download, hf_api, hf_hub_download, snapshot_download
 
 from fsdp_convert import ConversionError, convert
 from tests.publish.hub_server import WRITE_TOKEN
@@ -140,6 +140,7 @@ def use_hub(url: str, home: Path) -> None:
         constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_XET, constants.HF_HUB_CACHE = False, True, str(home)
         constants.ENDPOINT = hf_api.api.endpoint = url
         constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
+        file_download.HUGGINGFACE_CO_URL_TEMPLATE = constants.HUGGINGFACE_CO_URL_TEMPLATE
 
 
 def test_of_several_ranks_one_downloads(case, hub, tmp_path):
