@@ -11,27 +11,17 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.contents import digest_of
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import some
-from fsdp_convert.options import LEVELS, OutputOptions, ResumeOptions
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, LEVELS, OutputOptions, ResumeOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.provenance import identify, recorded_options
 from fsdp_convert.publish.record import RECORD, Record, file_faults, library_versions, read_record
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 
-ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
-ABOUT_THE_MODEL = (
-    "base",
-    "base_revision",
-    "subfolder",
-    "model_class",
-    "names",
-    "frozen_from_base",
-    "trust_remote_code",
-)
 _ABOUT_CHECKS = ("verify", "strict", "prompt", "device")
 _ABOUT_THE_RUN = (
     *("output", "overwrite", "skip_existing", "step", "threads", "distributed", "push_to_hub", "private", "branch"),
-    *("idle_timeout", "last"),
+    *("idle_timeout", "on_report", "last"),
 )
 _DEPTH = 3  # of the folders in a checkpoint that can hold shards
 
