@@ -24,11 +24,15 @@ Counter = tuple[Contents, str]  # the key of one parameter's `step`
 
 
 def sample_optimizer(optimizer: FileSet) -> list[Contents]:
-    """As much of an optimizer as is quick to read: its one index, or some of its ranks' files, each on its own."""
+    """As much of an optimizer as is quick to read: its one index, or some of its ranks' files, each on its own.
+
+    In a bucket, where each counter would cost requests, that is only what can show a schedule-free optimizer.
+    """
     indexes = [file for file in optimizer.files if file.name.endswith(".metadata")]
+    is_local = all(file.local for file in optimizer.files[:1])
     if not indexes:
-        return [read_unsharded(file) for file in _spread(optimizer.files, _MAX_RANK_FILES)]
-    is_quick = sum(index.size for index in indexes) <= _MAX_INDEX_BYTES
+        return [read_unsharded(file) for file in _spread(optimizer.files, _MAX_RANK_FILES if is_local else 1)]
+    is_quick = is_local and sum(index.size for index in indexes) <= _MAX_INDEX_BYTES
     return [optimizer.read()] if is_quick or _mentions(indexes[0], _TRAIN_MODE.encode()) else []
 
 

@@ -173,10 +173,13 @@ def choose_model(step: Place, models: list[Model], label: str | None, notes: Not
         raise CheckpointError(f"{step} has no model {label}. Its models: {some(labels)}.")
     chosen = models[0] if label is None else by_label[label]
     others = [model for model in models if model is not chosen]
-    if label is None and others:
-        if chosen.standing is others[0].standing is Standing.UNKNOWN and others[0].place != chosen.place:
-            places = some(model.place for model in models)
-            raise CheckpointError(f"{step} holds several sets of weights: {places}. Pass one of them.")
+    rivals = [other.place for other in others if other.standing is Standing.UNKNOWN and other.place != chosen.place]
+    if label is None and chosen.standing is Standing.UNKNOWN and rivals:
+        raise CheckpointError(
+            f"{step} holds several sets of weights: {some([chosen.place, *rivals])}. "
+            "Pass one of them, or its name as --select."
+        )
+    if others and chosen is models[0]:
         notes.add("note", f"took model {labels[0]}; --select {' or '.join(labels[1:])} takes another")
     if label is None and (chosen.standing is Standing.SECONDARY or (labels[0].isdigit() and labels[0] != "0")):
         notes.add("warning", f"{step} lacks a main model, so its model {labels[0]} is taken")
