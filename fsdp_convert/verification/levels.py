@@ -19,6 +19,8 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.configs import check_configs
+from fsdp_convert.verification.evidence.base import check_against_base
+from fsdp_convert.verification.evidence.duplicates import check_duplicates
 from fsdp_convert.verification.forward import check_forward, continue_prompt
 from fsdp_convert.verification.logits import check_logits
 from fsdp_convert.verification.output import Output, read_output, read_tensors
@@ -26,10 +28,20 @@ from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.tensors import check_names, warn_of_dead_adapter
 
 
-def check_plan(plan: Plan) -> None:
+def check_source(skeleton: Skeleton) -> list[Check]:
+    """Look for misplaced and duplicated shards, and for tensors that are unlike the base's. Only samples are read."""
+    needed = leaves([*skeleton.assembly.tensors(), *skeleton.trained.assembly.tensors()])
+    for source in skeleton.sources:
+        own = set(leaves(source.tensors.values()))
+        check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
+    return check_against_base(skeleton) if skeleton.architecture.library else []
+
+
+def check_plan(plan: Plan) -> list[Check]:
     """The checks that need no output, so that they can refuse before the first write."""
     if adapter := plan.skeleton.trained.adapter:
         warn_of_dead_adapter(adapter.tensors, plan.skeleton.notes)
+    return check_source(plan.skeleton)
 
 
 def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
