@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import counted, some
+from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.computed import LowRank, Rescaled
@@ -24,6 +26,12 @@ class Findings:
     update: float = 0.0
     error: float = 0.0
     moved: float = 0.0  # of the written tensors from the base's
+
+    def add(self, other: "Findings") -> None:
+        """Take in another rank's measurements."""
+        self.rounded_to = self.rounded_to or other.rounded_to
+        self.base, self.update = self.base + other.base, self.update + other.update
+        self.error, self.moved = self.error + other.error, self.moved + other.moved
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
         if self.faults:
@@ -65,33 +73,53 @@ def _squares(values: torch.Tensor) -> float:
     return float(values.nan_to_num(0.0, 0.0, 0.0).square().sum())
 
 
+class _Task(NamedTuple):
+    name: str
+    written: Lazy
+    source: Lazy
+    start: Lazy | None  # the base's
+    merge: "_Merge | None"
+
+
 def compare(
     written: dict[str, Lazy],
     expected: dict[str, Lazy],
+    group: Group,
     base: dict[str, Lazy] | None = None,
     unmerged: dict[str, Lazy] | None = None,
 ) -> Findings:
-    """`unmerged` holds the weights beneath the adapter, where `expected` is a merge."""
-    result, seen = Findings(is_merge=unmerged is not None), set()
+    """Each rank compares some of the tensors. `unmerged` holds the frozen weights, where `expected` is a merge."""
+    result, faults = Findings(is_merge=unmerged is not None), dict[str, str]()
+    tasks: dict[tuple[Lazy, Lazy], _Task] = {}
     for name, source in expected.items():
-        fault: str | None
         if (tensor := written.get(name)) is None:
-            fault = "missing"
+            faults[name] = "missing"
         elif tensor.shape != source.shape:
-            fault = "of another shape"
+            faults[name] = "of another shape"
         elif source.dtype in FLOATS and tensor.dtype not in FLOATS:
-            fault = "of another type"
-        elif (tensor, source) in seen:
-            continue
-        else:
+            faults[name] = "of another type"
+        elif (tensor, source) not in tasks:
             start, frozen = (_like(source, tensors, name) for tensors in (base, unmerged))
             merge = _Merge(source, frozen) if unmerged is not None and _is_computed(source) else None
-            fault = _compare_one(tensor, source, start, merge, result)
-            seen.add((tensor, source))
-        if fault:
-            result.faults.setdefault(fault, []).append(name)
-    result.count = len(seen)
+            tasks[tensor, source] = _Task(name, tensor, source, start, merge)
+    by_size = sorted(tasks.values(), key=lambda task: task.source.numel)
+    for found, sums in group.scatter(_compare_share, [by_size[rank :: group.size] for rank in range(group.size)]):
+        faults |= found
+        result.add(sums)
+    for name in filter(faults.__contains__, expected):
+        result.faults.setdefault(faults[name], []).append(name)
+    result.count = len(tasks)
     return result
+
+
+def _compare_share(group: Group, tasks: list[_Task]) -> tuple[dict[str, str], Findings]:
+    """What is wrong with each faulty tensor, and the sums over all."""
+    faults, sums = {}, Findings()
+    for task in tasks:
+        group.check()
+        if fault := _compare_one(task.written, task.source, task.start, task.merge, sums):
+            faults[task.name] = fault
+    return faults, sums
 
 
 def _like(source: Lazy, tensors: dict[str, Lazy] | None, name: str) -> Lazy | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.layouts import read_files
-from fsdp_convert.engine.devices import choose_device
 from fsdp_convert.errors import ModelError, VerificationError
 from fsdp_convert.libraries.assembly import Assembly
 from fsdp_convert.libraries.probe import Probe
@@ -14,6 +13,7 @@ from fsdp_convert.plan.plan import Plan
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.local_use import local_folder
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
@@ -21,11 +21,14 @@ from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.configs import check_configs
 from fsdp_convert.verification.evidence.base import check_against_base
 from fsdp_convert.verification.evidence.duplicates import check_duplicates
+from fsdp_convert.verification.evidence.witness import check_witness, find_witness
 from fsdp_convert.verification.forward import check_forward, continue_prompt
 from fsdp_convert.verification.logits import check_logits
 from fsdp_convert.verification.output import Output, read_output, read_tensors
+from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.tensors import check_names, warn_of_dead_adapter
+from fsdp_convert.verification.tokenizer import check_tokenizer, has_tokenizer, tokenizer_folder
 
 
 def check_source(skeleton: Skeleton) -> list[Check]:
@@ -46,10 +49,7 @@ def check_plan(plan: Plan) -> list[Check]:
 
 def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
     """Judge the files that were written for a plan, at the level that the options ask for."""
-    skeleton = plan.skeleton
-    runs_by_default = options.prompt or (skeleton.architecture.library and not skeleton.adapter)
-    level = options.verify or ("forward" if runs_by_default else "tensors")
-    return Verification(skeleton, group, options.device).run(folder, level, options.prompt)
+    return Verification(plan.skeleton, group, options.device).check_output(folder, options.verify, options.prompt)
 
 
 @dataclass
@@ -60,33 +60,44 @@ class Verification:
     is_rounded: bool = False  # this and the next are found by the `full` level
     absent_extras: list[str] = field(default_factory=list)
 
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.group, self.device, self.expected.notes)
+
     def run(self, folder: Place, level: str, prompt: str | None = None) -> list[Check]:
+        """All the checks, for a folder that was written earlier."""
+        return [*check_source(self.expected), *self.check_output(folder, level, prompt)]
+
+    def check_output(self, folder: Place, level: str | None, prompt: str | None) -> list[Check]:
+        """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
         expected = self.expected
         output = read_output(folder, expected)
         checks = self._check_fully(output) if level == "full" else [check_names(output, expected)]
-        if level == "tensors" or (level == "full" and not expected.architecture.library):
+        if level == "tensors" or not (expected.architecture.library or prompt or level == "forward"):
             return checks
+        tokenizer_checks, pad = check_tokenizer(folder, output.assembly.architecture, expected)
+        witness = find_witness(expected)
+        if not (level or prompt or witness) and expected.adapter:
+            return checks + tokenizer_checks
         probe = _why_it_cannot_run(expected) or self._probe(folder)
         if isinstance(probe, str):
-            return [*checks, Check("forward", "not run", probe)]
+            return [*checks, *tokenizer_checks, Check("forward", "not run", probe)]
         expected.base.fetch(output.assembly.tensors())
-        device, loss = choose_device(self.device, self.group), expected.checkpoint.records.last_loss()
-        checks += check_forward(output.assembly, probe, device, loss, expected.notes)
+        checks += check_forward(output.assembly, probe, expected, self.runner, pad) + tokenizer_checks
         if level == "full":
             checks.append(self._check_logits(output, probe))
+        if witness:
+            checks += check_witness(witness, output.assembly, expected, self.runner)
         if prompt:
-            has_own = folder.local and (folder / "tokenizer_config.json").is_file()
-            source = str(folder.local) if has_own else expected.architecture.origin
-            checks.append(continue_prompt(output.assembly, prompt, source, device))
+            with tokenizer_folder(folder if has_tokenizer(folder) else expected.base.folder) as path:
+                checks.append(continue_prompt(output.assembly, prompt, str(path), self.runner))
         return checks
 
     def _probe(self, folder: Place) -> Probe | str:
-        base, architecture = self.expected.base, self.expected.architecture
-        if base.hub and not (folder / "tokenizer.json").is_file() and (base.folder / "tokenizer.json").is_file():
-            base.hub.download([(base.folder / "tokenizer.json").path])
-        files = [(place / "tokenizer.json").local for place in (folder, base.folder)]
-        probe = architecture.probe([file.parent for file in files if file])
-        return probe or f"no input could be built for {architecture.class_name}"
+        architecture = self.expected.architecture
+        source = folder if (folder / "tokenizer.json").is_file() else self.expected.base.folder
+        with local_folder(source, ["tokenizer.json"]) as path:
+            return architecture.probe([path]) or f"no input could be built for {architecture.class_name}"
 
     def _check_logits(self, output: Output, probe: Probe) -> Check:
         expected, trained = self.expected, self.expected.trained
@@ -97,7 +108,7 @@ class Verification:
         if self.is_rounded:
             weights = output.assembly.weights if expected.adapter else exact.weights
             unrounded = replace(output.assembly, weights=weights, adapter_tensors=exact.adapter_tensors)
-        return check_logits(output.assembly, unrounded, trained.assembly, probe, self.device, self.group)
+        return check_logits(output.assembly, unrounded, trained.assembly, probe, self.runner)
 
     def _check_fully(self, output: Output) -> list[Check]:
         compared = self._compare(output)  # first, since it names faults most exactly, and leaves none to sample
@@ -116,16 +127,17 @@ class Verification:
         expected, architecture = self.expected, self.expected.architecture
         own: set[Lazy] = {tensor for source in expected.sources for tensor in source.tensors.values()}
         if expected.adapter:
-            comparison = compare(output.assembly.adapter_tensors, expected.adapter.tensors)
+            comparison = compare(output.assembly.adapter_tensors, expected.adapter.tensors, self.group)
         else:
             base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
             expected.base.fetch(base.values())
             unmerged = expected.unmerged.weights if expected.unmerged else None
-            comparison = compare(output.assembly.weights, expected.weights, base, unmerged)
+            comparison = compare(output.assembly.weights, expected.weights, self.group, base, unmerged)
         self.is_rounded = comparison.rounded_to is not None
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         self._compare_others(output.folder, own)
-        checks.append(check_second_reading(leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own))
+        stored = [leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own]
+        checks.append(check_second_reading(stored, self.group))
         has_update = architecture.library and not expected.adapter
         return [*checks, comparison.report_update(expected.notes)] if has_update else checks
 
@@ -138,7 +150,7 @@ class Verification:
             pairs.append((read_tensors(folder, expected.architecture), carried))
         for written, wanted in pairs:
             held = {name: tensor for name, tensor in wanted.items() if name in written}
-            compare(written, held).require_equal(str(folder), str(expected.checkpoint.place))
+            compare(written, held, self.group).require_equal(str(folder), str(expected.checkpoint.place))
             self.absent_extras += [name for name in wanted if name not in held]
 
 

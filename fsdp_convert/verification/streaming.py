@@ -1,10 +1,11 @@
 """Running a model whose weights stay on disk: each is read when an operation needs it, and then dropped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -12,7 +13,8 @@ from fsdp_convert.engine.workers import run_jobs
 from fsdp_convert.libraries.assembly import Assembly
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
-from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.group import Group, Stopped
+from fsdp_convert.storage.memory import available_memory
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy, cast
@@ -23,7 +25,7 @@ _SMALL = 1 << 14  # tensors up to this size are simply loaded
 
 
 def require_memory(size: int, what: str) -> None:
-    if size > 1 << 28 and size > (free := psutil.virtual_memory().available):
+    if size > 1 << 28 and size > (free := available_memory()):
         raise MemoryError(f"{what} needs {size_text(size)} of memory, and {size_text(free)} is free")
 
 
@@ -35,19 +37,60 @@ def _whole(tensor: Lazy) -> torch.Tensor:
     return out
 
 
-def _linear(inputs: torch.Tensor, weight: "Streamed", bias: torch.Tensor | None = None) -> torch.Tensor:
-    rows, columns = weight.shape
-    step, flat = max(1, _ROWS_NUMEL // columns), inputs.reshape(-1, columns).T.contiguous().detach()
-    result = inputs.new_empty(rows, flat.shape[1])
+class _Sharing:
+    """Ranks that run the same model in step. Each reads its own rows of a linear layer, and they swap the results."""
 
-    def read(row: int) -> Callable[[], object]:
-        band = weight.lazy.read(Box((row, 0), (min(step, rows - row), columns)))
-        return partial(torch.mm, band.to(result.device), flat, out=result[row : row + step])
+    def __init__(self, group: Group) -> None:
+        self.group, self._is_in_step = group, True
 
-    if rows <= step:
+    def rows(self, count: int) -> range:
+        return range(count * self.group.rank // self.group.size, count * (self.group.rank + 1) // self.group.size)
+
+    def exchange(self, step: object, part: Any) -> list[Any]:
+        """Every rank's part. If one rank is at another step, all see that at once, and none exchanges again."""
+        offers = self.group.gather((step, part)) if self._is_in_step else []
+        self._is_in_step = bool(offers) and all(other == step for other, _ in offers)
+        if not self._is_in_step:
+            raise Stopped("The ranks fell out of step in a forward pass.")
+        return [part for _, part in offers]
+
+
+_SHARING: ContextVar[_Sharing | None] = ContextVar("sharing", default=None)
+
+
+@contextmanager
+def sharing_rows(group: Group) -> Iterator[None]:
+    """Within a task: streamed models read a share of each linear layer. A rank that fails frees the others."""
+    token = _SHARING.set(sharing := _Sharing(group))
+    try:
+        yield
+    finally:
+        _SHARING.reset(token)
+        sharing.exchange("end", None)
+
+
+def _product(weight: Lazy, rows: range, inputs: torch.Tensor) -> torch.Tensor:
+    """`weight[rows] @ inputs`, a band at a time."""
+    columns, result = weight.shape[1], inputs.new_empty(len(rows), inputs.shape[1])
+    step = max(1, _ROWS_NUMEL // columns)
+
+    def read(at: int) -> Callable[[], object]:
+        band = weight.read(Box((rows.start + at, 0), (min(step, len(rows) - at), columns)))
+        return partial(torch.mm, band.to(result.device), inputs, out=result[at : at + step])
+
+    if len(rows) <= step:
         read(0)()
     else:
-        run_jobs(((8 * step * columns, partial(read, row)) for row in range(0, rows, step)), Group(), None)
+        run_jobs(((8 * step * columns, partial(read, at)) for at in range(0, len(rows), step)), Group(), None)
+    return result
+
+
+def _linear(inputs: torch.Tensor, weight: "Streamed", bias: torch.Tensor | None = None) -> torch.Tensor:
+    rows, columns = weight.shape
+    flat, sharing = inputs.reshape(-1, columns).T.contiguous().detach(), _SHARING.get()
+    result = _product(weight.lazy, sharing.rows(rows) if sharing else range(rows), flat)
+    if sharing:
+        result = torch.cat(sharing.exchange((rows, *flat.shape), result))
     result = result.T.reshape(*inputs.shape[:-1], rows).contiguous()
     return result if bias is None else result + bias
 

@@ -122,16 +122,28 @@ def test_a_tensor_beyond_free_memory_is_not_read():
 def test_a_prompt_gets_the_live_model_s_greedy_continuation(tmp_path, build):
     bench = Bench(tmp_path).publish(build())
     live, tokenizer = bench.train(), models.tokenizer()
-    ids = tokenizer("Once", return_tensors="pt").input_ids
+    ids = tokenizer("Once</s>", return_tensors="pt").input_ids  # as the chat template has it
     tokens = live.generate(ids, max_new_tokens=16, do_sample=False)[0]
     expected = tokenizer.decode(tokens if build is models.t5 else tokens[ids.shape[1] :], skip_special_tokens=True)
     assert _checks(bench.convert(live, prompt="Once"))["prompt"].detail == expected
 
 
+@pytest.mark.parametrize(("template", "prompt"), [(None, "Once"), (models.CHAT_TEMPLATE, "<s>Once")])
+def test_a_prompt_is_taken_as_typed_without_a_template_or_with_special_tokens_of_its_own(tmp_path, template, prompt):
+    bench, tokenizer = Bench(tmp_path).publish(models.llama()), models.tokenizer()
+    (bench.base / "chat_template.jinja").unlink(missing_ok=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(bench.base)
+    live, ids = bench.train(), tokenizer(prompt, return_tensors="pt").input_ids
+    tokens = live.generate(ids, max_new_tokens=16, do_sample=False)[0, ids.shape[1] :]
+    detail = _checks(bench.convert(live, prompt=prompt))["prompt"].detail
+    assert detail == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
 def test_a_prompt_ends_at_any_of_the_output_s_stop_tokens(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     live, tokenizer = bench.train(), models.tokenizer()
-    first = live(tokenizer("Once", return_tensors="pt").input_ids).logits[0, -1].argmax().item()
+    first = live(tokenizer("Once</s>", return_tensors="pt").input_ids).logits[0, -1].argmax().item()
     tf.GenerationConfig(eos_token_id=[2, first]).save_pretrained(bench.base)
     assert _checks(bench.convert(live, prompt="Once"))["prompt"].detail == tokenizer.decode([first])
 

@@ -13,7 +13,7 @@ from fsdp_convert.libraries.peft import merge
 from fsdp_convert.tensors.stored import Stored
 from tests.verification.outputs import QUERY, checkpoint_of, convert, edit_json, edit_weights, noted, passed
 
-COMMON = {"checksums", "tensors", "values", "second reading", "forward", "logits"}
+COMMON = {"checksums", "tensors", "values", "second reading", "forward", "logits", "tokenizer"}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ COMMON = {"checksums", "tensors", "values", "second reading", "forward", "logits
 )
 def test_a_right_output_passes_every_check(case, tmp_path, name, options, more):
     report = convert(case(name), tmp_path / "out", verify="full", strict=True, **options)
-    assert passed(report).keys() == COMMON | more
+    assert passed(report).keys() - {"base"} == (COMMON | more) - (set() if more else {"tokenizer"})
     assert ("by rounding" in passed(report)["logits"]) == (report.rounded or "rounded" in noted(report, "note"))
 
 

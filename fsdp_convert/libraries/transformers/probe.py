@@ -1,6 +1,7 @@
 """The short, fixed input that a model is run on, for each kind of model."""
 
 import inspect
+import random
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ TEXT = (
     "sets in the west."
 )
 _MOST_TOKENS = 32
+_WITNESS_TOKENS = 64
 
 
 def _token_ids(folders: list[Path]) -> list[int]:
@@ -58,19 +60,39 @@ def _main_inputs(model: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"input_ids": ids}
 
 
+def _limits(model: Any, most_tokens: int) -> tuple[int, int]:
+    """The size of the vocabulary, and how many tokens to use."""
+    text = model.config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None) or 1 << 20
+    return getattr(text, "vocab_size", None) or 2, min(most_tokens, max(4, positions - 2))
+
+
 def make_probe(model: Any, folders: list[Path]) -> Probe:
     """`model` is the skeleton without any adapter, and `folders` may hold its tokenizer."""
-    text = model.config.get_text_config()
-    vocabulary = getattr(text, "vocab_size", None) or 2
-    limit = min(_MOST_TOKENS, max(4, (getattr(text, "max_position_embeddings", None) or 1 << 20) - 2))
-    real = _token_ids(folders)[:limit]
-    real = real if len(real) > 1 and max(real) < vocabulary else []
-    ids = torch.tensor([real or [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(limit, 8))]])
+    vocabulary, length = _limits(model, _MOST_TOKENS)
+    real = _token_ids(folders)[:length]
+    if len(real) > 1 and max(real) < vocabulary:
+        return _probe(model, real, is_text=True)
+    return _probe(model, [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(length, 8))], is_text=False)
+
+
+def witness_probe(model: Any) -> Probe:
+    """An input that is long enough for RoPE settings to matter, and needs no tokenizer.
+
+    Special tokens lie at either end of a vocabulary, so it takes none from there.
+    """
+    vocabulary, length = _limits(model, _WITNESS_TOKENS)
+    ordinary = range(vocabulary // 8, vocabulary // 2)
+    return _probe(model, random.Random(0).choices(ordinary, k=length), is_text=False)
+
+
+def _probe(model: Any, tokens: list[int], *, is_text: bool) -> Probe:
+    text, ids = model.config.get_text_config(), torch.tensor([tokens])
     inputs = _main_inputs(model, ids)
     accepted = inspect.signature(model.forward).parameters
     settings = {"use_cache": False} if model.can_generate() and {"use_cache", "kwargs"} & accepted.keys() else {}
     if not model.config.is_encoder_decoder:
-        is_text_alone = real and model.can_generate() and inputs.keys() == {"input_ids"}
+        is_text_alone = is_text and model.can_generate() and inputs.keys() == {"input_ids"}
         return Probe(inputs | settings, ids[0, 1:] if is_text_alone else None)
     if not type(model).__name__.endswith("ForSequenceClassification"):
         inputs["decoder_input_ids"] = ids[:, :8]

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 
+from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -70,9 +72,10 @@ def _blocks(file: Place) -> bytes:
 def _equal_chunks(tensor: Stored) -> Iterator[tuple[Place, ...]]:
     """The files of each set of equal chunks, and of each chunk that equals no other."""
     groups: dict[object, list[tuple[Place, Box]]] = {}
-    for number, chunk in enumerate(tensor.boxes()):
-        sample = raw_bytes(tensor.read(next(windows(chunk, 1)))).tobytes()
-        groups.setdefault((chunk.sizes, tensor.checksum(number), sample), []).append((tensor.file(number), chunk))
+    with suppress(Unsupported):  # an adapter converts beside frozen weights of a class that cannot be read
+        for number, chunk in enumerate(tensor.boxes()):
+            sample = raw_bytes(tensor.read(next(windows(chunk, 1)))).tobytes()
+            groups.setdefault((chunk.sizes, tensor.checksum(number), sample), []).append((tensor.file(number), chunk))
     for group in groups.values():
         if len(group) == 1 or _must_differ(tensor, group[0][1]):
             yield tuple(dict.fromkeys(file for file, _ in group))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
@@ -118,7 +119,10 @@ class Sampler:
             return None
         base = values_at(torch.cat(wanted), spans, self._read(spans)).split([len(part) for part in wanted])
         reader = copy.copy(tensor)  # the copy takes along whatever sampling opens
-        trained = [reader.read(site.box, torch.float32).flatten() for site in sites]
+        try:
+            trained = [reader.read(site.box, torch.float32).flatten() for site in sites]
+        except Unsupported:  # an adapter converts beside frozen weights of a class that cannot be read
+            return []
         return _scored(tensor, sites, [addresses.name(int(part.max())) for part in wanted], trained, list(base))
 
     def _afford(self, addresses: Addresses, wanted: list[torch.Tensor]) -> list[Span]:

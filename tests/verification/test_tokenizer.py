@@ -1,0 +1,60 @@
+"""The output as its user will use it: its tokenizer, its special tokens, and a classifier's padding."""
+
+import pytest
+import transformers as tf
+
+import fsdp_convert
+from tests.skeleton.bench import Bench, edit_json, said
+from tests.training import models
+from tests.verification.outputs import passed
+
+
+def _without_vocabulary(folder):
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+
+
+def _pointer(folder):
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+
+
+def _new_pad_token(folder):
+    edit_json(folder / "tokenizer_config.json", pad_token="<fill>")
+
+
+def _other_eos(folder):
+    edit_json(folder / "tokenizer_config.json", eos_token="<unk>")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "phrase"),
+    [
+        (_without_vocabulary, "the output's tokenizer does not"),
+        (_pointer, "does not load"),
+        (_new_pad_token, "pad token 67, beyond the model's 67 embeddings"),
+        (_other_eos, "ends a text with token 3, but generation stops only at [2]"),
+    ],
+)
+def test_a_tokenizer_that_would_fail_its_user_is_a_warning(tmp_path, spoil, phrase):
+    bench = Bench(tmp_path).publish(models.llama())
+    assert "tokenizer" in passed(bench.convert(bench.train(), strict=True))
+    (bench.output / "conversion.json").unlink()
+    spoil(bench.output)
+    report = fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)
+    assert phrase in said(report, "warning") and "tokenizer" not in passed(report)
+
+
+def test_a_quirk_of_the_bases_own_tokenizer_is_no_warning(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    _new_pad_token(bench.base)
+    assert "beyond" not in said(bench.convert(bench.train()), "warning")
+
+
+@pytest.mark.parametrize(("pad", "is_right"), [(0, True), (3, False)])
+def test_a_classifier_is_run_on_a_padded_batch(tmp_path, pad, is_right):
+    bench = Bench(tmp_path).publish(
+        models.randomized(tf.LlamaForSequenceClassification(models.llama(pad_token_id=pad).config))
+    )
+    report = bench.convert(bench.train())
+    assert ("padded batch" in passed(report)["forward"]) == is_right
+    assert ("pad_token_id 3" in said(report, "warning")) != is_right
