@@ -64,7 +64,8 @@ def test_tensors_unlike_the_bases_are_named_and_fail_strict(tmp_path, spoil, nam
     state = spoil(bench.train().state_dict())
     with pytest.raises(VerificationError, match=named):
         bench.convert(state, strict=True)
-    assert "gate_proj" not in said(bench.convert(state, verify="tensors"), "warning")
+    report = fsdp_convert.convert(bench.checkpoint, base=bench.base, output=bench.output, dry_run=True)
+    assert "gate_proj" not in said(report, "warning")
 
 
 def test_fused_experts_are_compared_with_the_bases_separate_ones(tmp_path):

@@ -40,7 +40,7 @@ def _save(bench, state, world_size=4, **options):
 
 
 @pytest.mark.parametrize("accident", [swap, duplicate])
-@pytest.mark.parametrize("name", ["llama-full", "mixtral", "fsdp-tp", "old-neox-lora-with-base", "verl-lora"])
+@pytest.mark.parametrize("name", ["llama-full", "mixtral", "fsdp-tp", "neox-lora-train-save-state", "verl-lora"])
 def test_no_accident_between_two_ranks_files_gives_a_wrong_model(case, tmp_path, name, accident):
     """Files that say which rows they hold can be swapped without harm."""
     made = case(name).copy(tmp_path)
@@ -110,7 +110,8 @@ def test_with_a_file_for_each_chunk_a_swap_between_two_tensors_names_the_files(t
     files = _save(bench, bench.train().state_dict(), single_file_per_rank=False)
     first, second = [file for file in files if file.name.startswith("__1_") and 2500 < file.stat().st_size < 3000][:2]
     swap(first, second)
-    assert all(file.name in said(_convert(bench), "warning") for file in (first, second))
+    warning = said(_convert(bench), "warning")
+    assert first.name in warning and second.name in warning
 
 
 def _whole_tensors(key, shape, world_size):

@@ -24,7 +24,7 @@ from fsdp_convert.verification.evidence.windows import Coverage, grouped, kind_o
 
 _WINDOWS = 6  # for each weight
 _SHARE = 0.008  # of the base's bytes, which leaves room within 1% for its headers
-_FEWEST_BYTES, _MOST_BYTES = 128 << 10, 192 << 20
+_FEWEST_BYTES, _MOST_BYTES = 256 << 10, 192 << 20
 _BYTES_FOR_A_REQUEST = 64 << 10  # what it is worth reading in vain to save one
 
 
@@ -35,7 +35,7 @@ class _Limits(NamedTuple):
     gaps: tuple[int, ...]  # in elements: how far apart windows may lie and share a read, from the widest
 
 
-_LOCAL = _Limits(64, 16_384, 20_000, (1 << 10, 1))
+_LOCAL = _Limits(64, 16_384, 20_000, (1,))
 _REMOTE = _Limits(0, 128, 512, (1 << 20, 1 << 16, 1 << 13, 1 << 10, 1))
 
 
@@ -94,6 +94,7 @@ class Sampler:
 
     def __init__(self, base_bytes: int, *, is_remote: bool) -> None:
         self._bytes_left = min(max(_SHARE * base_bytes, _FEWEST_BYTES), _MOST_BYTES)
+        self._reserve = self._bytes_left / 2  # never spent on saving requests
         self._reads, self._is_remote, self._limits = 0, is_remote, _REMOTE if is_remote else _LOCAL
 
     def sample(self, pairs: dict[Stored, list[Pair]], file_count: int) -> list[Window]:
@@ -127,7 +128,7 @@ class Sampler:
 
     def _afford(self, addresses: Addresses, wanted: list[torch.Tensor]) -> list[Span]:
         """The fewest reads that stay within the limits, which are charged for them."""
-        allowed = min(self._bytes_left / 3, _BYTES_FOR_A_REQUEST * len(wanted))
+        allowed = min((self._bytes_left - self._reserve) / 2, _BYTES_FOR_A_REQUEST * len(wanted))
         for gap in self._limits.gaps:
             spans = addresses.spans(torch.cat(wanted), gap)
             size = sum(span.nbytes for span in spans)
