@@ -21,7 +21,7 @@ class Outcome:
     checks_not_run: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
@@ -41,7 +41,7 @@ def run_trial(name: str, folder: Path) -> Outcome:
         _train(live)
         live.save_pretrained(truth)
     except Exception as error:
-        return Outcome(name, "not built", _brief(error))
+        return Outcome(name, "not built", brief(error))
     checkpoint = write_trainer_checkpoint(live.state_dict(), folder / "checkpoint", world_size=2)
     expected = logits_of(live)
     try:
@@ -56,6 +56,6 @@ def run_trial(name: str, folder: Path) -> Outcome:
         if expected is not None:
             torch.testing.assert_close(logits_of(loaded), expected, rtol=1e-4, atol=1e-4)
     except Exception as error:
-        return Outcome(name, "differs", _brief(error))
+        return Outcome(name, "differs", brief(error))
     skipped = {check.name: check.detail for check in report.checks if check.status == "not run"}
     return Outcome(name, "same", logits_compared=expected is not None, checks_not_run=skipped)

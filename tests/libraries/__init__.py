@@ -1,0 +1,1 @@
+"""Models of each library, and modules of no library."""
