@@ -13,6 +13,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model
+from fsdp_convert.tensors.likeness import sample
 
 
 def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:
@@ -29,7 +30,11 @@ def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, not
     if not found:
         raise refusal or ModelError(f"{base.name} has no part with a config.json. Pass a model's folder as --base.")
     rank = min(fit.rank for fit, _ in found)
-    (best, remarks), *others = [(fit, remarks) for fit, remarks in found if fit.rank == rank]
+    fitting = [(fit, remarks) for fit, remarks in found if fit.rank == rank]
+    if len(fitting) > 1:
+        distances = [_distance_from_base(fit) for fit, _ in fitting]
+        fitting = [found for found, distance in zip(fitting, distances) if distance <= 3 * min(distances)]
+    (best, remarks), *others = fitting
     if others:
         names = some([best.base.subfolder, *(fit.base.subfolder for fit, _ in others)])
         raise ModelError(f"The checkpoint fits these parts of {base.name} equally: {names}. Pass one as --subfolder.")
@@ -38,6 +43,14 @@ def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, not
     for note in remarks:
         notes.add(note.kind, note.text)
     return best
+
+
+def _distance_from_base(fit: Fit) -> float:
+    """How far a sample of the stored weights lies from the base's. It is zero where there is nothing to compare."""
+    base = fit.from_base.tensors
+    pairs = [(t, base[name]) for name, t in fit.placed.tensors.items() if name in base and base[name].shape == t.shape]
+    matrices = [pair for pair in pairs if len(pair[0].shape) > 1 and pair[0].numel]
+    return sum(float((sample(ours) - sample(theirs)).norm()) for ours, theirs in matrices[:: len(matrices) // 8 + 1])
 
 
 def _parts(checkpoint: Checkpoint, base: Base, options: SourceOptions) -> list[Base]:

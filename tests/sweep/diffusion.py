@@ -1,4 +1,4 @@
-"""The sweep's trial for diffusers: a tiny random model of any class, from its defaults with the sizes shrunk by name."""
+"""The sweep's trial for diffusers: a tiny model of any class, from its defaults with the sizes shrunk by name."""
 
 import inspect
 import re
