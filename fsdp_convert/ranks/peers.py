@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,7 +37,7 @@ class Peers:
         views = gather((socket.gethostname(), self._own_root, _identity(self._own_root)))
         self._root: str = views[0][1]
         self._servers = sorted(views.index(view) for view in set(views) if view[1] or view == views[0])
-        self._monitor = monitor
+        self._monitor, self._lock = monitor, threading.Lock()
         self._stores: dict[str, LocalStore] = {}
         self.dropped: list[str] = []  # snapshots that were garbage collected
         verbs = (self._list, self._read, self._hold, self._check_unchanged, self._close_files, self._forget)
@@ -73,7 +74,9 @@ class Peers:
 
     def forget_dropped(self) -> None:
         """Free the dropped snapshots on every node. A finalizer could run anywhere, so it must not send requests."""
-        if snapshots := [self.dropped.pop() for _ in range(len(self.dropped))]:
+        with self._lock:
+            snapshots = [self.dropped.pop() for _ in range(len(self.dropped))]
+        if snapshots:
             self._ask_each(self._servers, self._forget, snapshots)
 
     def _is_in_checkpoint(self, path: str) -> bool:
