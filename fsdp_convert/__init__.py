@@ -1,5 +1,6 @@
 """Turn FSDP shards into a Hugging Face model or LoRA adapter. The names below are the public ones."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fsdp_convert.api import (
@@ -39,15 +40,13 @@ from fsdp_convert.reports import (
 from fsdp_convert.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from fsdp_convert.callback import SaveConfigCallback
+    from fsdp_convert.callback import SaveConfigCallback, save_config
 else:
 
     def __getattr__(name: str) -> Any:
-        if name != "SaveConfigCallback":
+        if name not in ("SaveConfigCallback", "save_config"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from fsdp_convert.callback import SaveConfigCallback  # imports transformers
-
-        return SaveConfigCallback
+        return getattr(import_module("fsdp_convert.callback"), name)  # which imports transformers
 
 
 __all__ = [
@@ -79,6 +78,7 @@ __all__ = [
     "load_model",
     "prepare_resume",
     "push",
+    "save_config",
     "verify",
     "watch",
 ]

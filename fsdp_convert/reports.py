@@ -89,7 +89,8 @@ class Report(BaseReport):
 
     @property
     def failure(self) -> str | None:
-        return f"{self.output} was not written: {self.error}" if self.error else None
+        missed = "pushed" if self.source else "written"  # only a finished output has a source
+        return f"{self.output} was not {missed}: {self.error}" if self.error else None
 
 
 class Progress:

@@ -9,7 +9,7 @@ from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.produce import produce
 from fsdp_convert.commands.run import Run
 from fsdp_convert.commands.steps import each_step, output_of, skipped
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import ConversionError, ModelError
 from fsdp_convert.options import ConvertOptions, StrPath
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.publish.destination import open_destination
@@ -68,5 +68,10 @@ def pushed(report: Report, options: ConvertOptions, run: Run) -> Report:
         own = report.source.name
     branch = "-".join(filter(None, (options.branch, own))) if options.several_steps else options.branch
     run.progress.stage(f"pushing to {options.push_to_hub}")
-    url = push_folder(report.output, options.push_to_hub, private=options.private, branch=branch)
+    try:
+        url = push_folder(report.output, options.push_to_hub, private=options.private, branch=branch)
+    except ConversionError as error:
+        if not options.several_steps:
+            raise
+        return replace(report, status="failed", error=str(error))
     return replace(report, url=url)

@@ -14,6 +14,7 @@ from fsdp_convert.plan.dtypes import cast_weights
 from fsdp_convert.plan.side_files import generation_config
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Notes, enforce_strict
+from fsdp_convert.verification.levels import check_source
 
 
 def load(path: StrPath, options: LoadOptions, run: Run) -> None:
@@ -24,6 +25,7 @@ def load(path: StrPath, options: LoadOptions, run: Run) -> None:
         skeleton = merged(skeleton, options.threads) if options.merge else skeleton
         skeleton.require_frozen_weights("a live model")
         generation = generation_config(skeleton, None) if skeleton.architecture.generates else {}
+        check_source(skeleton)
         report_idle_options(replace(skeleton, notes=(idle := Notes())), options)
         if options.strict:
             enforce_strict([*skeleton.notes, *idle], [])

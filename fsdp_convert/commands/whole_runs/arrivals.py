@@ -25,13 +25,20 @@ def is_optimizer_file(file: Place, step: Step) -> bool:
     return "/optim" in file.path.removeprefix(step.place.path)
 
 
+def _has_only_grown(before: Stamps, now: Stamps) -> bool:
+    """A file that was written again without growing belongs to another save."""
+    return bool(before) and all(
+        now[path] == old or now[path][0] > old[0] for path, old in before.items() if path in now
+    )
+
+
 @dataclass
 class Arrival:
     """A step as it was when it last gained a file, or one of its files changed."""
 
     step: Step  # on a snapshot of its own, which holds its files open
     stamps: Stamps
-    only_gained_files: bool  # since this step was last taken
+    has_only_grown: bool  # since this step was last taken, so it is still the same save
     is_deleted: bool = False
     given_up: str | None = None  # why its files were closed before it could be converted
 
@@ -144,7 +151,7 @@ class Arrivals:
         if known.waiting:
             known.waiting.close()
         known.stamps, known.changed_at = stamps, now
-        known.waiting = Arrival(step, stamps, bool(known.taken) and known.taken.items() <= stamps.items())
+        known.waiting = Arrival(step, stamps, _has_only_grown(known.taken, stamps))
 
     def _spare_the_disk(self) -> None:
         """Deleted steps that wait still take their space, and that must not make the trainer's next save fail."""

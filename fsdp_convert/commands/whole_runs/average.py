@@ -98,6 +98,7 @@ def _weighted(choices: list[Choice], options: AverageOptions) -> tuple[list[Choi
             "Give one for each, in that order."
         )
     pairs = [(choice, weight / sum(weights)) for choice, weight in zip(choices, weights) if weight]
-    if len({choice.checkpoint().place.parent.path for choice in choices}) == 1:
+    runs = {choice.checkpoint().place.parent.path for choice in choices}
+    if len(runs) == 1 and len({choice.checkpoint().step for choice in choices} - {None}) == len(choices):
         pairs.sort(key=lambda pair: pair[0].checkpoint().step or 0)
     return [choice for choice, _ in pairs], tuple(share for _, share in pairs)

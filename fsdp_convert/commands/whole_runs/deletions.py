@@ -35,7 +35,7 @@ def verify_run(folder: Place, outputs: list[Place], against: StrPath, options: V
         run.progress.stage(f"verifying {output}")
         report, losses = _compare(output, step, options, run)
         reason = _why_needed(step, output, report, losses, options)
-        if step is resumed_from and not reason:
+        if step is resumed_from and not (report.error or losses.trained):
             reason = "it is the latest step that training can resume from"
         reports.append(report)
         verdicts.append(replace(verdict, loses=report.only_in_checkpoint, reason=reason))

@@ -87,8 +87,9 @@ class _Session:
 
     def _convert(self, choice: Choice, arrival: Arrival) -> None:
         """A step that gains a file after it was converted, such as a late config, replaces its own output."""
-        is_repeat = arrival.only_gained_files and choice.name in self.written
-        options = replace(self.options, skip_existing=True, overwrite=self.options.overwrite or is_repeat)
+        is_repeat = choice.name in self.written
+        may_replace = self.options.overwrite or (is_repeat and arrival.has_only_grown)
+        options = replace(self.options, skip_existing=True, overwrite=may_replace)
         try:
             report = convert(choice, output_of(f"hf-{choice.name}", options), options, self.run)
             if report.status == "written":

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -171,3 +172,12 @@ def test_ranks_share_the_work(run, tmp_path):
     paths = [run.save(10), run.save(20)]
     assert run_on_ranks(2, _average_together, paths, tmp_path / "out") == ["written"] * 2
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), mean([run.states[10], run.states[20]]))
+
+
+def test_the_shipped_config_weights_the_last_three_steps(run, cli, tmp_path):
+    states = [run.save(step) and run.states[step] for step in (10, 20, 30, 40)]
+    words = ["average", "run", "--base", "base", "--config", Path(__file__).parents[3] / "configs/average.yaml"]
+    cli.inline(*words).succeeded()
+    assert_close(tensors_on_disk(tmp_path / "averaged"), mean(states[1:], [1, 2, 3]))
+    cli.inline(*words, "--step", "10,20,30", "--overwrite").succeeded()
+    assert_close(tensors_on_disk(tmp_path / "averaged"), mean(states[:3], [1, 2, 3]))

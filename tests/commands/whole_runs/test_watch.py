@@ -11,11 +11,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import transformers as tf
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 import fsdp_convert
 from fsdp_convert.commands.whole_runs import arrivals, watch
 from tests.checkpoint.reading import weights, write_step
+from tests.publish.hub_server import running_hub
+from tests.storage.s3_server import running_s3
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 from tests.training.forking import fork
@@ -130,6 +133,20 @@ def test_it_waits_for_the_run_folder_and_stops_cleanly_on_sigterm(cli, tmp_path)
 
 def test_a_wrong_base_fails_before_any_step_is_saved(cli):
     cli.inline("watch", "run", "--base", "./absent").refused("absent")
+
+
+def test_each_step_goes_to_a_bucket_and_to_its_own_branch(tmp_path):
+    write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
+    with running_s3(tmp_path) as s3, running_hub(tmp_path / "home") as hub:
+        options = {"output": f"s3://{s3.new_bucket()}/out", "push_to_hub": "alice/tuned"}
+        hub.fail("commit", 403)
+        reports = fsdp_convert.watch(tmp_path / "run", raw=True, idle_timeout=0, **options)
+        assert all("was not pushed" in report.failure for report in reports) and len(reports) == 2
+        hub.faults.clear()
+        assert watched(tmp_path, **options) == [("1", "skipped"), ("2", "skipped")]
+        assert_same_tensors(tensors_on_disk(Path(snapshot_download("alice/tuned", revision="step-1"))), weights(1))
+        report = fsdp_convert.verify(options["output"], against=tmp_path / "run")
+    assert [step.step for step in report.safe_to_delete] == [1, 2]
 
 
 def _watch_together(folder):
