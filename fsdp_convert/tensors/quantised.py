@@ -22,8 +22,8 @@ class Fp4(Lazy):
         count = (skipped + box.sizes[-1] + 1) // 2
         packed = self.sources[0].read(box.along(len(self.shape) - 1, first, count)).view(torch.uint8)
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device="cpu")
-        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
-        unpacked = pairs.index_select(0, packed.flatten().int()).view(*box.sizes[:-1], 2 * count)
+        pairs = torch.cartesian_prod(values, values).flip(1).contiguous().view(torch.int64)  # both values of each byte
+        unpacked = pairs.flatten().index_select(0, packed.flatten().int()).view(torch.float32).view(*box.sizes[:-1], -1)
         out.copy_(unpacked.narrow(-1, skipped, box.sizes[-1]))
 
 
@@ -45,15 +45,16 @@ class Dequantised(Lazy):
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         codes, scales = self.sources
-        ranges = zip(box.starts, box.sizes, self.block)
-        owners = [torch.arange(start, start + size, device="cpu") // length for start, size, length in ranges]
-        covered = Box(tuple(int(each[0]) for each in owners), tuple(int(each[-1] - each[0]) + 1 for each in owners))
+        firsts = tuple(start // length for start, length in zip(box.starts, self.block))
+        ends = block_counts(tuple(span.stop for span in box.slices), self.block)
+        covered = Box(firsts, tuple(end - first for first, end in zip(firsts, ends)))
         factors = scales.read(covered, torch.float32)
         if scales.dtype == torch.uint8:
             factors = (factors - _EXPONENT_BIAS).exp2()
-        for dim in reversed(range(len(owners))):
-            if 1 < covered.sizes[dim] < box.sizes[dim]:
-                factors = factors.index_select(dim, owners[dim] - covered.starts[dim])
+        for dim, length in enumerate(self.block):
+            if length > 1 and covered.sizes[dim] > 1:
+                repeated = factors.repeat_interleave(length, dim)
+                factors = repeated.narrow(dim, box.starts[dim] % length, box.sizes[dim])
         out.copy_(codes.read(box, torch.float32).mul_(factors))
 
 

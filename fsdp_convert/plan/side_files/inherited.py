@@ -5,9 +5,10 @@ import re
 from fsdp_convert.messages import some
 from fsdp_convert.plan.side_files.kinds import Files, Kind, listed, read_files
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.boxes import Shape
 
-MAX_OTHER_BYTES = 32 << 20  # of all the files that no rule knows
-MAX_OTHER_FILES = 32
+_MAX_OTHER_BYTES = 32 << 20  # of all the files that no rule knows
+_MAX_OTHER_FILES = 32
 _TENSOR_FILE = re.compile(r".*\.(bin|pt|pth|npz|npy|pkl)")
 _MTP_COUNT = re.compile(r"(num_)?(nextn|mtp)_\w*layers|num_mtp_modules")
 
@@ -40,8 +41,10 @@ def _small_enough(skeleton: Skeleton, paths: list[str]) -> list[str]:
     sizes = {path: (skeleton.base.folder / path).size for path in paths}
     model_bytes = sum(tensor.numel for tensor in set(skeleton.weights.values())) // 2
     chosen, total = [], 0
-    for path in sorted(paths, key=sizes.__getitem__)[:MAX_OTHER_FILES]:
-        if total + sizes[path] <= MAX_OTHER_BYTES and not (_TENSOR_FILE.fullmatch(path) and sizes[path] >= model_bytes):
+    for path in sorted(paths, key=sizes.__getitem__)[:_MAX_OTHER_FILES]:
+        if total + sizes[path] <= _MAX_OTHER_BYTES and not (
+            _TENSOR_FILE.fullmatch(path) and sizes[path] >= model_bytes
+        ):
             chosen.append(path)
             total += sizes[path]
     return sorted(chosen)
@@ -52,36 +55,44 @@ def _without_numbers(paths: list[str]) -> list[str]:
 
 
 def report_base_tensors(skeleton: Skeleton) -> None:
-    """Say what becomes of the base's tensors that the class does not load, and whether they still fit the config."""
-    architecture, base, notes = skeleton.architecture, skeleton.base, skeleton.notes
+    """Say what becomes of the base's tensors, where that is more than being replaced by trained ones."""
+    base = skeleton.base
     if skeleton.unmerged and base.is_quantized and base.tensors:
-        notes.add("note", f"the base's {base.weights.scheme} weights are dequantised, so the output is a plain model")
-    placed = architecture.place_saved(base.weights.unquantised) if base.weights.obstacle else skeleton.from_base
-    if left := sorted(placed.unplaced.keys() - architecture.computed(placed.unplaced) - skeleton.carried.keys()):
-        counts = [
-            key
-            for key, value in getattr(architecture.text_settings, "__dict__", {}).items()
-            if _MTP_COUNT.fullmatch(key) and value
-        ]
-        if base.weights.obstacle and architecture.generates and counts:
-            text = (
-                f"the config has {counts[0]}, but the base's {some(left, 2)} are left out, since the base is quantised"
-            )
-            notes.add("warning", f"{text}. Pass the unquantised model as --base to keep them")
-        else:
-            notes.add("note", f"the base's {some(left, 2)}: no place in {architecture.class_name}, so left out")
-    untrained = {name: tensor for name, tensor in skeleton.carried.items() if tensor is base.tensors.get(name)}
-    if not untrained:
+        skeleton.notes.add("note", f"the base's {base.weights.scheme} weights are dequantised into a plain model")
+    _name_left_out(skeleton)
+    if untrained := {name: t.shape for name, t in skeleton.carried.items() if t is base.tensors.get(name)}:
+        _check_carried(skeleton, untrained)
+
+
+def _name_left_out(skeleton: Skeleton) -> None:
+    architecture, weights = skeleton.architecture, skeleton.base.weights
+    unplaced = (architecture.place_saved(weights.unquantised) if weights.obstacle else skeleton.from_base).unplaced
+    if not (left := sorted(unplaced.keys() - architecture.computed(unplaced) - skeleton.carried.keys())):
         return
-    old, new = architecture.as_saved(base.plain_config), architecture
-    if skeleton.is_resized and (stale := [name for name, t in untrained.items() if old.vocabulary in t.shape[:1]]):
-        notes.add(
+    settings = getattr(architecture.text_settings, "__dict__", {})
+    declared = [key for key, count in settings.items() if _MTP_COUNT.fullmatch(key) and count]
+    if weights.obstacle and architecture.generates and declared:
+        skeleton.notes.add(
+            "warning",
+            f"the config has {declared[0]}, but the quantised base's {some(left, 2)} cannot be carried over. Pass the "
+            "unquantised model as --base to keep them",
+        )
+    else:
+        skeleton.notes.add("note", f"the base's {some(left, 2)}: no place in {architecture.class_name}, so left out")
+
+
+def _check_carried(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
+    """Warn of tensors that were copied from the base and no longer fit the corrected config."""
+    new = skeleton.architecture
+    old = new.as_saved(skeleton.base.plain_config)
+    if skeleton.is_resized and (stale := [name for name, shape in shapes.items() if old.vocabulary in shape[:1]]):
+        skeleton.notes.add(
             "warning",
             f"{some(stale, 2)} come from the base and have its {old.vocabulary} rows, but the vocabulary now has "
-            f"{new.vocabulary}. A server that loads them, as for multi-token prediction, will refuse them",
+            f"{new.vocabulary}. Software that loads them, as for multi-token prediction, cannot use them",
         )
     before, after = (getattr(each.text_settings, "num_hidden_layers", None) for each in (old, new))
-    if before != after and (stale := [name for name in untrained if f"layers.{before}." in name]):
-        notes.add(
+    if before != after and (stale := [name for name in shapes if f"layers.{before}." in name]):
+        skeleton.notes.add(
             "warning", f"{some(stale, 2)} come from the base and follow its {before} layers, but there are now {after}"
         )
