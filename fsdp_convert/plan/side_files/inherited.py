@@ -26,8 +26,8 @@ def inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> F
     taken = {*made, *files, *skeleton.extras.files, *base.weight_file_names}
     taken |= {f"{path.partition('/')[0]}/" for path in taken if "/" in path}
     if skeleton.architecture.reads_text:
-        others = _small_enough(skeleton, [path for path in listed(base.folder, Kind.OTHER) if path not in taken])
-        if others := read_files(base.folder, others, notes):
+        small = _small_enough(skeleton, [path for path in listed(base.folder, Kind.OTHER) if path not in taken])
+        if others := read_files(base.folder, small, notes):
             notes.add("note", f"also copied from the base: {some(others, 8)}")
         files |= others
     paths = listed(base.folder, *(kind for kind in Kind if kind not in (Kind.REPLACED, Kind.TOKENIZER_SETTINGS)))
