@@ -15,11 +15,14 @@ _INCIDENTAL = re.compile(
 )
 
 
-def differences(old: Json, new: Json, path: tuple[str, ...] = ()) -> Iterator[Difference]:
-    """Both should be parsed configs, so that defaults and older spellings do not count."""
+def differences(old: Json, new: Json, path: tuple[str, ...] = (), *, deep: bool = False) -> Iterator[Difference]:
+    """Both should be parsed configs, so that defaults and older spellings do not count.
+
+    A nested config is compared field by field. Any other dict counts as one value, unless `deep`.
+    """
     for key, value in new.items():
-        if isinstance(value, dict) and "model_type" in value and isinstance(old.get(key), dict):
-            yield from differences(old[key], value, (*path, key))
+        if isinstance(value, dict) and (deep or "model_type" in value) and isinstance(old.get(key), dict):
+            yield from differences(old[key], value, (*path, key), deep=deep)
         elif not _INCIDENTAL.fullmatch(str(key)) and old.get(key) != value:
             yield (*path, key), old.get(key), value
 

@@ -16,9 +16,9 @@ _HARMLESS = re.compile(r"(pad|bos|eos)_token_id|id2label|label2id|problem_type|t
 def config_changes(written: Assembly, trained: Assembly) -> list[str]:
     found, wanted = written.architecture.parsed_config, trained.architecture.parsed_config
     return [
-        f"{'.'.join(path)} is {brief(old)} in place of {brief(new)}"
-        for path, old, new in differences(found, wanted)
-        if not _HARMLESS.fullmatch(str(path[-1]))
+        f"{'.'.join(map(str, path))} is {brief(old)} in place of {brief(new)}"
+        for path, old, new in differences(found, wanted, deep=True)
+        if not any(_HARMLESS.fullmatch(str(key)) for key in path)
     ]
 
 
