@@ -137,7 +137,7 @@ def test_a_row_with_steps_that_matches_nothing_draws_a_warning(table):
 
 
 def scrambled(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Names that say nothing, some weights transposed, and values a little away from the model's."""
+    """Names that say nothing, and one kind of weight transposed."""
     state, kinds = {}, {}
     for name, tensor in model.state_dict().items():
         layer = re.search(r"\d+", name)
@@ -175,3 +175,10 @@ def test_without_the_base_s_weights_every_row_is_called_a_guess():
 def test_no_draft_is_offered_for_another_model_or_for_the_model_s_own_names():
     assert draft_for(models.neox(hidden_size=24).state_dict(), models.llama()) is None
     assert draft_for(models.llama(intermediate_size=20).state_dict(), models.llama()) is None
+
+
+def test_a_name_that_is_the_model_s_by_chance_still_gets_a_row():
+    state = models.llama().state_dict()
+    stored = {"model." + key.removeprefix("model.").replace("layers", "stack"): value for key, value in state.items()}
+    rows = yaml.safe_load(draft_for(stored, models.llama()).partition("\n\n")[2])["names"]
+    assert rows["embed_tokens.weight"] == "model.embed_tokens.weight"

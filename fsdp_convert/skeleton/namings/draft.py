@@ -2,13 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import torch
 
-from fsdp_convert.messages import some
 from fsdp_convert.skeleton.namings.patterns import kind_of, numbers_in, prefixes_of
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
@@ -39,7 +38,7 @@ class _Pair(NamedTuple):
 
 def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: Mapping[str, Lazy]) -> str | None:
     """The refusal for tensors that have the model's shapes under other names, or None. `base` is named as `shapes`."""
-    known = {key: name for key in tensors for name in map(key.removeprefix, prefixes_of(key)) if name in shapes}
+    known = _already_named(tensors, shapes)
     placed = set(known.values())
     stored = _kinds({key: tensor.shape for key, tensor in tensors.items() if key not in known})
     wanted = _kinds({name: shape for name, shape in shapes.items() if name not in placed})
@@ -53,12 +52,27 @@ def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: M
     by_stored, matched = {pair.stored: pair for pair in pairs}, {pair.wanted for pair in pairs}
     lines = [_line(kind, by_stored.get(kind), prefix) for kind in stored]
     lines += [f"  # no tensor found for {kind.pattern} {list(kind.shape)}" for kind in wanted if kind not in matched]
+    examples = ", ".join(kind.first for kind in stored[:2])
+    is_unlike = bool(base) and not any(pair.closeness for pair in pairs)
+    unlike = " None is close to the base's values, so training began from scratch or from another model." * is_unlike
     return (
-        f"The checkpoint's tensors have the model's shapes under other names ({some(tensors, 2)}), as a trainer with "
-        "its own model code writes them. Pass --names FILE to say which is which, or --raw to consolidate them under "
+        f"The checkpoint's tensors have the model's shapes under other names ({examples}), as a trainer with its own "
+        f"model code writes them.{unlike} "
+        "Pass --names FILE to say which is which, or --raw to consolidate them under "
         "their own names. Here is a first draft of that file. Check each row that is marked as a guess: shapes cannot "
         "tell q from o, or show that a trainer orders rows otherwise (`steps: [deinterleave_rope]`).\n\nnames:\n"
     ) + "\n".join(lines)
+
+
+def _already_named(keys: Collection[str], shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """The keys that have the model's names under one prefix, with those names. A few are taken for chance."""
+    by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        for prefix in prefixes_of(key):
+            if (name := key.removeprefix(prefix)) in shapes:
+                by_prefix[prefix][key] = name
+    most = max(by_prefix.values(), key=len, default={})
+    return most if 4 * len(most) > min(len(keys), len(shapes)) else {}
 
 
 def _kinds(shapes: Mapping[str, Shape]) -> list[_Kind]:
