@@ -109,3 +109,8 @@ def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):
 def test_the_rope_table_of_the_first_versions_is_named_as_unused(tmp_path):
     report = convert("llama", False, tmp_path, freqs_cis=torch.ones(4, 4, dtype=torch.complex64))
     assert "computes for itself" in report.unused["model.freqs_cis"]
+
+
+def test_a_computed_buffer_inside_a_layer_is_named_as_unused(tmp_path):
+    report = convert("qwen3_moe", False, tmp_path, **{"layers.0.moe.tokens_per_expert": torch.ones(EXPERTS)})
+    assert "computes for itself" in report.unused["model.layers.0.moe.tokens_per_expert"]

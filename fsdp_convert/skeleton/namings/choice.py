@@ -7,6 +7,7 @@ from typing import Any
 
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.architecture import COMPUTED_BUFFER
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath
 from fsdp_convert.reports import Notes
@@ -84,7 +85,8 @@ def _report_unused_rows(naming: Naming, renaming: Renaming) -> None:
 
 def _refuse_unknown(keys: list[str], renaming: Renaming) -> None:
     """A tensor that stayed behind when its layer was renamed would pass for one that lies outside the model."""
-    if unknown := [key for key in keys if layer_of(key) in renaming.moved_layers]:
+    behind = [key for key in keys if layer_of(key) in renaming.moved_layers]
+    if unknown := [key for key in behind if not COMPUTED_BUFFER.fullmatch(key)]:
         raise ModelError(
             f"No table of names has a row for {counted(len(unknown), 'tensor')} inside the model's layers: "
             f"{some(unknown)}. The model would compute something else without them. With --names, give each its name "

@@ -21,7 +21,7 @@ _QUANTISER = (
     r"|(input|weight|output|[qkv])_(global_)?(scale(_inv|_2)?|zero_point)"
 )
 _BIAS = r"expert_bias(_E)?|score_bias|e_score_correction_bias"
-_BOOKKEEPING = r"tokens_per_expert(_E)?|kv_cache"
+_BOOKKEEPING = r"tokens_per_expert_E|kv_cache"
 _STATE = re.compile(rf"(?<=\.)((?P<quantiser>{_QUANTISER})|(?P<bias>{_BIAS})|{_BOOKKEEPING})(?![^.])")
 _FOLDED = "pre_quant_scale"  # SmoothQuant and AWQ divide the weights by it, so they are wrong without it
 

@@ -43,7 +43,7 @@ def read_naming(path: Path) -> Naming:
     except RecursionError as error:
         raise UsageError(f"{path} is nested too deeply to be a table of names.") from error
     except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {error}\n{_QUOTE}") from error
+        raise UsageError(f"{path} is not valid YAML: {error}\nIndent with spaces. {_QUOTE}") from error
     if root is None:
         raise UsageError(f"{path} is empty. It needs `names:`, and under that lines of the form `stored: model's`.")
     return _Reader(path).naming(root)
