@@ -136,6 +136,13 @@ def test_a_row_with_steps_that_matches_nothing_draws_a_warning(table):
     assert re.search("^warning: .*typo", texts(renamed({"a": A}, table("a: x", "typo: {steps: transpose}")).notes))
 
 
+def test_a_built_in_table_follows_the_user_s_or_draws_a_warning(tmp_path):
+    file, name = tmp_path / "names.yaml", "model.layers.0.self_attn.k_proj.weight"
+    file.write_text(f"names: {{a: {name}, b: x}}\nthen: [interleaved-rope]")
+    assert_same_tensors(values(renamed({"a": A}, file)), {name: A[[0, 2, 1, 3]]})
+    assert re.search("warning: .*interleaved-rope, which matches no tensor", texts(renamed({"b": A}, file).notes))
+
+
 def scrambled(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Names that say nothing, and one kind of weight transposed."""
     state, kinds = {}, {}

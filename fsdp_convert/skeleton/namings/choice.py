@@ -75,7 +75,11 @@ def _apply_built_in(tensors: dict[str, Named], renaming: Renaming) -> dict[str, 
 
 
 def _report_unused_rows(naming: Naming, renaming: Renaming) -> None:
-    rows = [*naming.family(renaming.target).rows, *naming.rows]
+    family = naming.family(renaming.target)
+    rows = [*family.rows, *naming.rows]
+    for table in (*family.then, *naming.then):
+        if renaming.used_rows.isdisjoint(built_in(table).all_rows()):
+            renaming.notes.add("warning", f"{naming.name} asks for {table}, which matches no tensor and did nothing")
     if unused := [row.sources[0].text for row in rows if row not in renaming.used_rows]:
         # A row with steps that misses its tensors can leave them with the right names and the wrong layout.
         matters = len(unused) == len(rows) or any(row.steps and row not in renaming.used_rows for row in rows)
