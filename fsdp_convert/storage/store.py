@@ -138,7 +138,7 @@ class LocalStore(Store):
             self.listing(posixpath.dirname(path))
             with suppress(OSError, CheckpointError):  # the first read says what is wrong
                 if path not in self._held and (path in self._open or len(_DESCRIPTORS) < self._capacity):
-                    self._held[path] = self._open.pop(path, None) or self._open_file(path)
+                    self._held[path] = self._open.pop(path) if path in self._open else self._open_file(path)
         return all(path in self._held for path in wanted)
 
     def close_files(self) -> None:
