@@ -31,7 +31,7 @@ def produce(plan: Plan, destination: Destination, verify: Verify, options: Outpu
     has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
     destination.require_fit(plan)
-    early = check_plan(plan) or []
+    early = check_plan(plan)
     if options.strict:
         enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
     if options.dry_run:

@@ -14,7 +14,10 @@ from fsdp_convert.storage.store import Listing, Place, Stamp, Store, scatter
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_S3_SETTINGS = {"config_kwargs": {"max_pool_connections": 64}, "max_paths": 32}  # the last bounds cached listings
+_S3_SETTINGS = {
+    "config_kwargs": {"max_pool_connections": 64, "read_timeout": 120},  # joining or copying a shard's parts is slow
+    "max_paths": 32,  # cached listings
+}
 # fsspec leaves the names of these fields to each file system.
 _VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
