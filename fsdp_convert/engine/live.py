@@ -4,6 +4,7 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX
 from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, load_through_dcp
 from fsdp_convert.engine.values import check_values
@@ -113,7 +114,11 @@ def load_with_peft(
     from fsdp_convert.libraries.peft.model import attach
 
     assert assembly.adapter_config is not None
-    bare = Assembly(assembly.architecture, assembly.weights)
+    # A new head is held only as the adapter's trained copy, which must also stand in for its original.
+    copies = {
+        key.removeprefix(PEFT_PREFIX).removeprefix(PROMPT_PREFIX): t for key, t in assembly.adapter_tensors.items()
+    }
+    bare = Assembly(assembly.architecture, copies | assembly.weights)
     model = load_live(Group(), bare, choice, threads, torch.float32 if in_float32 else None, tie=False)
     wrapped: torch.nn.Module = attach(model, assembly.adapter_config, assembly.adapter_tensors, initialise)
     return wrapped
