@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from fsdp_convert.checkpoint.adapters import Parts, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
+from fsdp_convert.libraries.peft.model import takes_inputs_first
+from fsdp_convert.libraries.releases import may_need_newer
 
 _LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.modules.conv._ConvNd, Conv1D)
 _FUSED_HALVES = (("gate_proj", "up_proj"), ("w1", "w3"))
@@ -39,7 +41,7 @@ def _parameter_ranks(name: str, module: Any, nested: list[Parts]) -> dict[str, i
 
     def fits(parameter: torch.Tensor, parts: Parts) -> bool:
         sides = (parts["lora_B.weight"].shape[0], parts["lora_A.weight"].shape[1])
-        is_flipped = parameter.ndim == 3 and getattr(module, "is_transposed", False)
+        is_flipped = parameter.ndim == 3 and takes_inputs_first(module)
         return parameter.ndim in (2, 3) and tuple(parameter.shape[-2:]) == (sides[::-1] if is_flipped else sides)
 
     choices = itertools.combinations(module.named_parameters(recurse=False), len(nested))
@@ -47,7 +49,7 @@ def _parameter_ranks(name: str, module: Any, nested: list[Parts]) -> dict[str, i
     if len(fitting) != 1:
         raise ModelError(
             f"The adapter on {name} fits {len(fitting)} choices of that module's parameters, and its keys do not "
-            "say which. Pass --adapter-config, and check --base."
+            f"say which. Pass --adapter-config, and check --base.{may_need_newer('peft')}"
         )
     return {
         f"{name}.{key}": rank_of(parts) // (parameter.shape[0] if parameter.ndim == 3 else 1)

@@ -9,13 +9,14 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
-from fsdp_convert.libraries.peft.model import PeftModel, copied_names, whole_state
+from fsdp_convert.libraries.peft.model import PeftModel, copied_names, takes_inputs_first, whole_state
 from fsdp_convert.tensors.computed import LowRank, Rescaled
 from fsdp_convert.tensors.lazy import Held, Lazy
 from fsdp_convert.tensors.views import concat, narrow, permute, reshape, transpose
 
 _CONVOLUTIONS = (lora.layer.Conv1d, lora.layer.Conv2d, lora.layer.Conv3d)
-_STREAMED = (lora.layer.Linear, lora.layer.Embedding, lora.layer.ParamWrapper, *_CONVOLUTIONS)
+_ON_PARAMETERS = getattr(lora.layer, "ParamWrapper", ())  # since PEFT 0.17
+_STREAMED = (lora.layer.Linear, lora.layer.Embedding, _ON_PARAMETERS, *_CONVOLUTIONS)
 
 
 def why_not_streamed(model: PeftModel, config: Json) -> str | None:
@@ -24,7 +25,7 @@ def why_not_streamed(model: PeftModel, config: Json) -> str | None:
         return str(config["peft_type"])
     for layer in model.modules():
         if isinstance(layer, lora.LoraLayer):
-            variant = type(layer.lora_variant.get("default")).__name__
+            variant = type(getattr(layer, "lora_variant", {}).get("default")).__name__  # PEFT 0.15 has only DoRA
             if not variant.startswith(("NoneType", "Dora")):
                 return variant
             if type(layer) not in _STREAMED or getattr(layer.get_base_layer(), "groups", 1) != 1:
@@ -65,11 +66,11 @@ def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], wei
     name = module + getattr(layer, "parameter_name", "weight")
     weight, is_transposed = weights[name], is_embedding or getattr(layer, "fan_in_fan_out", False)
     shape = weight.shape
-    if isinstance(layer, lora.layer.ParamWrapper) and len(shape) == 3:
+    if isinstance(layer, _ON_PARAMETERS) and len(shape) == 3:
         rank = down.shape[0] // shape[0]
         down = reshape(down, (shape[0], rank, down.shape[1]))
         up = permute(reshape(up, (up.shape[0], rank, shape[0])), (2, 0, 1))
-        is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)
+        is_transposed = takes_inputs_first(layer.get_base_layer())
     elif isinstance(layer, _CONVOLUTIONS):
         weight, down, up = (reshape(part, (part.shape[0], part.numel // part.shape[0])) for part in (weight, down, up))
     left, right = (transpose(down), transpose(up)) if is_transposed else (up, down)

@@ -13,12 +13,17 @@ from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_n
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import quietly
+from fsdp_convert.libraries.releases import installed, needs_newer, release_of
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.proxy import trace
 
 PeftModel = Any  # PEFT is not typed
 _NEVER_SAVED = {"trainable_tokens_original", "ranknum"}  # PEFT makes these when it adds the adapter
+# Features whose fields are not named like the others, `use_x` or `x_config`.
+_FEATURES = {"target_parameters", "alora_invocation_tokens", "ensure_weight_tying"}
+_EXPERTS_TURNED = (0, 19)  # since then, PEFT reads fused experts as [experts, out, in] unless they say otherwise
+_ATTENTION_RESCALED = (0, 22)  # until then, PEFT applied the LoRA on MultiheadAttention's `out_proj` twice
 
 
 class PeftError(ModelError):
@@ -34,7 +39,10 @@ class PeftError(ModelError):
 
 def _split_fields(document: Json) -> tuple[Any, Json, Json]:
     """The config's class, the fields that it knows, and the others."""
-    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[document.get("peft_type", "LORA")]
+    method = str(document.get("peft_type", "LORA"))
+    if method not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        raise needs_newer("peft", f"The adapter's config has the unknown peft_type {method!r}")
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method]
     names = {field.name for field in dataclasses.fields(config_class) if field.init}
     known = {key: value for key, value in document.items() if key in names}
     return config_class, known, {key: value for key, value in document.items() if key not in names}
@@ -42,16 +50,41 @@ def _split_fields(document: Json) -> tuple[Any, Json, Json]:
 
 def unknown_variants(document: Json) -> list[str]:
     """Features that are switched on, and that the installed PEFT would ignore."""
-    others = _split_fields(document)[2]
-    return [key for key, value in others.items() if value and (key.startswith("use_") or key.endswith("_config"))]
+    others = (key for key, value in _split_fields(document)[2].items() if value)
+    return [key for key in others if key.startswith("use_") or key.endswith("_config") or key in _FEATURES]
+
+
+def refuse_unknown_variants(document: Json) -> None:
+    if unknown := unknown_variants(document):
+        raise needs_newer("peft", f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know")
+
+
+def takes_inputs_first(experts: torch.nn.Module) -> bool:
+    """Whether PEFT reads this module's fused weights as [experts, in, out]."""
+    return installed("peft") < _EXPERTS_TURNED or getattr(experts, "is_transposed", False)
+
+
+def _refuse_newer_arithmetic(model: PeftModel, document: Json) -> None:
+    """A later PEFT gives some tensors another meaning under the same names, and often in the same shapes."""
+    saved_by = release_of(document.get("peft_version"))
+    for layer in (layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)):
+        inner = layer.get_base_layer()
+        is_turned = getattr(layer, "num_experts", 1) > 1 and not getattr(inner, "is_transposed", False)
+        is_rescaled = isinstance(inner, torch.nn.MultiheadAttention)
+        since = _EXPERTS_TURNED if is_turned else _ATTENTION_RESCALED if is_rescaled else ()
+        if installed("peft") < since <= saved_by:
+            raise needs_newer(
+                "peft",
+                f"PEFT {document['peft_version']} saved the adapter, and adapts {type(inner).__name__} in a new way",
+            )
 
 
 def parse_config(document: Json) -> Any:
     """As `from_pretrained` does, which allows for the ways in which older versions computed."""
+    config_class, known, _ = _split_fields(document)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            config_class, known, _ = _split_fields(document)
             config = config_class(**config_class.check_kwargs(**known))
     except Exception as error:
         raise PeftError(f"PEFT rejects the adapter's config ({cause(error)})") from error
@@ -79,9 +112,11 @@ def wrap(
     try:
         with warnings.catch_warnings(), quietly():
             warnings.simplefilter("ignore")
-            return peft.get_peft_model(model, config, name, low_cpu_mem_usage=not real).eval()
+            wrapped = peft.get_peft_model(model, config, name, low_cpu_mem_usage=not real).eval()
     except Exception as error:
         raise PeftError(f"PEFT cannot add this adapter to {type(model).__name__} ({cause(error)})") from error
+    _refuse_newer_arithmetic(wrapped, document)
+    return wrapped
 
 
 def attach(model: torch.nn.Module, document: Json, saved: dict[str, Lazy], initialise: bool) -> PeftModel:

@@ -1,6 +1,5 @@
 """A transformers model as an `Architecture`."""
 
-import copy
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
-from transformers.initialization import no_init_weights
 
 from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.errors import ModelError
@@ -18,12 +15,14 @@ from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.assembly import unwrapped
 from fsdp_convert.libraries.building import building, check_limits
 from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.releases import may_need_newer, needs_newer
 from fsdp_convert.libraries.state import Placed, Ties
-from fsdp_convert.libraries.transformers import conversions, generation, probe, sizes, ties
-from fsdp_convert.libraries.transformers.config import config_dtype, final_config
+from fsdp_convert.libraries.transformers import generation, probe, sizes, ties
+from fsdp_convert.libraries.transformers.config import config_dtype, final_config, with_floats
+from fsdp_convert.libraries.transformers.loaders import loader
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.boxes import Shape
-from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.dtypes import HALVES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
 _TASKS = {
@@ -31,6 +30,12 @@ _TASKS = {
     "ForTokenClassification": "TOKEN_CLS",
     "ForQuestionAnswering": "QUESTION_ANS",
 }
+_LATER_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX's head in recent releases, and in older ones
+
+
+def _unknown_type(origin: str, kind: object) -> ModelError:
+    error = needs_newer("transformers", f"The config of {origin} has the unknown model_type {kind!r}")
+    return ModelError(f"{error} Or use --raw, which needs no model.")
 
 
 @dataclass(frozen=True)
@@ -67,29 +72,38 @@ class TransformersModel(Architecture):
     def _parse(self) -> Any:
         kind = self.config.get("model_type")
         if "AutoConfig" not in self.auto_map and kind not in transformers.CONFIG_MAPPING:
-            raise ModelError(
-                f"The config of {self.origin} has the model_type {kind!r}, which transformers "
-                f"{transformers.__version__} does not know. Upgrade transformers, or use --raw."
-            )
+            raise _unknown_type(self.origin, kind)
         check_limits(self.config, self.origin)
         with building(self.class_name, self.origin):
             own = self.auto_map.get("AutoConfig")
             config_class = self._remote(own) if own else transformers.CONFIG_MAPPING[kind]
-            decode = getattr(config_class, "_decode_special_floats", lambda value: value)
-            return config_class.from_dict(decode(copy.deepcopy(self.config)))
+            try:
+                return loader.parse_config(config_class, with_floats(self.config))
+            except KeyError as error:
+                parts = [part.get("model_type") for part in self.config.values() if isinstance(part, dict)]
+                if error.args and error.args[0] in parts:
+                    raise _unknown_type(self.origin, error.args[0]) from error
+                raise
+
+    @property
+    def ignored_fields(self) -> list[str]:
+        """Settings that this config spells in a way which the installed transformers does not read."""
+        with building(self.class_name, self.origin):
+            return loader.ignored_fields(self.settings, with_floats(self.config))
 
     def model_class(self) -> Any:
         reference = self.remote_classes.get(self.class_name)
         found = self._remote(reference) if reference else getattr(transformers, self.class_name, None)
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-            raise ModelError(f"transformers has no model class {self.class_name!r}. Check --model-class.")
+            advice = may_need_newer("transformers")
+            raise ModelError(f"transformers has no model class {self.class_name!r}. Check --model-class.{advice}")
         return found
 
     def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
         config = self._parse()
         config.name_or_path = self.origin
-        with building(self.class_name, self.origin), no_init_weights(), init_empty_weights(not runnable):
-            model: torch.nn.Module = self.model_class()._from_config(config, dtype=dtype)
+        with building(self.class_name, self.origin):
+            model: torch.nn.Module = loader.build(self.model_class(), config, dtype, runnable)
         return model.eval()
 
     @cached_property
@@ -109,7 +123,7 @@ class TransformersModel(Architecture):
 
     @cached_property
     def declared_ties(self) -> Ties:
-        return ties.declared_ties(self.model)
+        return loader.declared_ties(self.model)
 
     @cached_property
     def ties(self) -> Ties:
@@ -132,24 +146,34 @@ class TransformersModel(Architecture):
         return super().may_be_absent(name) or any(re.search(pattern, name) for pattern in patterns)
 
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
-        return any(re.search(pattern.replace("*", ".*"), name) for pattern in self.model._get_dtype_plan(dtype))
+        patterns = list(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()) if dtype in HALVES else []
+        if dtype == torch.float16:
+            patterns += self.model._keep_in_fp32_modules or ()
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
     @cached_property
-    def _renamer(self) -> conversions.Renamer:
-        return conversions.Renamer(self.model)
+    def _renamer(self) -> loader.Renamer:
+        return loader.Renamer(self.model)
 
     def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
-        return conversions.load_as_saved(self.model, tensors)
+        return loader.load_as_saved(self.model, tensors)
+
+    def place_state(self, tensors: dict[str, Lazy]) -> Placed:
+        placed = super().place_state(tensors)
+        for key, name in _LATER_NAMES.items():
+            if key in placed.unplaced and name in self.shapes and name not in placed.tensors:
+                placed.tensors[name], placed.renamed_from[name] = placed.unplaced.pop(key), key
+        return placed
 
     def memory_name(self, key: str) -> tuple[str, bool]:
         name, converter = self._renamer(key)
         return name, converter is not None
 
     def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
-        return conversions.name_for_disk(self.model, tensors, base)
+        return loader.name_for_disk(self.model, tensors, base)
 
     def disk_names(self) -> set[str]:
-        return conversions.default_disk_names(self.model)
+        return loader.default_disk_names(self.model)
 
     def resized(self: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
         return sizes.with_label_count(sizes.with_vocabulary(self, shapes, notes), shapes, notes)
@@ -166,9 +190,9 @@ class TransformersModel(Architecture):
 
     def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
         remote = [auto for auto, reference in self.auto_map.items() if reference.endswith(f".{self.class_name}")]
-        loader, trust = (remote[0], ", trust_remote_code=True") if remote else (self.class_name, "")
-        typed = f", dtype={dtype_name(dtype)!r}" if dtype else ""
-        return [f"model = transformers.{loader}.from_pretrained({source}{more}{typed}{trust})"]
+        reader, trust = (remote[0], ", trust_remote_code=True") if remote else (self.class_name, "")
+        typed = f", {loader.DTYPE_KEYWORD}={dtype_name(dtype)!r}" if dtype else ""
+        return [f"model = transformers.{reader}.from_pretrained({source}{more}{typed}{trust})"]
 
     def probe(self, folders: list[Path]) -> Probe:
         return probe.make_probe(self.model, folders)

@@ -16,6 +16,7 @@ from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import building
 from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from fsdp_convert.libraries.transformers.config import adopt_own_config
+from fsdp_convert.libraries.transformers.newer import check_installed_release
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 
@@ -40,7 +41,7 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
         named = family = [options.model_class]
     if not named and not family:
         raise ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
-    failure, offered = None, set()
+    failure, offered, is_first = None, set(), True
     for name in itertools.chain(
         named, family, () if options.model_class else _part_classes(start, [*named, *family][0])
     ):
@@ -51,6 +52,9 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
             except ModelError as error:
                 failure = failure or error
             else:
+                if is_first:
+                    check_installed_release(candidate, checkpoint, base, notes)
+                    is_first = False
                 yield replace(candidate, is_named=name in named)
     if failure:
         raise failure

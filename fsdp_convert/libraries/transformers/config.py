@@ -1,6 +1,7 @@
 """Corrections to the base's config. They are made in its own JSON, so that whatever read that reads the result."""
 
 import copy
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,29 @@ import torch
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.differences import brief, differences
+from fsdp_convert.libraries.releases import installed, release_of
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.dtypes import dtype_name, named_float
 
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
+
+
+def with_floats(document: Json) -> Json:
+    """transformers 5 writes infinity, which JSON lacks, as `{"__float__": "Infinity"}`."""
+
+    def decode(item: Json) -> Any:
+        return float(item["__float__"]) if item.keys() == {"__float__"} else item
+
+    return dict(json.loads(json.dumps(document), object_hook=decode))
+
+
+def _major_version(document: Json) -> tuple[int, ...]:
+    return release_of(document.get("transformers_version"))[:1]
+
+
+def _without(document: Json, field: str) -> Json:
+    kept = {key: value for key, value in document.items() if key != field}
+    return {key: _without(value, field) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _is_flat(document: Json) -> bool:
@@ -37,6 +57,8 @@ def _assign(document: Json, path: tuple[str, ...], value: Any) -> None:
 
 def adopt_own_config(base: Own, own: Json, notes: Notes) -> Own:
     """Take over what the checkpoint's own config says differently in meaning."""
+    if _major_version(own) == (4,):  # it saves the field of a base from version 5 again, but trained without it
+        own = _without(own, "rope_parameters")
     trained = replace(base, config={**own, "auto_map": base.config["auto_map"]} if "auto_map" in base.config else own)
     ours, theirs = trained.settings, base.settings
     texts = [config.get_text_config() for config in (ours, theirs)]
@@ -55,6 +77,8 @@ def adopt_own_config(base: Own, own: Json, notes: Notes) -> Own:
         _assign(document, path, new)
         if path[-1] != "label2id":
             notes.add("correction", f"{'.'.join(path)} {brief(old)} -> {brief(new)} (the checkpoint's own config)")
+    if document != base.config and _major_version(own) > installed("transformers")[:1]:
+        return trained  # a field that the newer version renamed would be corrected to its default
     corrected = replace(base, config=document)
     return trained if any(differences(corrected.settings.to_dict(), wanted)) else corrected
 

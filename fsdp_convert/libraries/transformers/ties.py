@@ -5,7 +5,7 @@ from typing import Any
 
 from fsdp_convert.libraries.architecture import Architecture, Own
 from fsdp_convert.libraries.differences import differences
-from fsdp_convert.libraries.state import Ties, alias_groups
+from fsdp_convert.libraries.state import Ties
 from fsdp_convert.libraries.transformers.config import with_text_field
 
 
@@ -19,10 +19,6 @@ def embedding_names(model: Any) -> tuple[str | None, str | None]:
             module = None
         found.append(f"{names[id(module)]}.weight" if id(module) in names and hasattr(module, "weight") else None)
     return found[0], found[1]
-
-
-def declared_ties(model: Any) -> Ties:
-    return alias_groups(model, getattr(model, "all_tied_weights_keys", None))
 
 
 def kept_ties(architecture: Architecture) -> Ties:

@@ -1,18 +1,43 @@
-"""Between names on disk and names in memory, by tracing transformers' own conversion tables."""
+"""The loader of transformers 5. Names on disk and in memory are mapped by tracing its own conversion tables."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.initialization import no_init_weights
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.state import Placed, shapes_of
+from fsdp_convert.libraries.architecture import Json
+from fsdp_convert.libraries.state import Placed, Ties, alias_groups, shapes_of
+from fsdp_convert.libraries.transformers.loaders.heads import has_other_head
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.proxy import Proxy, as_lazy, trace
+
+DTYPE_KEYWORD = "dtype"
+
+
+def parse_config(config_class: Any, document: Json) -> Any:
+    return config_class.from_dict(copy.deepcopy(document))
+
+
+def ignored_fields(settings: Any, document: Json) -> list[str]:
+    """None, since this version reads the configs of all earlier ones."""
+    return []
+
+
+def build(model_class: Any, config: Any, dtype: torch.dtype, runnable: bool) -> Any:
+    with no_init_weights(), init_empty_weights(not runnable):
+        return model_class._from_config(config, dtype=dtype)
+
+
+def declared_ties(model: Any) -> Ties:
+    return alias_groups(model, getattr(model, "all_tied_weights_keys", None))
 
 
 class Renamer:
@@ -32,6 +57,18 @@ class Renamer:
         for renaming in self.renamings:
             key, _ = renaming.rename_source_key(key)
         return key.removeprefix(f"{self.prefix}.")
+
+    def used_by(self, keys: Iterable[str]) -> list[Any]:
+        """The transforms that match some of these keys, which must all have been renamed already."""
+        if hasattr(loading.WeightTransform, "was_used"):  # since 5.6
+            return [item for item in self.transforms if item.was_used()]
+        used = set()
+        for key in keys:
+            for item in (*self.renamings, *self.converters):
+                key, pattern = item.rename_source_key(key)
+                if pattern is not None:
+                    used.add(id(item))
+        return [item for item in self.transforms if id(item) in used]
 
 
 def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
@@ -60,7 +97,7 @@ def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
         for name, result in results.items():
             placed.tensors[name] = as_lazy(result[0] if isinstance(result, list) else result)
             placed.converted_from[name] = keys
-    placed.transforms = [item for item in rename.transforms if item.was_used()]
+    placed.transforms = rename.used_by(tensors)
     return placed
 
 
@@ -87,11 +124,8 @@ def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed) -> dict[st
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     if not base.tensors:
         return _revert(model, tensors, None)
-    prefix = f"{model.base_model_prefix}."
-    is_headless = any(name == prefix + key for name, key in base.renamed_from.items())
-    has_head = any(key == prefix + name for name, key in base.renamed_from.items())
-    if has_head or (is_headless and not tensors.keys() <= base.tensors.keys()):
-        return _revert(model, tensors, base.transforms)  # the base's names belong to a class with another head
+    if has_other_head(model, tensors, base):
+        return _revert(model, tensors, base.transforms)
     named = {base.renamed_from[name]: tensor for name, tensor in tensors.items() if name in base.renamed_from}
     rest = {name: tensor for name, tensor in tensors.items() if name not in base.renamed_from}
     rename = Renamer(model)

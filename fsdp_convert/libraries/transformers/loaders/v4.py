@@ -1,0 +1,86 @@
+"""The loader of transformers 4, which renames some tensors and never rearranges their values."""
+
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import modeling_utils
+
+from fsdp_convert.libraries.releases import installed
+from fsdp_convert.libraries.state import Placed, Ties, alias_groups, shapes_of
+from fsdp_convert.libraries.transformers.loaders.heads import has_other_head
+from fsdp_convert.libraries.transformers.loaders.v4_config import ignored_fields, parse_config
+from fsdp_convert.tensors.lazy import Lazy
+
+__all__ = ["ignored_fields", "parse_config"]
+
+DTYPE_KEYWORD = "dtype" if installed("transformers") >= (4, 56) else "torch_dtype"
+
+
+def build(model_class: Any, config: Any, dtype: torch.dtype, runnable: bool) -> Any:
+    for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
+        setattr(part, DTYPE_KEYWORD, dtype)
+    with modeling_utils.no_init_weights(), init_empty_weights(not runnable):
+        model = model_class._from_config(config, **{DTYPE_KEYWORD: dtype})
+    model.tie_weights()  # outside `init_empty_weights`, which copies each parameter that is assigned
+    return model
+
+
+def declared_ties(model: Any) -> Ties:
+    """`save_pretrained` leaves out the names that the class lists, so those come last in their groups."""
+    patterns = model._tied_weights_keys or ()
+    groups = alias_groups(model)
+    return [sorted(group, key=lambda name: any(re.search(alias, name) for alias in patterns)) for group in groups]
+
+
+def _moves(model: Any) -> dict[str, str]:
+    """The prefixes of vision-language models that 4.52 changed in memory, each as a pattern and its replacement."""
+    families = getattr(modeling_utils, "VLMS", ())
+    is_listed = any(family in parent.__name__.lower() for parent in type(model).__mro__ for family in families)
+    return dict(model._checkpoint_conversion_mapping) if is_listed else {}
+
+
+def _move(key: str, moves: dict[str, str]) -> str:
+    return next((re.sub(old, new, key) for old, new in moves.items() if re.search(old, key)), key)
+
+
+class Renamer:
+    def __init__(self, model: Any) -> None:
+        self.model, self.moves, self.expected = model, _moves(model), shapes_of(model)
+
+    def __call__(self, key: str) -> tuple[str, None]:
+        """The name in memory. No converter ever has to run."""
+        name, prefix = _move(self.model._fix_state_dict_key_on_load(key)[0], self.moves), self.model.base_model_prefix
+        spellings = (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}", key)
+        return next((spelling for spelling in spellings if spelling in self.expected), name), None
+
+
+def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
+    """Place tensors as `from_pretrained` does."""
+    rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
+    for key, tensor in tensors.items():
+        name, _ = rename(key)
+        if name in rename.expected and name not in placed.tensors:
+            placed.tensors[name], placed.renamed_from[name] = tensor, key
+        else:
+            placed.unplaced[key] = tensor
+    return placed
+
+
+def _saved_names(model: Any) -> dict[str, str]:
+    """The name that `save_pretrained` gives each tensor."""
+    back = {new: re.sub(r"^\^|\(.*\)", "", old) for old, new in _moves(model).items()}
+    return {name: model._fix_state_dict_key_on_save(_move(name, back))[0] for name in shapes_of(model)}
+
+
+def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+    """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
+    names = {} if base.tensors and base.is_direct else _saved_names(model)
+    if not has_other_head(model, tensors, base):
+        names |= base.renamed_from
+    return {names.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def default_disk_names(model: Any) -> set[str]:
+    return set(_saved_names(model).values())
