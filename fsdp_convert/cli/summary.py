@@ -60,7 +60,7 @@ def _block(label: str, texts: list[str]) -> Lines:
 
 
 def _output(report: Report) -> Lines:
-    lines = [line for source in report.sources or [report.source] for line in _source(source)]
+    lines = [line for source in report.sources for line in _source(source)] or _source(report.source)
     lines += [("weights", ", ".join(f"{weight:.3g}" for weight in report.weights))] if report.weights else []
     pushed = [("pushed", report.url)] if report.url else []
     if report.status == "skipped":

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +22,14 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes
-from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.dtypes import dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 
 # An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
 _QUICK_INDEX_BYTES = 64 << 20
-_OFTEN_TIED = re.compile(r"(^|\.)(\w*embed\w*|\w*head|wte|shared|output|decoder|proj_out)\.weight$")
+# Embeddings and heads, outside the numbered layers.
+_OFTEN_TIED = re.compile(r"([^.\d][^.]*\.)*(\w*embed\w*|\w*head|wte|shared|output|decoder|proj_out)\.weight$")
 
 
 def _is_number(value: Any) -> bool:
@@ -75,25 +77,22 @@ def _adapters(checkpoint: Checkpoint, trained: list[str]) -> list[dict[str, Any]
     return adapters
 
 
-def _looks_equal(first: Lazy, second: Lazy) -> bool:
-    """By the saved checksums, or else by the first values. That is enough for a count, which drops nothing."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    if isinstance(first, Stored) and isinstance(second, Stored) and (signature := first.signature()):
-        return signature == second.signature()
-    return torch.equal(first.read(box := first_elements(first)), second.read(box))
+def _identity(tensor: Lazy) -> Hashable:
+    """Its saved checksums, or else its first values. That is enough for a count, which drops nothing."""
+    signature = tensor.signature() if isinstance(tensor, Stored) else None
+    return tensor.shape, tuple(signature or raw_bytes(tensor.read(first_elements(tensor))))
 
 
 def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:
-    """A state dict holds a tied weight under each of its names, and it is one parameter."""
-    matrices = {name: t for name, t in checkpoint.tensors.items() if len(t.shape) == 2 and _OFTEN_TIED.search(name)}
-    owners: list[str] = []
-    for name, tensor in matrices.items():
-        if owner := next((owner for owner in owners if _looks_equal(matrices[owner], tensor)), None):
+    """A state dict holds a tied embedding under each of its names, and it is one parameter."""
+    distinct = dict(checkpoint.tensors)
+    owners: dict[Hashable, str] = {}
+    for name, tensor in checkpoint.tensors.items():
+        may_be_tied = len(tensor.shape) == 2 and tensor.numel and _OFTEN_TIED.fullmatch(name)
+        if may_be_tied and (owner := owners.setdefault(_identity(tensor), name)) != name:
             notes.add("note", f"{name} is tied to {owner}, and is counted once")
-        else:
-            owners.append(name)
-    return [tensor for name, tensor in checkpoint.tensors.items() if name in owners or name not in matrices]
+            del distinct[name]
+    return list(distinct.values())
 
 
 def _models(checkpoint: Checkpoint) -> list[str]:

@@ -85,7 +85,7 @@ class Run:
 
 def common_folder(paths: Sequence[StrPath]) -> StrPath:
     """The path whose files each rank offers to the others, which must cover all the local checkpoints."""
-    local = [absolute(text) for text in map(os.fspath, paths) if not is_url(text)]
+    local = [absolute(text) for path in paths if not is_url(text := os.fspath(path))]
     return os.path.commonpath(local) if local and len(paths) > 1 else paths[0]
 
 

@@ -50,7 +50,8 @@ def average_skeletons(skeletons: Sequence[Skeleton], weights: Sequence[float]) -
 
 
 def _refuse_factors(skeleton: Skeleton) -> None:
-    if skeleton.adapter or any(_FACTOR.search(name) or is_peft_key(name) for name in skeleton.weights):
+    raw_names = () if skeleton.architecture.library else skeleton.weights
+    if skeleton.adapter or any(_FACTOR.search(name) or is_peft_key(name) for name in raw_names):
         advice = "Pass --merge" if skeleton.adapter else "Pass --merge and --base in place of --raw"
         raise ModelError(
             f"{skeleton.checkpoint.place} holds an adapter, and the mean of adapters' factors is not the mean of the "
@@ -136,12 +137,12 @@ class _Means:
 
     def _combine(self, name: str, tensors: Sequence[Lazy]) -> Lazy:
         """Frozen weights are copied, since the sum and the division could change their last bit."""
-        *earlier, last = tensors
+        (*earlier, last), parameters = tensors, self.skeletons[-1].architecture.parameters
         if _has_mean(last) and not _is_frozen(tensors):
             return Mean(tensors, self.weights)
         if _has_mean(last) or all(same_values(tensor, last) for tensor in earlier):
             self.fates.add(earlier, Reason.DUPLICATE)
-        elif last.dtype.is_floating_point or name in self.skeletons[-1].architecture.parameters:
+        elif last.dtype.is_floating_point or name.endswith("weight") or name in parameters:
             raise ModelError(
                 f"{name} is a quantised weight ({dtype_name(last.dtype)}) that differs between the checkpoints, and "
                 "the mean of its stored values would be meaningless. Average checkpoints of unquantised weights."

@@ -125,7 +125,7 @@ class Arrivals:
             found = {step.place.path: step for step in steps}
             with suppress(CheckpointError):  # a bucket that does not answer has not lost its steps
                 self._forget_deleted(folder, found)
-            known = {path: self._known.pop(path, None) or _Known() for path in found}
+            known = {path: self._known.pop(path, _Known()) for path in found}
             self._known |= known
             for path, step in found.items():
                 age, since = now - known[path].changed_at, now - known[path].looked_at

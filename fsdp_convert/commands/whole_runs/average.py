@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.commands.convert import check_push, pushed, wanted_skeleton
 from fsdp_convert.commands.produce import produce
@@ -18,6 +19,7 @@ from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.reports import Notes, Report
 from fsdp_convert.skeleton.average import average_skeletons
+from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import HALVES
 from fsdp_convert.verification.levels import verify_output
 
@@ -42,10 +44,19 @@ def _write(choices: list[Choice], weights: Sequence[float], options: AverageOpti
     if options.skip_existing and destination.is_up_to_date(checkpoints):
         return skipped(checkpoints[-1], destination, choices[-1].notes)
     destination.require_replaceable()
-    skeletons = [wanted_skeleton(choice.checkpoint(), options, choice.notes, run) for choice in choices]
-    plan = make_plan(average_skeletons(skeletons, weights), options)
+    plan = make_plan(average_skeletons(_skeletons(choices, options, run), weights), options)
     _note_rounding(plan)
     return produce(plan, destination, partial(verify_output, plan, group=run.group, options=options), options, run)
+
+
+def _skeletons(choices: list[Choice], options: AverageOptions, run: Run) -> list[Skeleton]:
+    """Where adapters are averaged with full models, such as their base, the adapters' options are for them alone."""
+    have_adapters = [any(map(is_peft_key, choice.checkpoint().tensors)) for choice in choices]
+    plain = replace(options, merge=False, lora_alpha=None, adapter_config=None, adapter_name=None)
+    return [
+        wanted_skeleton(choice.checkpoint(), options if has or not any(have_adapters) else plain, choice.notes, run)
+        for choice, has in zip(choices, have_adapters)
+    ]
 
 
 def _note_rounding(plan: Plan) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.commands.idle_options import note_idle, report_idle_options
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
@@ -129,12 +130,19 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
             note_idle(options, ("merge",), "neither side holds an adapter", notes)
         models = [merged(side, options.threads) if side.adapter else side for side in skeletons]
         states = [model.weights | model.carried for model in models]
-        configs = (model.architecture.parsed_config for model in models)
-        _note_settings([(".".join(path), old, new) for path, old, new in differences(*configs)], notes)
-    for side, state in zip(skeletons, states):
-        state.update(item for tensors in side.extras.files.values() for item in tensors.items())
+        configs = [model.architecture.parsed_config for model in models]
+        _note_settings([(".".join(path), old, new) for path, old, new in differences(configs[0], configs[1])], notes)
+    for side, other, state in zip(skeletons, skeletons[::-1], states):
+        state.update(_extras(side, other))
         side.base.fetch(state.values())
     return states
+
+
+def _extras(side: Skeleton, other: Skeleton) -> dict[str, Lazy]:
+    """Trained tensors outside the model, such as a value head. A converted folder has them in files of their own."""
+    files = [side.checkpoint.place / path for path in other.extras.files if path not in side.extras.files]
+    groups = [*side.extras.files.values(), *(read_files([file]).tensors for file in files if file.is_file())]
+    return {name: tensor for tensors in groups for name, tensor in tensors.items()}
 
 
 def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:

@@ -92,6 +92,12 @@ def test_different_models_are_refused_by_name(tmp_path, other, phrase):
     assert not (tmp_path / "out").exists()
 
 
+def test_quantised_weights_are_not_taken_for_counters(tmp_path):
+    states = [{"layer.weight": torch.full((3, 3), value, dtype=torch.int8)} for value in (1, 3)]
+    with pytest.raises(fsdp_convert.ModelError, match=r"layer\.weight is a quantised weight"):
+        fsdp_convert.average(write_states(tmp_path, *states), raw=True, output=tmp_path / "out")
+
+
 def test_equal_shapes_under_different_configs_are_refused(run, tmp_path):
     for step, epsilon in ((10, 1e-6), (20, 1e-2)):
         models.llama(rms_norm_eps=epsilon).config.save_pretrained(run.save(step))
@@ -123,6 +129,8 @@ def test_adapters_are_averaged_only_as_merged_weights(case, cli, tmp_path):
     cli.inline(*words, "--merge", "--verify", "full").succeeded()
     merges = [tensors_on_disk(step.truth / "model") for step in (saved.variant("step-2"), saved)]
     assert_close(tensors_on_disk(tmp_path / "hf-average"), mean(merges))
+    cli.inline("average", saved.base, *saved.arguments(), "--merge", "-o", "halfway").succeeded()
+    assert_close(tensors_on_disk(tmp_path / "halfway"), mean([tensors_on_disk(saved.base), merges[1]]))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import fsdp_convert
+from tests.training import models
 from tests.training.synthetic import write_trainer_checkpoint
 
 
@@ -39,6 +40,14 @@ def test_an_adapter_is_compared_with_an_adapter_as_it_is_and_with_a_model_merged
     assert fsdp_convert.diff(saved.checkpoint, saved.truth / "model", base=saved.base, **options).relative_change < 1e-6
     moved = [row.name for row in fsdp_convert.diff(saved.base, saved.checkpoint, **options).tensors if row.max_abs]
     assert moved == [f"gpt_neox.layers.{layer}.attention.query_key_value.weight" for layer in (0, 1)]
+
+
+def test_a_converted_folder_has_the_tensors_that_lie_outside_the_model(run, tmp_path):
+    state = models.llama().state_dict() | {"v_head.weight": torch.ones(1, 16)}
+    checkpoint = write_trainer_checkpoint(state, tmp_path / "checkpoint-1")
+    fsdp_convert.convert(checkpoint, base=run.base, output=tmp_path / "out", verify="tensors")
+    report = fsdp_convert.diff(checkpoint, tmp_path / "out")
+    assert report.identical and "v_head.weight" in [row.name for row in report.tensors]
 
 
 def test_rounding_is_told_from_training(run, tmp_path):
