@@ -121,7 +121,7 @@ class Verification:
                 f"weights differ from that base's ({some(adapter.changed, 2)}). Keep the checkpoint. Pass the model "
                 "that the adapter was trained on as --base, or convert with --merge."
             )
-        return [names, *compared]
+        return [names, *compared] if self.expected.architecture.library else compared
 
     def _compare(self, output: Output) -> list[Check]:
         expected, architecture = self.expected, self.expected.architecture

@@ -49,7 +49,7 @@ def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleto
     if faults:
         with suppress(Exception):  # many published models have such quirks, and their users live with them
             base = expected.base
-            faults -= set() if base.is_own_config else _loaded(base.folder, architecture.as_saved(base.plain_config))[1]
+            faults -= set() if base.is_own_config else _loaded(base.folder, architecture.as_base(base.plain_config))[1]
     if not is_whole:
         faults = {"does not give back the text that it encodes, so its vocabulary is missing or damaged"}
     for fault in sorted(faults):

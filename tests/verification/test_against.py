@@ -35,7 +35,6 @@ OPTIMIZER = "the optimizer's state, which resuming needs"
         ("llama-full", {"raw": True}, [OPTIMIZER]),
         ("neox-lora-train", {}, [OPTIMIZER]),
         ("neox-lora-train", {"merge": True}, [OPTIMIZER, "the unmerged adapter"]),
-        ("neox-lora-train-save-state", {}, [OPTIMIZER, "a frozen weight that differs from the base's"]),
         ("value-head", {}, []),
     ],
     ids=str,
@@ -45,6 +44,12 @@ def test_it_says_what_deleting_the_checkpoint_would_lose(case, tmp_path, name, o
     report = verify(case(name), tmp_path / "out")
     assert {"files", "values", "second reading"} <= passed(report).keys()
     assert report.only_in_checkpoint == losses
+
+
+def test_an_adapter_whose_frozen_weights_are_not_the_bases_is_refused(case, tmp_path):
+    convert(case("neox-lora-train-save-state"), tmp_path / "out", verify="tensors")
+    with pytest.raises(VerificationError, match="frozen weights differ"):
+        verify(case("neox-lora-train-save-state"), tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def _save_sharded_sentence_transformer():
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer("whole", device="cpu")
-    for unit in (model[2], model):
+    for unit in (model[2].linear, model[0].auto_model):
         fully_shard(unit)
     fsdp_convert.save_config(model, "saved")
 

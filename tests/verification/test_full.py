@@ -83,9 +83,9 @@ def test_an_update_that_is_lost_in_rounding_is_a_warning(case, tmp_path, change,
 def _after_writing(monkeypatch, spoil):
     write = produce.write
 
-    def write_and_spoil(plan, folder, *rest):
-        written = write(plan, folder, *rest)
-        spoil(folder)
+    def write_and_spoil(plan, stage, *rest):
+        written = write(plan, stage, *rest)
+        spoil(stage.folder.local)
         return written
 
     monkeypatch.setattr(produce, "write", write_and_spoil)

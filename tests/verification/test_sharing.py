@@ -40,7 +40,7 @@ def _convert_counting(bench, level, failing_rank=None):
 
     LocalStore.read_into = counted
     mlp.forward = lambda self, x: 1 / 0 if dist.get_rank() == failing_rank else forward(self, x)
-    report = fsdp_convert.convert(bench.checkpoint, base=bench.base, output="out", verify=level, strict=True)
+    report = fsdp_convert.convert(bench.checkpoint, base=bench.base, output="out", verify=level, distributed=True)
     return passed(report), read[True] / report.size
 
 

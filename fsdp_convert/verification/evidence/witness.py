@@ -19,6 +19,7 @@ from fsdp_convert.tensors.lazy import cast
 from fsdp_convert.verification.running import Runner
 
 _FLOAT32_NOISE = 1e-3  # what the order of sums can explain
+_FEW_COLUMNS = 16  # such as a classifier's
 _MARGIN = 4  # on the rounding that is simulated, which leaves out what happens within a kernel
 _BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 
@@ -106,4 +107,6 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     if first.shape != second.shape:
         return float("inf")
     first, second = (values.masked_fill(values.abs() > 1e30, 0.0) for values in (first, second))
+    if first.shape[1] > _FEW_COLUMNS:  # logits can share an offset of a thousand, which would dwarf any difference
+        first, second = (values - values.mean(dim=1, keepdim=True) for values in (first, second))
     return float(((first - second).norm(dim=1).median() / first.norm(dim=1).median().clamp(min=1e-3)).nan_to_num(1e9))
