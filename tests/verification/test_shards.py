@@ -49,7 +49,7 @@ def test_no_accident_between_two_ranks_files_gives_a_wrong_model(case, tmp_path,
     for number, pair in enumerate(itertools.combinations(files[:3], 2)):
         accident(*pair)
         try:
-            convert(made, tmp_path / f"out-{number}", verify="tensors", merge=bool(made.lora))
+            convert(made, tmp_path / f"out-{number}", verify="tensors", merge=bool(made.lora), base=made.start)
         except CheckpointError:
             assert not (tmp_path / f"out-{number}").exists()
         else:
@@ -125,6 +125,12 @@ def test_a_duplicated_file_is_refused_without_a_base(tmp_path, cut):
     duplicate(*_files(tmp_path))
     with pytest.raises(CheckpointError, match=r"__0_0\.distcp, __1_0\.distcp in .* hold the same values"):
         fsdp_convert.convert(tmp_path / "checkpoint", output=tmp_path / "out", raw=True)
+
+
+def test_files_that_repeat_in_a_pattern_are_a_warning(tmp_path):
+    write_dcp({name: torch.randn(4, 16).repeat(2, 1) for name in "ab"}, tmp_path / "checkpoint", 4)
+    warning = said(fsdp_convert.convert(tmp_path / "checkpoint", output=tmp_path / "out", raw=True), "warning")
+    assert all(f"__{rank}_0.distcp" in warning for rank in range(4))
 
 
 @pytest.mark.parametrize("one_file", [True, False])

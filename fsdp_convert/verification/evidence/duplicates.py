@@ -22,19 +22,25 @@ _FEWEST_DISTINCT = 8  # values in a window, below which two chunks can be equal 
 
 
 def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> None:
-    """Refuse files that hold the same values where they must differ. If only one tensor shows that, warn."""
+    """Refuse a file that was copied over others.
+
+    It is only a warning if a single tensor shows it, or if several sets of files repeat, as equal seeds can make them.
+    """
     ordered = varied_order(tensor for tensor in tensors if tensor.dtype in FLOATS and tensor.shape and tensor.numel)
-    for files, names in [*_with_equal_chunks(ordered, file_count), *_with_equal_bytes(ordered)]:
-        finding = (
-            f"{some(file.name for file in files)} in {files[0].parent} hold the same values for different parts of "
-            f"the model ({some(names, 2)})"
+    if not (found := [*_with_equal_chunks(ordered, file_count), *_with_equal_bytes(ordered)]):
+        return
+    (files, names), *others = found
+    finding = (
+        f"{some(file.name for file in files)} in {files[0].parent} hold the same values for different parts of the "
+        f"model ({some(names, 2)})"
+    )
+    if len(names) > 1 and all(set(more) == set(files) for more, _ in others):
+        raise CheckpointError(
+            f"{finding}, so one rank's file was copied over another's. Copy the checkpoint again from where it was "
+            "written, or use another step."
         )
-        if len(names) > 1:
-            raise CheckpointError(
-                f"{finding}, so one rank's file was copied over another's. Copy the checkpoint again from where it "
-                "was written, or use another step."
-            )
-        notes.add("warning", f"{finding}: one of these files may be a copy of another")
+    also = f", as do {some(' and '.join(file.name for file in more[:2]) for more, _ in others)}" * bool(others)
+    notes.add("warning", f"{finding}{also}. If one rank's file was copied over another's, the model is wrong")
 
 
 def _with_equal_chunks(tensors: list[Stored], file_count: int) -> list[Twins]:
@@ -54,7 +60,7 @@ def _with_equal_bytes(tensors: list[Stored]) -> Iterator[Twins]:
     """Equal files that should each hold several whole tensors, as ranks share out an adapter. One could be a tie."""
     held: dict[Place, list[Stored]] = {}
     for tensor in tensors[:_MOST_TENSORS]:
-        if len(tensor.boxes()) == 1:
+        if len(tensor.cuts) == 1:
             held.setdefault(tensor.file(0), []).append(tensor)
     for same_size in grouped((file for file in held if len(held[file]) > 1), lambda file: file.size).values():
         for files in grouped(same_size, _blocks).values() if len(same_size) > 1 else ():

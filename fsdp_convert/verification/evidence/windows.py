@@ -17,7 +17,7 @@ Key = TypeVar("Key", bound=Hashable)
 WINDOW_NUMEL = 512
 _GOLDEN = 0.618  # a window at a round position could fall on the few rows that a permutation leaves in place
 _MOST_TRIES = 8  # tensors that are sampled for the sake of one file
-_MOST_CHUNKS = 200_000  # that are looked up in search of files, since some files hold no weights
+_MOST_CHUNKS = 100_000  # that are looked up in search of files, since some files hold no weights
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -69,15 +69,16 @@ class Coverage:
 
     def __init__(self, file_count: int) -> None:
         self.cleared: set[Place] = set()
-        self._file_count, self._looked_up = file_count, 0
+        self._file_count, self._looked_up, self._given_up = file_count, 0, 0
         self._tries: Counter[Place] = Counter()
 
     def is_wanted(self, tensor: Stored) -> bool:
         """Whether the tensor is sharded, and has a chunk in a file that is not cleared and may be tried again."""
-        if len(self.cleared) >= self._file_count or self._looked_up > _MOST_CHUNKS:
+        if len(self.cleared) + self._given_up >= self._file_count or self._looked_up > _MOST_CHUNKS:
             return False
-        files = [tensor.file(chunk) for chunk in range(len(tensor.boxes()))]
+        files = [tensor.file(chunk) for chunk in range(len(tensor.cuts))]
         self._looked_up += len(files)
         wanted = {file for file in files if file not in self.cleared and self._tries[file] < _MOST_TRIES}
         self._tries.update(wanted)
+        self._given_up += sum(self._tries[file] == _MOST_TRIES for file in wanted)
         return bool(wanted) and len(files) > 1
