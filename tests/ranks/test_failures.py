@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
+from fsdp_convert.engine.reader import LazyReader
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.ranks import monitor
 from fsdp_convert.ranks.launch import lead
@@ -20,14 +21,18 @@ WORDS = ["-o", "out", "--max-shard-size", "4KB"]
 
 def while_writing(rank: int, fault) -> None:
     """One rank meets `fault` at its first band. The others have such slow disks that they must be told to stop."""
-    read_into = LocalStore.read_into
+    read_into, read_data, is_writing = LocalStore.read_into, LazyReader.read_data, threading.Event()
+
+    def start_writing(*arguments):
+        is_writing.set()
+        return read_data(*arguments)
 
     def faulty(self, path, offset, buffers):
-        if path.endswith(".distcp") and threading.current_thread() is not threading.main_thread():
+        if path.endswith(".distcp") and is_writing.is_set():
             fault() if os.environ["RANK"] == str(rank) else time.sleep(0.2)
         read_into(self, path, offset, buffers)
 
-    LocalStore.read_into = faulty
+    LocalStore.read_into, LazyReader.read_data = faulty, start_writing
 
 
 def signal_self(number: int) -> None:
