@@ -137,5 +137,6 @@ def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
             install(model, name, buffer.to(device))
     for name, tensor in state.items():
         wide = cast(tensor, torch.float32) if tensor.dtype in FLOATS else tensor
-        install(model, name, wide.read().to(device) if wide.numel <= _SMALL else Streamed(wide, device))
+        is_loaded = wide.numel <= _SMALL and ".experts." not in name  # a short input reaches few of the experts
+        install(model, name, wide.read().to(device) if is_loaded else Streamed(wide, device))
     return model

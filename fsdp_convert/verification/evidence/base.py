@@ -15,7 +15,7 @@ from fsdp_convert.verification.evidence.addresses import Pair
 from fsdp_convert.verification.evidence.sampling import BaseUnreadable, Sampler, Score, Window
 from fsdp_convert.verification.evidence.windows import WINDOW_NUMEL, grouped, kind_of
 
-_RELATED = 0.15  # the likeness above which a model descends from the base; it is a cosine of about 0.23
+_RELATED = 0.2  # the likeness above which a tensor descends from the base's; it is a cosine of about 0.3
 _SURE = 5  # standard deviations
 _COPY_AGAIN = "Give each file its rank's name, or copy the checkpoint again from where it was written."
 
@@ -31,8 +31,8 @@ def check_against_base(skeleton: Skeleton) -> list[Check]:
     by_file = grouped(sample, lambda window: window.file)
     strays = [windows for windows in by_file.values() if not any(window.is_in_place for window in windows)]
     _refuse_misplaced(strays, skeleton)
-    _report_foreign(strays, skeleton)
     if is_related(sample):
+        _report_foreign(strays, skeleton)
         if skeleton.trained.adapter or not _report_unlike(sample, skeleton):  # frozen weights have their own check
             return [Check("base", "passed", f"{counted(len(by_file), 'file')} like the base")]
     elif sample and not skeleton.trained.adapter:
@@ -81,7 +81,7 @@ def _total(windows: Iterable[Window]) -> Score:
 
 def _falls_short(score: Score, expected: float) -> bool:
     """Whether a score is far below the expected likeness. Long training scatters scores, so the bar drops fast."""
-    return score.likeness < 0.5 * expected**2 and score.sigmas_above(expected) < -_SURE
+    return expected > _RELATED and score.likeness < 0.5 * expected**2 and score.sigmas_above(expected) < -_SURE
 
 
 def _refuse_misplaced(strays: list[list[Window]], skeleton: Skeleton) -> None:

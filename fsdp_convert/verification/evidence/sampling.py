@@ -35,7 +35,7 @@ class _Limits(NamedTuple):
     gaps: tuple[int, ...]  # in elements: how far apart windows may lie and share a read, from the widest
 
 
-_LOCAL = _Limits(64, 16_384, 20_000, (1,))
+_LOCAL = _Limits(40, 16_384, 20_000, (1,))
 _REMOTE = _Limits(0, 128, 512, (1 << 20, 1 << 16, 1 << 13, 1 << 10, 1))
 
 

@@ -16,7 +16,6 @@ Key = TypeVar("Key", bound=Hashable)
 
 WINDOW_NUMEL = 512
 _GOLDEN = 0.618  # a window at a round position could fall on the few rows that a permutation leaves in place
-_MOST_TRIES = 8  # tensors that are sampled for the sake of one file
 _MOST_CHUNKS = 100_000  # that are looked up in search of files, since some files hold no weights
 
 
@@ -70,6 +69,7 @@ class Coverage:
     def __init__(self, file_count: int) -> None:
         self.cleared: set[Place] = set()
         self._file_count, self._looked_up, self._given_up = file_count, 0, 0
+        self._most_tries = 8 if file_count <= 64 else 4  # tensors that are sampled for the sake of one file
         self._tries: Counter[Place] = Counter()
 
     def is_wanted(self, tensor: Stored) -> bool:
@@ -78,7 +78,7 @@ class Coverage:
             return False
         files = [tensor.file(chunk) for chunk in range(len(tensor.cuts))]
         self._looked_up += len(files)
-        wanted = {file for file in files if file not in self.cleared and self._tries[file] < _MOST_TRIES}
+        wanted = {file for file in files if file not in self.cleared and self._tries[file] < self._most_tries}
         self._tries.update(wanted)
-        self._given_up += sum(self._tries[file] == _MOST_TRIES for file in wanted)
+        self._given_up += sum(self._tries[file] == self._most_tries for file in wanted)
         return bool(wanted) and len(files) > 1
