@@ -88,6 +88,11 @@ class Architecture(ABC):
     def vocabulary(self) -> int | None:
         return getattr(self.text_settings, "vocab_size", None)
 
+    @property
+    def upgrade_advice(self) -> str:
+        """Sentences to add when tensors do not fit, if a later release of the library might place them."""
+        return ""
+
     def as_saved(self: Own, config: Json) -> Own:
         """The architecture that the library's loader makes of a folder with this config."""
         return replace(self, config=config)

@@ -128,7 +128,7 @@ def refuse_strays(fit: Fit, strays: dict[str, Lazy]) -> None:
         raise ModelError(
             f"{fit.architecture.class_name} from {fit.base.name} has no place for {counted(len(inside), 'tensor')} of "
             f"the checkpoint: {some(inside)}. {advice} the model that training started from as --base, or --raw "
-            "to consolidate the tensors under their own names."
+            f"to consolidate the tensors under their own names.{fit.architecture.upgrade_advice}"
         )
 
 

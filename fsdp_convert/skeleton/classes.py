@@ -1,5 +1,6 @@
 """Choosing the class that was trained, among those that the base's library offers."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ from fsdp_convert.libraries.catalog import candidates, is_diffusers_model
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model
+from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model, other_names
 from fsdp_convert.tensors.likeness import sample
 
 
@@ -93,8 +94,22 @@ def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, note
     if not fits:
         raise refusals[0]()
     best = min(fits, key=lambda fit: fit.rank)
+    if any(best.misfit):
+        _refuse_later_names(fits[0])
     _report(best, fits, offered[0], notes)
     return best
+
+
+def _refuse_later_names(first: Fit) -> None:
+    """A later release may have renamed some tensors, and a smaller class would then fit the others."""
+    architecture, advice = first.architecture, first.architecture.upgrade_advice
+    lacking = sum(math.prod(architecture.shapes[name]) for name in first.missing)
+    if advice and lacking and lacking == sum(tensor.numel for tensor in first.strays.values()):
+        raise ModelError(
+            f"The checkpoint has {some(first.strays, 2)} where {architecture.class_name} has "
+            f"{some(first.missing, 2)}.{advice}\n"
+            f"{other_names(first.renamed.tensors, architecture, first.base) or 'Otherwise map them with --names.'}"
+        )
 
 
 def _is_remnant(fit: Fit, first: Fit) -> bool:

@@ -217,5 +217,5 @@ def not_this_model(checkpoint: Checkpoint, architecture: Architecture, base: Bas
     return other_names(checkpoint.tensors, architecture, base) or ModelError(
         f"The checkpoint's tensors ({some(checkpoint.tensors, 2)}) are not those of {architecture.class_name} from "
         f"{base.name} ({some(architecture.shapes, 2)}). Pass the model that training started from as --base, "
-        "or --raw to consolidate the tensors under their own names."
+        f"or --raw to consolidate the tensors under their own names.{architecture.upgrade_advice}"
     )

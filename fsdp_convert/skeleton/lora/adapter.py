@@ -9,7 +9,7 @@ from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
-from fsdp_convert.libraries.peft.model import PeftModel, copied_names, unknown_variants
+from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
@@ -63,11 +63,7 @@ class Adapter:
         if self.is_prompt:
             raise ModelError("A learnt prompt changes no weights, so there is nothing to merge. Drop --merge.")
         self.require_known_alpha("a merge with a guessed one could not be undone")
-        if unknown := unknown_variants(self.config):
-            raise ModelError(
-                f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know, so it cannot be "
-                "merged as plain LoRA. Upgrade peft, or use --peft."
-            )
+        refuse_unknown_variants(self.config)
         if self.needs_initialiser and _DATA_DRIVEN.fullmatch(start := _initialiser(self.config)):
             raise ModelError(
                 f"The adapter's initialiser, {start}, changed the base by way of training data, and the checkpoint "

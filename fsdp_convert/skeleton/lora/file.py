@@ -15,10 +15,12 @@ from fsdp_convert.libraries.peft.model import (
     frozen_keys,
     load_adapter,
     method_prefix,
+    refuse_unknown_variants,
     root_of,
     tied_token_modules,
     wrap,
 )
+from fsdp_convert.libraries.releases import may_need_newer
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.lora.settings import Settings
@@ -56,6 +58,7 @@ def fit_adapter_file(
         if not faults:
             return AdapterFile(config, tensors, model)
         failures.append("; ".join(faults))
+    refuse_unknown_variants(settings.config or {})
     raise _contradiction(stored, settings, failures[0] if settings.config else failures[-1])
 
 
@@ -157,7 +160,7 @@ def _contradiction(stored: StoredAdapter, settings: Settings, faults: str) -> Mo
     if config is None:
         return ModelError(
             f"The adapter does not fit {fit.architecture.class_name} from {fit.base.name}: {faults}. "
-            "Pass the model that it was trained on as --base, or its --adapter-config."
+            f"Pass the model that it was trained on as --base, or its --adapter-config.{may_need_newer('peft')}"
         )
     if settings.is_lora and stored.layers:
         ranks = sorted({rank_of(parts) for parts in stored.layers.values()})
@@ -168,5 +171,5 @@ def _contradiction(stored: StoredAdapter, settings: Settings, faults: str) -> Mo
         faults = f"{both}; {faults}"
     return ModelError(
         f"{settings.origin} contradicts the checkpoint: {faults}. "
-        "Pass the config of this run as --adapter-config, and check --base."
+        f"Pass the config of this run as --adapter-config, and check --base.{may_need_newer('peft')}"
     )

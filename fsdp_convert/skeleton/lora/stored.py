@@ -85,7 +85,7 @@ def _current_name(fit: Fit, module: str) -> str:
     if name not in fit.architecture.shapes:
         raise ModelError(
             f"The checkpoint adapts {module}, which {fit.architecture.class_name} from {fit.base.name} does not have. "
-            "Pass the model that the adapter was trained on as --base."
+            f"Pass the model that the adapter was trained on as --base.{fit.architecture.upgrade_advice}"
         )
     return module if is_converted else name.removesuffix(".weight")
 
