@@ -95,8 +95,9 @@ class TransformersModel(Architecture):
         reference = self.remote_classes.get(self.class_name)
         found = self._remote(reference) if reference else getattr(transformers, self.class_name, None)
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-            advice = may_need_newer("transformers")
-            raise ModelError(f"transformers has no model class {self.class_name!r}. Check --model-class.{advice}")
+            raise ModelError(
+                f"transformers has no model class {self.class_name!r}. Check --model-class.{self.upgrade_advice}"
+            )
         return found
 
     def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
@@ -117,6 +118,10 @@ class TransformersModel(Architecture):
     @property
     def text_settings(self) -> Any:
         return self.settings.get_text_config()
+
+    @property
+    def upgrade_advice(self) -> str:
+        return may_need_newer("transformers")
 
     def as_saved(self: Own, config: Json) -> Own:
         return replace(self, config=config, class_name=named_class(config) or self.class_name)
