@@ -1,65 +1,113 @@
-"""Generate one input: `python -m benchmarks.inputs KIND SHAPE RANKS FOLDER`."""
+"""Generate one input: `python -m benchmarks.inputs KIND SHAPE RANKS FOLDER [OTHER_INPUT]`."""
 
 import gc
+import os
+import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.shapes import LLAMA_70B, PYTHIA
-from benchmarks.shards import role, whole, write_shards
-
-MODEL = "pytorch_model_fsdp_0"
+from benchmarks.shapes import LLAMA_70B, MODEL, PYTHIA, TINY_EXPERTS, TINY_QWEN3
+from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_shards
 
 
 def skeleton(shape: str) -> transformers.PreTrainedModel:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(_config_of(shape), dtype=torch.float32)
+
+
+def _config_of(shape: str) -> transformers.PretrainedConfig:
     if shape == "llama-70b":
-        config = transformers.LlamaConfig(**LLAMA_70B)
-    else:
+        return transformers.LlamaConfig(**LLAMA_70B)
+    if shape in PYTHIA:
         hidden, layers, heads = PYTHIA[shape]
-        config = transformers.GPTNeoXConfig(
+        return transformers.GPTNeoXConfig(
             vocab_size=50304,
             hidden_size=hidden,
             intermediate_size=4 * hidden,
             num_hidden_layers=layers,
             num_attention_heads=heads,
         )
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    family, sizes = shape.split("-")
+    layers, width = map(int, sizes.split("x"))
+    if family == "moe":
+        return transformers.Qwen3MoeConfig(num_hidden_layers=layers, num_experts=width, **TINY_QWEN3, **TINY_EXPERTS)
+    return transformers.Qwen3Config(num_hidden_layers=layers, hidden_size=width, **TINY_QWEN3)
 
 
-def base(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
-    """A bf16 model with a byte-level tokenizer, under the names that Pythia has on disk."""
+def _weights(model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The state dict with a tensor for each expert's matrix, as on the Hub. transformers 5 fuses them."""
+    weights = {}
+    for name, tensor in model.state_dict().items():
+        owner, _, fused = name.rpartition(".")
+        if owner.endswith(".experts"):
+            parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+            matrix = tensor[0].chunk(len(parts))[0]
+            weights |= {f"{owner}.{expert}.{part}.weight": matrix for expert in range(len(tensor)) for part in parts}
+        else:
+            weights[name] = tensor
+    return weights
+
+
+def _model_state(weights: dict[str, torch.Tensor]) -> dict[KeyPath, Any]:
+    return {("model", name): tensor for name, tensor in weights.items()}
+
+
+def _save_trainer_state(folder: Path, step: int) -> None:
+    state = transformers.TrainerState(global_step=step, max_steps=10, train_batch_size=1)
+    state.save_to_json(folder / "trainer_state.json")
+
+
+def config(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """A base with a byte-level tokenizer and no weights."""
     model.config.update({"architectures": [type(model).__name__], "dtype": "bfloat16"})
     model.config.save_pretrained(folder)
-    made, weights = {}, {}
-    for name, tensor in model.state_dict().items():
-        if role(name) not in made:
-            made[role(name)] = whole(f"base.{name}", tensor.shape, ranks).bfloat16()
-        weights[name.replace("lm_head", "embed_out")] = made[role(name)].clone()
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
+def base(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """The bf16 model that the checkpoints start from, under the names that it has on the Hub."""
+    config(model, ranks, folder)
+    head = "embed_out" if model.config.model_type == "gpt_neox" else "lm_head"
+    made, weights = {}, {}
+    for name, tensor in _weights(model).items():
+        if role(name) not in made:
+            made[role(name)] = values_of(f"model.{name}", tensor.shape, step=0).bfloat16()
+        weights[name.replace("lm_head", head)] = made[role(name)].clone()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
 def checkpoint(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
-    state = {("model", name): tensor for name, tensor in model.state_dict().items()}
-    write_shards(folder / MODEL, state, ranks)
-    transformers.TrainerState(global_step=1, max_steps=10, train_batch_size=1).save_to_json(
-        folder / "trainer_state.json"
-    )
+    write_shards(folder / MODEL, _model_state(_weights(model)), ranks)
+    _save_trainer_state(folder, 1)
+
+
+def steps(model: transformers.PreTrainedModel, ranks: int, folder: Path, first: Path) -> None:
+    """Four checkpoints that are hard links to `first`, except for rank 0's file.
+
+    That file makes every tensor differ between the steps. `average` would copy a tensor that is equal in all of them.
+    """
+    for step in range(1, 5):
+        copy = shutil.copytree(first, folder.with_name(f"checkpoint-{step}"), copy_function=os.link)
+        if step > 1:
+            move_first_rank(copy / MODEL, _model_state(_weights(model)), ranks, step)
+            (copy / "trainer_state.json").unlink()
+            _save_trainer_state(copy, step)
 
 
 def hollow(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
     """Real metadata over sparse shard files, for commands that read no tensor data."""
     small_ends = sorted(model.state_dict().items(), key=lambda item: item[1].ndim)
     small_ends.append(small_ends.pop(0))
-    write_shards(folder / MODEL, {("model", name): tensor for name, tensor in small_ends}, ranks, sparse=True)
+    write_shards(folder / MODEL, _model_state(dict(small_ends)), ranks, sparse=True)
 
 
 def lora(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
@@ -70,16 +118,40 @@ def lora(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
     with torch.device("meta"):
         model = peft.get_peft_model(model, config)
     adapter = {name.replace(".default", ""): tensor for name, tensor in model.state_dict().items() if "lora_" in name}
-    write_shards(folder / MODEL, {("model", name): tensor for name, tensor in adapter.items()}, ranks)
+    write_shards(folder / MODEL, _model_state(adapter), ranks)
     model.peft_config["default"].save_pretrained(folder.with_name("peft"))
-    weights = {name: whole(f"model.{name}", tensor.shape, ranks) for name, tensor in adapter.items()}
+    weights = {name: values_of(f"model.{name}", tensor.shape, step=1) for name, tensor in adapter.items()}
     save_file(weights, folder.with_name("peft") / "adapter_model.safetensors", {"format": "pt"})
 
 
+def expert_lora(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """An r=2 adapter on every projection, with a pair of factors for each expert's matrix."""
+    adapter = {}
+    for name, tensor in _weights(model).items():
+        if name.endswith("_proj.weight"):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            adapter[f"{module}.lora_A.weight"] = torch.empty(2, tensor.shape[1], device="meta")
+            adapter[f"{module}.lora_B.weight"] = torch.empty(tensor.shape[0], 2, device="meta")
+    write_shards(folder / MODEL, _model_state(adapter), ranks)
+
+
 def training(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
-    """A checkpoint with AdamW's moments, Trainer's two groups and a scheduler."""
+    """A checkpoint as Trainer saves it, with the optimizer and the scheduler beside the weights."""
     checkpoint(model, ranks, folder)
-    parameters = model.state_dict()
+    optimizer, scheduler = _training_state(_weights(model))
+    write_shards(folder / "optimizer_0", optimizer, ranks)
+    torch.save(scheduler, folder / "scheduler.pt")
+
+
+def combined(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """The weights and the optimizer in one DCP folder, as a plain `dcp.save` writes them."""
+    weights = _weights(model)
+    optimizer, _ = _training_state(weights)
+    write_shards(folder, _model_state(weights) | optimizer, ranks)
+
+
+def _training_state(parameters: dict[str, torch.Tensor]) -> tuple[dict[KeyPath, Any], dict[str, Any]]:
+    """The state of AdamW with Trainer's two groups after one step, and that of its scheduler."""
     groups = [[name for name, tensor in parameters.items() if tensor.ndim == ndim] for ndim in (2, 1)]
     optimizer = torch.optim.AdamW([{"params": [torch.zeros(1)], "weight_decay": decay} for decay in (0.1, 0.0)])
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 0, 10)
@@ -92,13 +164,14 @@ def training(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> N
     for number, (group, names) in enumerate(zip(optimizer.param_groups, groups)):
         fields = group | {"params": names}
         state |= {("optimizer", "param_groups", number, field): value for field, value in fields.items()}
-    write_shards(folder / "optimizer_0", state, ranks)
-    torch.save(scheduler.state_dict(), folder / "scheduler.pt")
+    return state, scheduler.state_dict()
 
 
-KINDS = {kind.__name__: kind for kind in (base, checkpoint, hollow, lora, training)}
+KINDS = {
+    kind.__name__: kind for kind in (config, base, checkpoint, steps, hollow, lora, expert_lora, training, combined)
+}
 
 if __name__ == "__main__":
-    kind, shape, ranks, folder = sys.argv[1:]
+    kind, shape, ranks, *folders = sys.argv[1:]
     gc.disable()  # it would rescan a million chunk records many times over
-    KINDS[kind](skeleton(shape), int(ranks), Path(folder))
+    KINDS[kind](skeleton(shape), int(ranks), *map(Path, folders))

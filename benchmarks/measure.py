@@ -20,6 +20,7 @@ class Contender:
     reads: list[Path] = field(default_factory=list)  # the folders to warm or evict
     slow: bool = False
     environment: dict[str, str] = field(default_factory=dict)
+    then: list[list[str | Path]] = field(default_factory=list)  # further commands, whose times are added
 
 
 class ContenderFailed(Exception):
@@ -33,12 +34,16 @@ def measure(contender: Contender, cache: str, output: Path) -> tuple[float, int]
     """
     shutil.rmtree(output, ignore_errors=True)
     os.sync()  # dirty pages can be neither evicted nor fairly charged to this command
-    for folder in contender.reads:
-        _set_cache(folder, cache)
+    _set_cache(contender.reads, cache)
+    environment = ENVIRONMENT | contender.environment
+    seconds, peaks = zip(*(_run(command, environment, output) for command in [contender.command, *contender.then]))
+    return sum(seconds), max(peaks)
+
+
+def _run(command: list[str | Path], environment: dict[str, str], output: Path) -> tuple[float, int]:
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        environment = ENVIRONMENT | contender.environment
-        with subprocess.Popen(contender.command, stdout=log, stderr=log, cwd=ROOT, env=environment) as child:
+        with subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment) as child:
             _, status, usage = os.wait4(child.pid, 0)
             child.returncode = os.waitstatus_to_exitcode(status)
         os.sync()
@@ -50,9 +55,10 @@ def measure(contender: Contender, cache: str, output: Path) -> tuple[float, int]
     return seconds, usage.ru_maxrss * 1024
 
 
-def _set_cache(folder: Path, cache: str) -> None:
+def _set_cache(folders: list[Path], cache: str) -> None:
     buffer = bytearray(1 << 20)
-    for path in filter(Path.is_file, folder.rglob("*")):
+    by_inode = {path.stat().st_ino: path for folder in folders for path in folder.rglob("*") if path.is_file()}
+    for path in by_inode.values():
         with path.open("rb", buffering=0) as file:
             if cache == "cold":
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

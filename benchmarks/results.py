@@ -1,12 +1,17 @@
-"""The results file, and its Markdown tables. `python -m benchmarks.results [FILE]` prints them again."""
+"""The results file and its Markdown tables. `python -m benchmarks.results` prints the tables of docs/performance.md."""
 
+import argparse
 import json
-import sys
+import re
 from pathlib import Path
 from statistics import median
 
+from benchmarks.measure import ROOT
+
 RESULTS = Path(__file__).with_name("results.json")
-_UNITS = {"seconds": ("time", " s"), "peak_gb": ("peak memory", " GB")}
+PAGE = ROOT / "docs" / "performance.md"
+_MARKED = re.compile(r"<!-- table: (\w+) -->.*?<!-- end -->", re.DOTALL)
+_UNITS = {"seconds": ("time", " s"), "peak_gb": ("memory", " GB")}
 
 
 def load(path: Path) -> dict:
@@ -28,36 +33,81 @@ def figure(row: dict, metric: str) -> float | None:
     return median(row[metric]) if metric == "seconds" else max(row[metric])
 
 
-def tables(scenario: str, cache: str, result: dict) -> str:
+def table(by_cache: dict) -> str:
+    """One scenario as the page shows it. Cold times get a column beside the warm ones."""
+    result = by_cache.get("warm") or by_cache["cold"]
     rows = result["contenders"]
-    lines = [f"### {scenario}: {result['title']} ({cache} cache)", ""]
-    lines += ["| run | median | range | rounds | peak memory |", "| --- | ---: | ---: | ---: | ---: |"]
-    lines += [_contender_line(row) for row in rows.values()]
-    lines += ["", "| target | measured | at most | met |", "| --- | ---: | ---: | --- |"]
-    lines += [_target_line(rows, **target) for target in result["targets"]]
-    return "\n".join(lines) + "\n"
+    cold = by_cache["cold"]["contenders"] if len(by_cache) > 1 else {}
+    columns = {
+        "run": [row["label"] for row in rows.values()],
+        "time" if "warm" in by_cache else "cold": [_shown(row, "seconds") for row in rows.values()],
+        "rounds": [_rounds(row["seconds"]) for row in rows.values()],
+        **({"cold": [_shown(cold[key], "seconds") if key in cold else "" for key in rows]} if cold else {}),
+        "peak memory": [_shown(row, "peak_gb") for row in rows.values()],
+        "ratio": ["<br>".join(_ratios(result, key)) for key in rows],
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    return f"Measured: {result['title']}.\n\n{_markdown(list(columns), list(zip(*columns.values())))}"
 
 
-def _contender_line(row: dict) -> str:
-    if (seconds := figure(row, "seconds")) is None:
-        return f"| {row['label']} | {'failed' if row['failed'] else 'not run'} | | | |"
-    times, peak = row["seconds"], figure(row, "peak_gb")
-    return f"| {row['label']} | {seconds:.1f} s | {min(times):.1f}-{max(times):.1f} s | {len(times)} | {peak:.2f} GB |"
+def targets(result: dict) -> str:
+    """Which of a scenario's targets hold. This is for whoever runs the benchmarks, and the page leaves it out."""
+    rows, lines = result["contenders"], []
+    for target in result["targets"]:
+        noun, unit = _UNITS[target["metric"]]
+        text, value, limit = f"{rows[target['key']]['label']}: {noun}", _measured(rows, target), target["limit"]
+        if target["against"]:
+            text, unit = f"{text} against {rows[target['against']]['label']}", "x"
+        outcome = ("", "not measured") if value is None else (f"{value:.2f}{unit}", "yes" if value <= limit else "no")
+        lines.append((text, f"{limit:g}{unit}", *outcome))
+    return _markdown(["target", "at most", "measured", "met"], lines) + "\n"
 
 
-def _target_line(rows: dict, key: str, metric: str, limit: float, against: str | None) -> str:
-    noun, unit = _UNITS[metric]
-    text, value = f"{rows[key]['label']}: {noun}", figure(rows[key], metric)
-    if against:
-        other = figure(rows[against], metric)
-        text, unit = f"{text} against {rows[against]['label']}", "x"
-        value = value / other if value and other else None
-    if value is None:
-        return f"| {text} | | {limit:g}{unit} | not measured |"
-    return f"| {text} | {value:.2f}{unit} | {limit:g}{unit} | {'yes' if value <= limit else 'no'} |"
+def _measured(rows: dict, target: dict) -> float | None:
+    value = figure(rows[target["key"]], target["metric"])
+    other = figure(rows[target["against"]], target["metric"]) if target["against"] else 1
+    return value / other if value and other else None
+
+
+def _ratios(result: dict, key: str) -> list[str]:
+    rows = result["contenders"]
+    return [
+        f"{value:.2f} times the {_UNITS[target['metric']][0]} of {rows[target['against']]['label']}"
+        for target in result["targets"]
+        if target["key"] == key and target["against"] and (value := _measured(rows, target))
+    ]
+
+
+def _shown(row: dict, metric: str) -> str:
+    if (value := figure(row, metric)) is None:
+        return "failed" if row["failed"] else "not run"
+    return f"{value:.1f} s" if metric == "seconds" else f"{value:.2f} GB"
+
+
+def _rounds(times: list[float]) -> str:
+    return f"{len(times)} ({min(times):.1f} to {max(times):.1f} s)" if len(times) > 1 else str(len(times))
+
+
+def _markdown(headings: list[str], lines: list[tuple[str, ...]]) -> str:
+    rule = ["---" if heading in ("run", "ratio", "target", "met") else "---:" for heading in headings]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [headings, rule, *lines])
+
+
+def _marked(name: str, results: dict) -> str:
+    return f"<!-- table: {name} -->\n{table(results[name]) if name in results else 'Not measured.'}\n\n<!-- end -->"
+
+
+def main() -> None:
+    cli = argparse.ArgumentParser(description=__doc__)
+    cli.add_argument("results", nargs="?", type=Path, default=RESULTS)
+    cli.add_argument("--update-page", action="store_true", help="replace the marked tables in the page instead")
+    options = cli.parse_args()
+    results = load(options.results)
+    if options.update_page:
+        PAGE.write_text(_MARKED.sub(lambda match: _marked(match[1], results), PAGE.read_text()))
+    else:
+        print(*(_marked(name, results) for name in results), sep="\n\n")
 
 
 if __name__ == "__main__":
-    for name, by_cache in load(Path(sys.argv[1]) if sys.argv[1:] else RESULTS).items():
-        for state, stored in by_cache.items():
-            print(tables(name, state, stored))
+    main()

@@ -22,7 +22,8 @@ COLD_SCENARIOS = ("convert", "merge")  # the others measure memory, start-up or 
 def parse_arguments() -> argparse.Namespace:
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = cli.add_argument
-    add("--shape", choices=SMALLER, default="pythia-2.8b", help="the largest needs 50 GB of disk and 16 GB of memory")
+    add("--shape", choices=SMALLER, default="pythia-2.8b", help="the largest needs 55 GB of disk and 16 GB of memory")
+    add("--shrink", type=int, choices=[1, 4, 16, 32], default=1, help="divides the tiny shapes' experts and ranks")
     add("--rounds", type=int, default=3, help="runs of each contender")
     add("--slow-rounds", type=int, default=1, help="at most this many for the slow rivals; 0 leaves them out")
     add("--cold-rounds", type=int, default=1, help="at most this many with a cold cache")
@@ -30,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cache", type=_names(["warm", "cold"]), default="warm,cold", help=f"cold: {', '.join(COLD_SCENARIOS)} only")
     add("--dir", type=Path, default=tempfile.gettempdir(), help="a folder on the disk to measure")
     add("--keep-inputs", action="store_true", help="leave the inputs there for the next run")
+    add("--generate-only", action="store_true", help="write the inputs, leave them there, and measure nothing")
     add("--results", type=Path, default=results.RESULTS, help="the JSON file to merge into")
     return cli.parse_args()
 
@@ -73,7 +75,12 @@ def run_scenario(scenario: Scenario, cache: str, output: Path, rounds: int, slow
 
 def main() -> int:
     options = parse_arguments()
-    work = Workspace(options.dir, options.shape)
+    work = Workspace(options.dir, options.shape, options.shrink)
+    if options.generate_only:
+        for name in options.only:
+            with SCENARIOS[name](work):  # setting a scenario up generates its inputs
+                pass
+        return 0
     failed = False
     try:
         for name in options.only:
@@ -85,7 +92,7 @@ def main() -> int:
                 with SCENARIOS[name](work) as scenario:
                     result = run_scenario(scenario, cache, work.output, rounds, options.slow_rounds)
                 results.save(options.results, name, cache, result)
-                print(results.tables(name, cache, result), flush=True)
+                print(f"## {name}, {cache}", results.table({cache: result}), results.targets(result), sep="\n\n")
                 failed |= any(row["failed"] for row in result["contenders"].values())
     finally:
         if not options.keep_inputs:

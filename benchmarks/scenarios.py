@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measure import ENVIRONMENT, ROOT, Contender
-from benchmarks.shapes import SMALLER
+from benchmarks.shapes import MODEL, SMALLER, moe_tensor_count
 from benchmarks.workspace import Workspace
 
 OURS = [sys.executable, "-m", "fsdp_convert"]
@@ -35,6 +35,9 @@ class Scenario:
     targets: list[Target]
 
 
+TENFOLD = Target("large", "seconds", 12.0, "small")  # for ten times the tensors or chunks
+
+
 def _ours(
     work: Workspace, key: str, label: str, flags: list[str], shape: str | None = None, ranks: int = 8
 ) -> Contender:
@@ -43,10 +46,14 @@ def _ours(
     return Contender(key, label, command, [source])
 
 
+def _accelerate(work: Workspace, source: Path) -> Contender:
+    command = [Path(sys.executable).with_name("accelerate"), "merge-weights", source / MODEL, work.output]
+    return Contender("accelerate", "`accelerate merge-weights` (fp32 only)", command, [source], slow=True)
+
+
 def convert(work: Workspace) -> Iterator[Scenario]:
     source, base, out = work.input("checkpoint"), work.input("base"), work.output
-    shards = source / "pytorch_model_fsdp_0"
-    accelerate = [Path(sys.executable).with_name("accelerate"), "merge-weights", shards, out]
+    shards = source / MODEL
     recipe = [*RIVAL, "by_hand", shards, base, out]
     yield Scenario(
         f"{work.shape}, fp32 shards from 8 ranks",
@@ -55,17 +62,18 @@ def convert(work: Workspace) -> Iterator[Scenario]:
             _ours(work, "bf16", "fsdp-convert to bf16, `--verify tensors`", TO_BF16),
             _ours(work, "default", "fsdp-convert to bf16, default verification", ["--dtype", "bfloat16"]),
             _ours(work, "keep", "fsdp-convert `--dtype keep --verify tensors`", ["--dtype", "keep", *TO_BF16[2:]]),
-            Contender("accelerate", "`accelerate merge-weights` (fp32 only)", accelerate, [source], slow=True),
+            _accelerate(work, source),
             Contender("torch", "`dcp_to_torch_save` (fp32 only)", [*RIVAL, "torch_save", shards, out], [source], True),
             Contender("recipe", "by hand: load the base, `dcp.load`, `save_pretrained`", recipe, [source, base], True),
         ],
         [
-            Target("bf16", "seconds", 1.0, "cp"),
-            Target("bf16", "seconds", 0.4, "accelerate"),
-            Target("default", "seconds", 0.6, "accelerate"),
-            Target("default", "seconds", 0.25, "recipe"),
-            Target("keep", "seconds", 1.4, "cp"),
+            Target("default", "seconds", 0.85, "cp"),
+            Target("default", "seconds", 0.5, "accelerate"),
+            Target("default", "seconds", 1.25, "bf16"),
+            Target("default", "peak_gb", 0.7),
+            Target("bf16", "seconds", 0.7, "cp"),
             Target("bf16", "peak_gb", 0.7),
+            Target("keep", "seconds", 1.4, "cp"),
         ],
     )
 
@@ -84,6 +92,70 @@ def ranks(work: Workspace) -> Iterator[Scenario]:
         f"{work.shape}, to bf16 with `--verify tensors`",
         [_ours(work, str(count), f"from {count} ranks", TO_BF16, ranks=count) for count in (8, 512)],
         [Target("512", "seconds", 2.0, "8")],
+    )
+
+
+def _moe(work: Workspace, layers: int, experts: int) -> tuple[str, str]:
+    """The shape of a tiny MoE model, and its label."""
+    experts //= work.shrink
+    return f"moe-{layers}x{experts}", f"{moe_tensor_count(layers, experts):,} tensors ({layers} x {experts} experts)"
+
+
+def tensors(work: Workspace) -> Iterator[Scenario]:
+    shape, label = _moe(work, 48, 128)
+    ours = _ours(work, "ours", "fsdp-convert, default verification", [], shape, ranks=2)
+    yield Scenario(
+        f"{label}, from 2 ranks",
+        [ours, _accelerate(work, work.input("checkpoint", shape, 2))],
+        [Target("ours", "seconds", 1.0, "accelerate")],
+    )
+
+
+def experts(work: Workspace) -> Iterator[Scenario]:
+    sizes = {"large": _moe(work, 61, 256), "small": _moe(work, 6, 256)}
+    contenders = [_ours(work, key, label, [], shape, ranks=2) for key, (shape, label) in sizes.items()]
+    yield Scenario("tiny MoE models from 2 ranks, default verification", contenders, [TENFOLD])
+
+
+def expert_merge(work: Workspace) -> Iterator[Scenario]:
+    contenders = []
+    for key, (shape, label) in {"large": _moe(work, 40, 128), "small": _moe(work, 4, 128)}.items():
+        source, base = work.input("expert_lora", shape, 2), work.input("base", shape)
+        command = [*OURS, source, "--base", base, "-o", work.output, "--merge", "--lora-alpha", "4"]
+        contenders.append(Contender(key, label, command, [source, base]))
+    yield Scenario("`--merge` of an r=2 adapter on every projection, default verification", contenders, [TENFOLD])
+
+
+def chunks(work: Workspace) -> Iterator[Scenario]:
+    count = 1024 // work.shrink
+
+    def contender(key: str, label: str, layers: int, base_kind: str) -> Contender:
+        shape = f"dense-{layers}x{count}"
+        source, base = work.input("combined", shape, count), work.input(base_kind, shape)
+        return Contender(key, label, [*OURS, source, "--base", base, "-o", work.output], [source])
+
+    yield Scenario(
+        f"weights and AdamW's moments in one DCP folder from {count:,} ranks, default verification",
+        [
+            contender("large", "80 layers", 80, "config"),
+            contender("small", "8 layers", 8, "config"),
+            contender("compared", "80 layers, compared with a base's weights", 80, "base"),
+        ],
+        [Target("large", "seconds", 15.0), Target("large", "peak_gb", 0.8), TENFOLD],
+    )
+
+
+def average(work: Workspace) -> Iterator[Scenario]:
+    run = work.input("steps", made_from=[work.input("checkpoint")]).parent
+    flags = ["--base", work.input("base"), "-o", work.output]
+    first, *others = ([*OURS, step, *flags] for step in sorted(run.iterdir()))
+    yield Scenario(
+        f"four steps of {work.shape}, to bf16 with default verification",
+        [
+            Contender("average", "fsdp-convert `average`", [*OURS, "average", run, "--step", "all", *flags], [run]),
+            Contender("each", "converting each in turn", first, [run], slow=True, then=others),
+        ],
+        [Target("average", "seconds", 1.0, "each"), Target("average", "peak_gb", 0.7)],
     )
 
 
@@ -165,7 +237,6 @@ def s3(work: Workspace) -> Iterator[Scenario]:
         yield Scenario(title, contenders, [Target("30", "seconds", 2.0, "0")])
 
 
-SCENARIOS = {
-    scenario.__name__: contextmanager(scenario)
-    for scenario in (convert, memory, ranks, merge, adapter, resume, inspect, s3)
-}
+_ON_BYTES = (convert, memory, ranks, merge, adapter, average, resume, inspect, s3)
+_ON_COUNTS = (tensors, experts, expert_merge, chunks)
+SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in (*_ON_BYTES, *_ON_COUNTS)}

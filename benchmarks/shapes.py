@@ -1,5 +1,7 @@
 """The sizes of the models that are benchmarked."""
 
+MODEL = "pytorch_model_fsdp_0"  # the folder in which Trainer saves a model's shards
+
 # hidden size, layers, heads
 PYTHIA = {
     "pythia-2.8b": (2560, 32, 32),
@@ -18,3 +20,19 @@ LLAMA_70B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
 }
+
+# The shapes `moe-LAYERSxEXPERTS` and `dense-LAYERSxHIDDEN` have so few values that only the cost per tensor shows.
+TINY_QWEN3 = {
+    "vocab_size": 256,
+    "intermediate_size": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+    "tie_word_embeddings": False,
+}
+TINY_EXPERTS = {"hidden_size": 8, "moe_intermediate_size": 8, "num_experts_per_tok": 2}
+
+
+def moe_tensor_count(layers: int, experts: int) -> int:
+    """A layer has six tensors for attention, two norms, a router, and three matrices for each expert."""
+    return layers * (9 + 3 * experts) + 3

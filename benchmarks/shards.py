@@ -23,24 +23,29 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 KeyPath = tuple[str | int, ...]
-_POOL = 1 << 22
+_POOL = 4_194_301  # a prime, so that no two ranks' chunks begin at the same place in the repeating values
 _ZIP_OVERHEAD = 1577  # about what torch.save adds to a tensor's bytes
 
 
 @cache
 def role(name: str) -> str:
-    """A name without its layer number. All layers hold the same values, so one is serialised for all."""
+    """A name without layer and expert numbers. Tensors of one role are equal, so one is serialised for all."""
     return re.sub(r"\.\d+\.", ".", name)
 
 
 @cache
-def _pool() -> torch.Tensor:
-    return torch.randn(2 * _POOL, generator=torch.Generator().manual_seed(0)) * 0.02
+def _pool(step: int) -> torch.Tensor:
+    """Step 0 is the base. Each later step moves it by a twentieth of its spread, as fine-tuning might."""
+    noise = torch.randn(_POOL, generator=torch.Generator().manual_seed(step))
+    return _pool(0) + 0.001 * noise if step else 0.02 * noise
 
 
-def noise(name: str, rank: int, shape: torch.Size) -> torch.Tensor:
-    start, count = zlib.crc32(f"{role(name)} {rank}".encode()) % _POOL, shape.numel()
-    values = _pool()[start : start + min(count, _POOL)].repeat(math.ceil(count / _POOL))[:count].clone()
+def values_of(name: str, shape: torch.Size, step: int, first_row: int = 0) -> torch.Tensor:
+    """Rows of a tensor at a training step. They do not depend on how the tensor is sharded."""
+    start, count = (zlib.crc32(role(name).encode()) + first_row * shape[1:].numel()) % _POOL, shape.numel()
+    pool = _pool(step)
+    repeats, rest = divmod(max(0, start + count - _POOL), _POOL)
+    values = torch.cat([pool[start : start + count], *[pool] * repeats, pool[:rest]])
     return (values.square() if name.endswith("exp_avg_sq") else values).reshape(shape)
 
 
@@ -52,20 +57,13 @@ def chunk_of(shape: torch.Size, rank: int, ranks: int) -> ChunkStorageMetadata |
     return ChunkStorageMetadata(torch.Size([rank * rows] + [0] * (len(shape) - 1)), torch.Size([count, *shape[1:]]))
 
 
-def whole(name: str, shape: torch.Size, ranks: int) -> torch.Tensor:
-    """The tensor that `write_shards` stores under this name."""
-    chunks = ((rank, chunk_of(shape, rank, ranks)) for rank in range(ranks))
-    return torch.cat([noise(name, rank, chunk.sizes) for rank, chunk in chunks if chunk])
-
-
 def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse: bool = False) -> None:
-    """Shard the meta tensors of `state`, filled with noise. Rank 0 stores the other values as they are.
+    """Shard the meta tensors of `state`, filled with step 1's values. Rank 0 stores the others as they are.
 
     With `sparse`, only the first and last chunk of each file hold data, and the rest is a hole.
     """
     folder.mkdir(parents=True)
-    paths = {".".join(map(str, path)): path for path in state}
-    values = dict(zip(paths, state.values()))
+    values = _flattened(state)
     entries = {
         name: TensorStorageMetadata(TensorProperties(value.dtype), value.shape, [])
         if torch.is_tensor(value)
@@ -74,25 +72,47 @@ def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse:
     }
     places = {}
     for rank in range(ranks):
-        file_name, blobs, items = f"__{rank}_0.distcp", {}, list(_items(values, rank, ranks))
-        with (folder / file_name).open("wb") as file:
-            for number, (name, chunk) in enumerate(items):
-                start = file.tell()
-                if not _is_sharded(values[name]):
-                    file.write(_serialised(values[name]))
-                elif sparse and 0 < number < len(items) - 1:
-                    file.seek(4 * chunk.sizes.numel() + _ZIP_OVERHEAD, os.SEEK_CUR)
-                else:
-                    if role(name) not in blobs:
-                        blobs[role(name)] = _serialised(noise(name, rank, chunk.sizes))
-                    file.write(blobs[role(name)])
-                index = MetadataIndex(name)
-                if chunk:
-                    index = MetadataIndex(name, chunk.offsets, len(entries[name].chunks))
-                    entries[name].chunks.append(chunk)
-                places[index] = _StorageInfo(file_name, start, file.tell() - start)
+        for name, chunk, place in _write_rank(folder, values, rank, ranks, step=1, sparse=sparse):
+            index = MetadataIndex(name)
+            if chunk:
+                index = MetadataIndex(name, chunk.offsets, len(entries[name].chunks))
+                entries[name].chunks.append(chunk)
+            places[index] = place
+    metadata = Metadata(entries, planner_data=dict(zip(values, state)), storage_data=places, version="1.0.0")
     with (folder / ".metadata").open("wb") as file:
-        pickle.dump(Metadata(entries, planner_data=paths, storage_data=places, version="1.0.0"), file)
+        pickle.dump(metadata, file)
+
+
+def move_first_rank(folder: Path, state: dict[KeyPath, Any], ranks: int, step: int) -> None:
+    """Replace rank 0's file with that of another step. Its layout is the same, so `.metadata` stays valid."""
+    path = folder / "__0_0.distcp"
+    old = path.stat()
+    path.unlink()  # it may be a hard link
+    _write_rank(folder, _flattened(state), 0, ranks, step=step)
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))  # a shard newer than its index looks like a mixed save
+
+
+def _write_rank(
+    folder: Path, values: dict[str, Any], rank: int, ranks: int, *, step: int, sparse: bool = False
+) -> list[tuple[str, ChunkStorageMetadata | None, _StorageInfo]]:
+    file_name, blobs, items, written = f"__{rank}_0.distcp", {}, list(_items(values, rank, ranks)), []
+    with (folder / file_name).open("wb") as file:
+        for number, (name, chunk) in enumerate(items):
+            start = file.tell()
+            if not _is_sharded(values[name]):
+                file.write(_serialised(values[name]))
+            elif sparse and 0 < number < len(items) - 1:
+                file.seek(4 * chunk.sizes.numel() + _ZIP_OVERHEAD, os.SEEK_CUR)
+            else:
+                if role(name) not in blobs:
+                    blobs[role(name)] = _serialised(values_of(name, chunk.sizes, step, chunk.offsets[0]))
+                file.write(blobs[role(name)])
+            written.append((name, chunk, _StorageInfo(file_name, start, file.tell() - start)))
+    return written
+
+
+def _flattened(state: dict[KeyPath, Any]) -> dict[str, Any]:
+    return {".".join(map(str, path)): value for path, value in state.items()}
 
 
 def _is_sharded(value: Any) -> bool:
