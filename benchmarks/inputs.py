@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.shapes import LLAMA_70B, MODEL, PYTHIA, TINY_EXPERTS, TINY_QWEN3
 from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_shards
@@ -69,7 +69,7 @@ def config(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> Non
     model.config.save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
@@ -105,9 +105,7 @@ def steps(model: transformers.PreTrainedModel, ranks: int, folder: Path, first: 
 
 def hollow(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
     """Real metadata over sparse shard files, for commands that read no tensor data."""
-    small_ends = sorted(model.state_dict().items(), key=lambda item: item[1].ndim)
-    small_ends.append(small_ends.pop(0))
-    write_shards(folder / MODEL, _model_state(dict(small_ends)), ranks, sparse=True)
+    write_shards(folder / MODEL, _model_state(_weights(model)), ranks, sparse=True)
 
 
 def lora(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:

@@ -237,6 +237,5 @@ def s3(work: Workspace) -> Iterator[Scenario]:
         yield Scenario(title, contenders, [Target("30", "seconds", 2.0, "0")])
 
 
-_ON_BYTES = (convert, memory, ranks, merge, adapter, average, resume, inspect, s3)
-_ON_COUNTS = (tensors, experts, expert_merge, chunks)
-SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in (*_ON_BYTES, *_ON_COUNTS)}
+_ALL = (convert, memory, ranks, tensors, experts, expert_merge, chunks, inspect, merge, adapter, average, resume, s3)
+SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}

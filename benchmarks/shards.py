@@ -7,9 +7,9 @@ import pickle
 import re
 import zlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -25,6 +25,7 @@ from torch.distributed.checkpoint.metadata import (
 KeyPath = tuple[str | int, ...]
 _POOL = 4_194_301  # a prime, so that no two ranks' chunks begin at the same place in the repeating values
 _ZIP_OVERHEAD = 1577  # about what torch.save adds to a tensor's bytes
+_END_BYTES = 2048
 
 
 @cache
@@ -60,7 +61,8 @@ def chunk_of(shape: torch.Size, rank: int, ranks: int) -> ChunkStorageMetadata |
 def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse: bool = False) -> None:
     """Shard the meta tensors of `state`, filled with step 1's values. Rank 0 stores the others as they are.
 
-    With `sparse`, only the first and last chunk of each file hold data, and the rest is a hole.
+    With `sparse`, the files are holes but for what `inspect` reads: the framing of each file's first and last chunk,
+    and that of the embeddings and the head, whose checksums show whether they are tied.
     """
     folder.mkdir(parents=True)
     values = _flattened(state)
@@ -97,18 +99,26 @@ def _write_rank(
 ) -> list[tuple[str, ChunkStorageMetadata | None, _StorageInfo]]:
     file_name, blobs, items, written = f"__{rank}_0.distcp", {}, list(_items(values, rank, ranks)), []
     with (folder / file_name).open("wb") as file:
+        write = partial(_write_ends, file) if sparse else file.write
         for number, (name, chunk) in enumerate(items):
             start = file.tell()
             if not _is_sharded(values[name]):
                 file.write(_serialised(values[name]))
-            elif sparse and 0 < number < len(items) - 1:
+            elif sparse and 0 < number < len(items) - 1 and role(name) != name:
                 file.seek(4 * chunk.sizes.numel() + _ZIP_OVERHEAD, os.SEEK_CUR)
             else:
                 if role(name) not in blobs:
                     blobs[role(name)] = _serialised(values_of(name, chunk.sizes, step, chunk.offsets[0]))
-                file.write(blobs[role(name)])
+                write(blobs[role(name)])
             written.append((name, chunk, _StorageInfo(file_name, start, file.tell() - start)))
     return written
+
+
+def _write_ends(file: BinaryIO, blob: bytes) -> None:
+    """Keep a chunk's zip framing, which holds its checksum, and leave a hole for most of its values."""
+    file.write(blob[:_END_BYTES])
+    file.seek(max(0, len(blob) - 2 * _END_BYTES), os.SEEK_CUR)
+    file.write(blob[max(_END_BYTES, len(blob) - _END_BYTES) :])
 
 
 def _flattened(state: dict[KeyPath, Any]) -> dict[str, Any]:
