@@ -68,7 +68,7 @@ def unused_tensors(skeleton: Skeleton, written: list[Lazy], fates: Fates) -> dic
     used = {node for tensor in written for node in tensor.nodes()}
     unused: dict[str, Fate] = {}
     for source in skeleton.sources:
-        left = {key: tensor for key, tensor in source.tensors.items() if tensor not in used}
+        left = {key: tensor for key, tensor in source.tensors.items() if tensor not in used and tensor.numel}
         if lost := [key for key, tensor in left.items() if tensor not in fates]:
             raise ModelError(
                 f"{some(lost)} in {source.place} would not reach the output, and nothing explains why. Keep the "

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.tensors.boxes import Box, Shape
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.views import narrow
 
 
 class _Prepared(Lazy):
@@ -57,6 +58,14 @@ class LowRank(_Prepared):
     @property
     def cuts(self) -> Sequence[int]:
         return self.sources[0].cuts
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        weight, left, right = self.sources
+        if len(self.shape) == 2:
+            return None
+        left = left if dim == len(self.shape) - 1 else narrow(left, dim, start, size)
+        right = right if dim == len(self.shape) - 2 else narrow(right, dim, start, size)
+        return LowRank(narrow(weight, dim, start, size), left, right, self.scale)
 
     def prepare(self) -> torch.Tensor:
         """Both factors, side by side along the rank's other dimension."""

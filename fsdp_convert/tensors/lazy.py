@@ -27,6 +27,13 @@ class Lazy(ABC):
         """Drop caches and finish checks, once no reader needs this node. Counts the chunks by how they were checked."""
         return Counter()
 
+    def narrowed(self, dim: int, start: int, size: int) -> "Lazy | None":
+        """A range of one dimension, as an expression that draws on fewer tensors. None if there is no such form.
+
+        Without this, each expert that is cut out of a fused weight would depend on all the others.
+        """
+        return None
+
     @property
     def numel(self) -> int:
         return prod(self.shape)
@@ -86,6 +93,10 @@ class Cast(Lazy):
     @property
     def cuts(self) -> Sequence[int]:
         return self.sources[0].cuts
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        part = self.sources[0].narrowed(dim, start, size)
+        return part and Cast(part, self.dtype)
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         if out.dtype == self.dtype:

@@ -22,6 +22,10 @@ class Mean(Lazy):
     def cuts(self) -> Sequence[int]:
         return self.sources[-1].cuts
 
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        parts = [part for source in self.sources if (part := source.narrowed(dim, start, size))]
+        return Mean(parts, self.factors) if len(parts) == len(self.sources) else None
+
     def fill(self, box: Box, out: torch.Tensor) -> None:
         wide = torch.promote_types(self.dtype, torch.float32)
         terms = ((source.read(box, wide), factor) for source, factor in zip(self.sources, self.factors))

@@ -1,6 +1,8 @@
 """A `torch.Tensor` that stands for a lazy tensor, so that other libraries' code can be run on checkpoints."""
 
+import itertools
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ def _slice(tensor: Lazy, dim: int = 0, start: int | None = None, end: int | None
 def _split(tensor: Lazy, sizes: int | list[int], dim: int = 0) -> list[Lazy]:
     length = tensor.shape[dim]
     sizes = [min(sizes, length - at) for at in range(0, length, sizes)] if isinstance(sizes, int) else sizes
-    return [views.narrow(tensor, dim % len(tensor.shape), sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [views.narrow(tensor, dim % len(tensor.shape), start, size) for start, size in zip(starts, sizes)]
 
 
 def _select(tensor: Lazy, dim: int, index: int) -> Lazy:
@@ -62,6 +65,16 @@ def _on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator(*args, **kwargs)
 
 
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+@lru_cache(maxsize=256)
+def _new_shape(operator: Any, shape: tuple[int, ...], *arguments: Any) -> tuple[int, ...]:
+    """Cached, because a model of many experts asks the same question thousands of times."""
+    return tuple(operator(torch.empty(shape, device="meta"), *arguments).shape)
+
+
 class Proxy(torch.Tensor):
     """Rearranging it gives another proxy. Any other operation goes to `compute`, which by default defers it."""
 
@@ -86,14 +99,17 @@ class Proxy(torch.Tensor):
         if name in _FACTORIES:
             return operator(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
         if all(cls.may_defer(operand) for operand in operands):
-            if name in _RESHAPES and operator._overloadname != "dtype":
-                result = views.reshape(args[0].lazy, _on_meta(operator, args, kwargs).shape)
+            if name in _RESHAPES and operator._overloadname != "dtype" and not kwargs:
+                result = views.reshape(
+                    args[0].lazy, _new_shape(operator, args[0].lazy.shape, *map(_hashable, args[1:]))
+                )
             elif name in _VIEWS:
-                result = _VIEWS[name](*tree_map_only(torch.Tensor, as_lazy, args), **kwargs)
+                lazies = [*map(as_lazy, operands)]
+                result = _VIEWS[name](lazies if operands is args[0] else lazies[0], *args[1:], **kwargs)
         if result is None:
             return cls.compute(operator, args, kwargs)
         device = kwargs.get("device") or operands[0].device
-        return tree_map_only(Lazy, lambda lazy: cls(lazy, device), result)
+        return [cls(lazy, device) for lazy in result] if isinstance(result, list) else cls(result, device)
 
     @classmethod
     def may_defer(cls, operand: Any) -> bool:

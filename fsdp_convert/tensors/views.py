@@ -3,21 +3,29 @@
 import itertools
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 
 import torch
 
 from fsdp_convert.tensors.boxes import Box, Shape, dot, row_major, runs
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import Lazy, cast
 
 # A band of a transposed matrix takes a few columns from every stored row, so it pays to take many at once.
 _TRANSPOSED_BAND = 8 << 20
+_FEW_PARTS = 4  # a cut across a join is made in each part, which is cheap only where they are few
 
 
 class Slice(Lazy):
     def __init__(self, source: Lazy, dim: int, start: int, size: int) -> None:
         self.sources, self.dim, self.start, self.dtype = (source,), dim, start, source.dtype
         self.shape = Box.whole(source.shape).along(dim, start, size).sizes
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        if dim == self.dim:
+            return narrow(self.sources[0], dim, self.start + start, size)
+        part = self.sources[0].narrowed(dim, start, size)
+        return part and narrow(part, self.dim, self.start, self.shape[self.dim])
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         self.sources[0].fill(box.along(self.dim, box.starts[self.dim] + self.start, box.sizes[self.dim]), out)
@@ -26,12 +34,24 @@ class Slice(Lazy):
 class Concat(Lazy):
     def __init__(self, parts: Sequence[Lazy], dim: int) -> None:
         self.sources, self.dim, self.dtype = tuple(parts), dim, parts[0].dtype
-        for part in parts:
-            if Box.whole(part.shape).along(dim, 0, 0) != Box.whole(parts[0].shape).along(dim, 0, 0):
-                raise ValueError(f"shapes {list(parts[0].shape)} and {list(part.shape)} do not join")
-            self.dtype = torch.promote_types(self.dtype, part.dtype)
+        for shape, dtype in {(part.shape, part.dtype) for part in parts}:
+            if Box.whole(shape).along(dim, 0, 0) != Box.whole(parts[0].shape).along(dim, 0, 0):
+                raise ValueError(f"shapes {list(parts[0].shape)} and {list(shape)} do not join")
+            self.dtype = dtype if dtype == self.dtype else torch.promote_types(self.dtype, dtype)
         self.edges = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
         self.shape = Box.whole(parts[0].shape).along(dim, 0, self.edges[-1]).sizes
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        if dim != self.dim:
+            is_cheap = len(self.sources) <= _FEW_PARTS
+            return concat([narrow(part, dim, start, size) for part in self.sources], self.dim) if is_cheap else None
+        pieces, at = [], start
+        while at < start + size:
+            part = bisect_right(self.edges, at) - 1
+            end = min(start + size, self.edges[part + 1])
+            pieces.append(narrow(self.sources[part], dim, at - self.edges[part], end - at))
+            at = end
+        return cast(concat(pieces, dim), self.dtype)
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         first = at = box.starts[self.dim]
@@ -46,7 +66,7 @@ class Concat(Lazy):
 
 class Permute(Lazy):
     def __init__(self, source: Lazy, order: Sequence[int]) -> None:
-        self.sources, self.dtype = (source,), source.dtype
+        self.sources, self.order, self.dtype = (source,), order, source.dtype
         self.shape = tuple(source.shape[dim] for dim in order)
         self.inverse = sorted(range(len(order)), key=lambda dim: order[dim])
 
@@ -54,6 +74,10 @@ class Permute(Lazy):
     def band_numel(self) -> int:
         moves_columns = self.inverse[-1] != len(self.shape) - 1
         return max(super().band_numel, _TRANSPOSED_BAND if moves_columns else 0)
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        part = self.sources[0].narrowed(self.order[dim], start, size)
+        return part and Permute(part, self.order)
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         starts, sizes = (tuple(values[dim] for dim in self.inverse) for values in box)
@@ -66,6 +90,14 @@ class Reshape(Lazy):
             raise ValueError(f"shape {list(source.shape)} cannot become {list(shape)}")
         self.sources, self.shape, self.dtype = (source,), tuple(shape), source.dtype
         self.groups = _groups(self.shape, source.shape) if source.numel else []
+
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
+        source, before = self.sources[0], prod(self.shape[:dim])
+        for theirs, length in enumerate(source.shape):
+            if length == self.shape[dim] and prod(source.shape[:theirs]) == before:  # the reshape leaves it alone
+                part = source.narrowed(theirs, start, size)
+                return part and reshape(part, (*self.shape[:dim], size, *self.shape[dim + 1 :]))
+        return None
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         source = self.sources[0]
@@ -90,6 +122,7 @@ class Reshape(Lazy):
             out.copy_(flat.view(cover.sizes)[box.within(cover.starts).slices])
 
 
+@lru_cache(maxsize=256)
 def _groups(own: Shape, theirs: Shape) -> list[tuple[slice, slice]]:
     """Pair off the shortest stretches of two shapes that hold equally many elements."""
     groups, i, j = [], 0, 0
@@ -105,7 +138,9 @@ def _groups(own: Shape, theirs: Shape) -> list[tuple[slice, slice]]:
 def narrow(tensor: Lazy, dim: int, start: int, size: int) -> Lazy:
     if not 0 <= start <= start + size <= tensor.shape[dim]:
         raise ValueError(f"shape {list(tensor.shape)} has no range {start}:{start + size} in dimension {dim}")
-    return tensor if size == tensor.shape[dim] else Slice(tensor, dim, start, size)
+    if size == tensor.shape[dim]:
+        return tensor
+    return (tensor.narrowed(dim, start, size) if size and tensor.numel else None) or Slice(tensor, dim, start, size)
 
 
 def reshape(tensor: Lazy, shape: Sequence[int]) -> Lazy:

@@ -67,3 +67,12 @@ def test_an_empty_tensor_can_be_reshaped():
 def test_a_view_that_does_not_fit_is_refused_at_once(view):
     with pytest.raises(ValueError, match="shape"):
         view(Held(numbered((3, 4))))
+
+
+def test_a_piece_that_is_cut_back_out_of_fused_experts_draws_on_no_other():
+    gates, ups = ([Held(torch.randn(3, 2)) for _ in range(6)] for _ in range(2))
+    stacks = [views.concat([views.reshape(part, (1, 3, 2)) for part in parts]) for parts in (gates, ups)]
+    fused = views.transpose(views.concat(stacks, 1), 1, 2)
+    piece = views.select(views.narrow(fused, 2, 3, 3), 0, 4)
+    assert [node for node in piece.nodes() if isinstance(node, Held)] == [ups[4]]
+    assert torch.equal(piece.read(), ups[4].tensor.T)
