@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, lora_part
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.trainers import ACCELERATE, TRANSFORMERS_TRAINER
 from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.transformers.trainer import restores_batch_size
 from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.adapter import peft_files
@@ -50,10 +52,22 @@ def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
         files |= {GROUPS_FILE: json.dumps(optimizer.names, indent=2).encode()} if optimizer.names else {}
     if loader.is_trainer:
         step = optimizer.step if optimizer else checkpoint.step or 0
-        files.setdefault("trainer_state.json", json_bytes({"global_step": step}))
+        _add_trainer_state(files, step, notes)
     _report_limits(checkpoint, bool(optimizer and optimizer.scheduler) and not loader.is_trainer, notes)
     usage = usage_lines(parameters, weights.path, optimizer, loader)
     return Plan("resume", skeleton, tuple(sinks), files, skeleton.fates, dtype, usage=usage)
+
+
+def _add_trainer_state(files: dict[str, Any], step: int, notes: Notes) -> None:
+    """Trainer fails on a state that has no batch size, so one that is made up here holds Trainer's default."""
+    is_made_up = "trainer_state.json" not in files
+    files.setdefault("trainer_state.json", json_bytes({"global_step": step, "train_batch_size": 8}))
+    if restores_batch_size():
+        notes.add(
+            "warning" if is_made_up else "note",
+            "the installed Trainer takes its batch size from train_batch_size in trainer_state.json, whatever its "
+            f"arguments say. {'That is unknown and written as 8: correct it' if is_made_up else 'Change it'} there",
+        )
 
 
 def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> Sink:

@@ -55,6 +55,8 @@ def class_names() -> list[str]:
 def _shrunk(config: dict[str, Any], depth: int | None) -> dict[str, Any]:
     result, layers = {}, config.get("num_hidden_layers")
     for key, value in config.items():
+        if (key, value) == ("top_k", 50):  # transformers 4 keeps this generation default in every config
+            continue
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
         if key == "per_layer_config" and value and depth:
             value = {index: _shrunk(fields, depth) for index, fields in value.items() if int(index) < depth}
