@@ -27,6 +27,7 @@ def plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
             files |= {path: json_bytes(document) for path, document in chain.files.items()}
         files |= tokenizer_files(skeleton, options.tokenizer, from_base=bool(chain))
         _note_serving(skeleton)
+        _note_padding(skeleton)
     is_rounded = any(is_lossy(stored[name].dtype, tensor.dtype) for name, tensor in tensors.items())
     sinks, dtype = (sink, *extra_sinks(skeleton.extras.files)), main_dtype(tensors.values())
     return Plan("adapter", skeleton, sinks, files, skeleton.fates, dtype, is_rounded, adapter_lines(skeleton))
@@ -50,6 +51,20 @@ def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> Sink:
             "--merge keeps all of it",
         )
     return safetensors_sink(DIFFUSERS_LORA, named, set(named.values()), metadata)
+
+
+def _note_padding(skeleton: Skeleton) -> None:
+    """An adapter has no model config in which the padding could be recorded."""
+    architecture = skeleton.architecture
+    if architecture.task_type != "SEQ_CLS":
+        return
+    if getattr(architecture.as_base(skeleton.base.plain_config).text_settings, "pad_token_id", None) is None:
+        used = getattr(architecture.text_settings, "pad_token_id", None)
+        skeleton.notes.add(
+            "note",
+            "the base's config has no pad_token_id, which a classifier needs for batches: after loading, set "
+            f"model.config.pad_token_id to {'the id that training padded with' if used is None else used}",
+        )
 
 
 def _note_serving(skeleton: Skeleton) -> None:

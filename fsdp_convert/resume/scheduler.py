@@ -15,11 +15,12 @@ _SHARED_FILE = re.compile(r"extra_state_.*_rank_0\.pt|meta\.pt")  # verl's, and 
 
 
 def read_scheduler(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    folder, index = checkpoint.layout.folder, checkpoint.layout.label
+    layout, index = checkpoint.layout, checkpoint.layout.label
     own = [f"scheduler_{index}.bin"] if index.isdigit() and index != "0" else ["scheduler.pt", "scheduler.bin"]
-    if name := next((name for name in own if (folder / name).is_file()), None):
-        with parsing(folder / name):
-            return dict(plain(Archive(folder / name).root))
+    for place in (folder / name for folder in (layout.folder, *layout.parents) for name in own):
+        if place.is_file():
+            with parsing(place):
+                return dict(plain(Archive(place).root))
     return next(filter(None, map(_find_scheduler, _shared_state(checkpoint))), None)
 
 
