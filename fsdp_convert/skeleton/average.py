@@ -85,7 +85,8 @@ def _mismatches(other: Skeleton, last: Skeleton) -> Iterator[str]:
 
 
 def _named_tensors(skeleton: Skeleton) -> dict[str, Lazy]:
-    extras = {name: tensor for tensors in skeleton.extras.files.values() for name, tensor in tensors.items()}
+    files = skeleton.extras.files.items()
+    extras = {f"{name} of {path}": tensor for path, tensors in files for name, tensor in tensors.items()}
     return extras | skeleton.carried | skeleton.weights
 
 

@@ -17,6 +17,7 @@ from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.messages import some
 from fsdp_convert.options import DiffOptions, StrPath
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
+from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
 from fsdp_convert.tensors.lazy import Lazy
@@ -139,10 +140,15 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
 
 
 def _extras(side: Skeleton, other: Skeleton) -> dict[str, Lazy]:
-    """Trained tensors outside the model, such as a value head. A converted folder has them in files of their own."""
-    files = [side.checkpoint.place / path for path in other.extras.files if path not in side.extras.files]
-    groups = [*side.extras.files.values(), *(read_files([file]).tensors for file in files if file.is_file())]
-    return {name: tensor for tensors in groups for name, tensor in tensors.items()}
+    """Trained tensors outside the model, such as a value head. A model folder has them in files of their own."""
+    named = {}
+    for path in other.extras.files | side.extras.files:
+        file = side.checkpoint.place / path
+        is_saved = side.checkpoint.layout.is_pretrained and file.is_file()
+        tensors = read_files([file]).tensors if is_saved else side.extras.files.get(path, {})
+        prefix = "" if path.startswith(EXTRA_FOLDER) else f"{file.parent.name}/"  # a pipeline's modules share names
+        named |= {prefix + name: tensor for name, tensor in tensors.items()}
+    return named
 
 
 def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:
