@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import difflib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -149,6 +150,8 @@ def watch(run_folder: str, **given: Any) -> None:
 
     Each step goes to hf-<checkpoint folder> inside -o. Steps that are already converted are skipped.
     """
+    # The thread that opens new steps would otherwise wait 5 ms for the interpreter after each of its system calls.
+    sys.setswitchinterval(1e-4)
     _write([run_folder], WatchOptions, with_flags_winning(given, _FORMS))
 
 

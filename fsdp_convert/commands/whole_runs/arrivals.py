@@ -66,10 +66,10 @@ class Arrivals:
 
     def __init__(self, run_folder: Place) -> None:
         self.run_folder = run_folder
-        self.pause = POLL_SECONDS if run_folder.local else BUCKET_POLL_SECONDS
         self.problem: CheckpointError | None = None  # why the last look found no steps
         self._known: dict[str, _Known] = {}  # by path, in the order of training
         self._deleted: list[Arrival] = []
+        self._changed_at = time.monotonic()
         self._failure: BaseException | None = None
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
@@ -108,10 +108,16 @@ class Arrivals:
 
     def _poll(self) -> None:
         try:
-            while not self._stopping.wait(self.pause):
+            while not self._stopping.wait(self._pause()):
                 self.look()
         except BaseException as error:
             self._failure = error
+
+    def _pause(self) -> float:
+        """Shorter just after a change, since a run that saves often also deletes soon."""
+        if not self.run_folder.local:
+            return BUCKET_POLL_SECONDS
+        return min(POLL_SECONDS, max(POLL_SECONDS / 10, (time.monotonic() - self._changed_at) / 20))
 
     def look(self, *, into_all: bool = False) -> None:
         """List the run folder afresh. The longer a step has been unchanged, the more rarely its files are listed."""
@@ -150,7 +156,7 @@ class Arrivals:
         step.place.store.hold(stamps)
         if known.waiting:
             known.waiting.close()
-        known.stamps, known.changed_at = stamps, now
+        known.stamps, known.changed_at, self._changed_at = stamps, now, now
         known.waiting = Arrival(step, stamps, _has_only_grown(known.taken, stamps))
 
     def _spare_the_disk(self) -> None:
