@@ -167,7 +167,7 @@ def watch(run_folder: str, **given: Any) -> None:
     *DISPLAY,
 )
 def diff(first: str, second: str, **given: Any) -> None:
-    """Say whether two models have the same weights, and where they differ.
+    """Say whether and where two models' weights differ.
 
     A and B are checkpoints or model folders. The exit status is 0 whether or not they differ.
     """

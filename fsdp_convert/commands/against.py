@@ -9,6 +9,7 @@ from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.commands.idle_options import idle_notes
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import ModelError, VerificationError
@@ -108,8 +109,12 @@ def _averaged_steps(folder: Place, against: StrPath, record: Record, options: Ve
 def _skeleton(folder: Place, choice: Choice, record: Record | None, options: VerifyOptions, run: Run) -> Skeleton:
     checkpoint = choice.checkpoint()
     if _is_raw(folder, record, checkpoint, options, choice.notes):
-        return raw_skeleton(checkpoint, choice.notes)
-    return _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
+        skeleton = raw_skeleton(checkpoint, choice.notes)
+    else:
+        skeleton = _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
+    for note in idle_notes(skeleton, options):
+        choice.notes.add("note", note.text)  # never a warning, since the option may come from the record
+    return skeleton
 
 
 def _is_raw(folder: Place, record: Record | None, checkpoint: Checkpoint, options: VerifyOptions, notes: Notes) -> bool:

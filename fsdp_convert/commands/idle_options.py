@@ -25,14 +25,19 @@ def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes
         notes.add("note", f"{flags}: no effect, since {reason}")
 
 
-def report_idle_options(skeleton: "Skeleton", options: SourceOptions) -> None:
+def idle_notes(skeleton: "Skeleton", options: SourceOptions) -> Notes:
+    """What there is to say about the options that cannot apply to this model."""
+    notes = Notes()
     is_full_model = skeleton.architecture.library and not skeleton.trained.adapter
     if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
-        skeleton.notes.add(
-            "warning", f"the checkpoint holds no adapter, so the options about one have no effect: {flags}"
-        )
+        notes.add("warning", f"the checkpoint holds no adapter, so the options about one have no effect: {flags}")
     for names, reason in _idle(skeleton, options):
-        note_idle(options, names, reason, skeleton.notes)
+        note_idle(options, names, reason, notes)
+    return notes
+
+
+def report_idle_options(skeleton: "Skeleton", options: SourceOptions) -> None:
+    skeleton.notes.extend(idle_notes(skeleton, options))
 
 
 def _idle(skeleton: "Skeleton", options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:

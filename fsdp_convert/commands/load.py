@@ -4,7 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from fsdp_convert.commands.idle_options import report_idle_options
+from fsdp_convert.commands.idle_options import idle_notes
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run
 from fsdp_convert.engine.live import load_live, load_with_peft
@@ -13,7 +13,7 @@ from fsdp_convert.options import LoadOptions, StrPath
 from fsdp_convert.plan.dtypes import cast_weights
 from fsdp_convert.plan.side_files import generation_config
 from fsdp_convert.ranks.group import Group
-from fsdp_convert.reports import Notes, enforce_strict
+from fsdp_convert.reports import enforce_strict
 from fsdp_convert.verification.levels import check_source
 
 
@@ -26,7 +26,7 @@ def load(path: StrPath, options: LoadOptions, run: Run) -> None:
         skeleton.require_frozen_weights("a live model")
         generation = generation_config(skeleton, None) if skeleton.architecture.generates else {}
         check_source(skeleton)
-        report_idle_options(replace(skeleton, notes=(idle := Notes())), options)
+        idle = idle_notes(skeleton, options)
         if options.strict:
             enforce_strict([*skeleton.notes, *idle], [])
         for note in (*(note for note in skeleton.notes if note.kind == "warning"), *idle):  # there is no report

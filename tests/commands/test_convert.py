@@ -69,6 +69,7 @@ def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
     reports = {
         "--base": fsdp_convert.convert(saved.checkpoint, raw=True, base=saved.base, output=output, strict=True),
         "--base, --lora-alpha": fsdp_convert.verify(output, base=saved.base, lora_alpha=8, strict=True),
+        "--subfolder": fsdp_convert.verify(output, against=saved.checkpoint, subfolder="unet"),
         "--model-class": fsdp_convert.inspect(saved.checkpoint, model_class="LlamaModel"),
     }
     for flags, report in reports.items():

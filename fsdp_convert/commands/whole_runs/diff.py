@@ -8,7 +8,7 @@ from dataclasses import replace
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.checkpoint.layouts import read_files
-from fsdp_convert.commands.idle_options import note_idle, report_idle_options
+from fsdp_convert.commands.idle_options import idle_notes, note_idle
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.commands.whole_runs.changes import Change, Pair, measure, relative_change
@@ -97,7 +97,7 @@ def _skeletons(
             build_skeleton(choice.checkpoint(), base or fallback, options, choice.notes, drops_frozen=True)
             for choice, base in zip(choices, own)
         ]
-    report_idle_options(replace(max(skeletons, key=lambda side: bool(side.adapter)), notes=notes), options)
+    notes.extend(idle_notes(max(skeletons, key=lambda side: bool(side.adapter)), options))
     return skeletons
 
 
@@ -141,7 +141,7 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
 
 def _extras(side: Skeleton, other: Skeleton) -> dict[str, Lazy]:
     """Trained tensors outside the model, such as a value head. A model folder has them in files of their own."""
-    named = {}
+    named: dict[str, Lazy] = {}
     for path in other.extras.files | side.extras.files:
         file = side.checkpoint.place / path
         is_saved = side.checkpoint.layout.is_pretrained and file.is_file()
