@@ -39,7 +39,8 @@ class Runner:
         """What `trial` makes of the streamed model, or why the model cannot run. Ranks share the reading."""
         if self.group.size > 1 and self.device != "cuda":
             with suppress(ConversionError):  # the first rank then finds out alone what is wrong
-                return self.group.run(_run_share, assembly, trial)[0]
+                results: list[Value] = self.group.run(_run_share, assembly, trial)
+                return results[0]
         return self.on_device(lambda device: trial(streamed_model(assembly, device), device))
 
     def on_device(self, check: Callable[[torch.device], Value]) -> Value | str:

@@ -62,6 +62,7 @@ def _save_sharded_sentence_transformer():
     fsdp_convert.save_config(model, "saved")
 
 
+@pytest.mark.slow
 def test_a_sentence_transformer_gets_its_modules_configs_and_no_weights(tmp_path):
     library = pytest.importorskip("sentence_transformers")
     parts = pytest.importorskip("sentence_transformers.models")

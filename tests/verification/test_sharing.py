@@ -44,7 +44,7 @@ def _convert_counting(bench, level, failing_rank=None):
     return passed(report), read[True] / report.size
 
 
-@pytest.mark.parametrize(("level", "passes"), [("forward", 1), ("full", 3)])
+@pytest.mark.parametrize(("level", "passes"), [("forward", 1), pytest.param("full", 3, marks=pytest.mark.slow)])
 def test_each_rank_reads_about_its_share_of_the_output(bench, tmp_path, level, passes):
     results = launch([tmp_path] * RANKS, _convert_counting, bench, level).succeeded().values
     assert f"loss {bench.loss:.2f}" in results[0][0]["forward"]

@@ -29,7 +29,7 @@ def _other_eos(folder):
 @pytest.mark.parametrize(
     ("spoil", "phrase"),
     [
-        (_without_vocabulary, "the output's tokenizer does not"),
+        (_without_vocabulary, "the output's tokenizer"),
         (_pointer, "does not load"),
         (_new_pad_token, "pad token 67, beyond the model's 67 embeddings"),
         (_other_eos, "ends a text with token 3, but generation stops only at [2]"),
@@ -48,6 +48,14 @@ def test_a_quirk_of_the_bases_own_tokenizer_is_no_warning(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _new_pad_token(bench.base)
     assert "beyond" not in said(bench.convert(bench.train()), "warning")
+
+
+@pytest.mark.parametrize("spoil", [_without_vocabulary, _pointer])
+def test_a_base_without_a_whole_tokenizer_does_not_pass_strict(tmp_path, spoil):
+    bench = Bench(tmp_path).publish(models.llama())
+    spoil(bench.base)
+    with pytest.raises(fsdp_convert.ConversionError, match="tokenizer"):
+        bench.convert(bench.train(), strict=True)
 
 
 @pytest.mark.parametrize(("pad", "is_right"), [(0, True), (3, False)])

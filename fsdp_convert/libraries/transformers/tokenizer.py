@@ -24,21 +24,23 @@ def stop_tokens(folder: str) -> list[int]:
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
-def round_trips(tokenizer: Any) -> bool:
-    """Whether an English text, or else a word of its own vocabulary, survives encoding and decoding.
+def sample_words(tokenizer: Any) -> list[str]:
+    """A few ordinary tokens of its vocabulary, as text."""
+    ids = [tokenizer.vocab_size * sixteenth // 16 for sixteenth in range(1, 16) if tokenizer.vocab_size]
+    return list(filter(_letters, (tokenizer.decode([token], skip_special_tokens=True) for token in ids)))
 
-    Case, spaces and punctuation are ignored, since many tokenizers normalise them.
-    """
 
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalnum, text.casefold()))
+def round_trips(tokenizer: Any, words: list[str]) -> bool:
+    """Whether an English text, or else one of `words`, survives encoding and decoding."""
 
-    def decoded(ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
+    def survives(text: str) -> bool:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        return _letters(tokenizer.decode(ids, skip_special_tokens=True)) == _letters(text)
 
     with quietly():
-        words = [decoded([tokenizer.vocab_size * eighth // 8]) for eighth in range(1, 8) if tokenizer.vocab_size]
-        texts = filter(letters, [TEXT, *words])
-        return any(
-            letters(decoded(tokenizer.encode(text, add_special_tokens=False))) == letters(text) for text in texts
-        )
+        return any(map(survives, [TEXT, *words]))
+
+
+def _letters(text: str) -> str:
+    """Many tokenizers normalise case, spaces and punctuation."""
+    return "".join(filter(str.isalnum, text.casefold()))
