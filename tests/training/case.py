@@ -12,6 +12,8 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
+from tests.training.versions import IN_FLOAT32
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -114,7 +116,7 @@ class Case:
 
     def load(self, folder: Path, **options) -> Any:
         """Load any model folder as this case's class, in fp32."""
-        return self.model_class.from_pretrained(folder, dtype=torch.float32, **options)
+        return self.model_class.from_pretrained(folder, **IN_FLOAT32, **options)
 
     def untrained(self) -> tf.PreTrainedModel:
         """The model as the training script built it, before any adapter was added."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers as tf
 
 from tests.training import models
+from tests.training.versions import IN_FLOAT32
 
 Start = Callable[[], torch.nn.Module]
 
@@ -26,7 +27,7 @@ def pretrained(
         model.to(dtype).save_pretrained(folder)
         models.tokenizer().save_pretrained(folder)
     dist.barrier()
-    return (load_as or type(model)).from_pretrained(folder, dtype=torch.float32, **load_options)
+    return (load_as or type(model)).from_pretrained(folder, **IN_FLOAT32, **load_options)
 
 
 def with_added_tokens(model: tf.PreTrainedModel, pad_to_multiple_of: int | None = 16) -> tf.PreTrainedModel:

@@ -1,4 +1,4 @@
-"""Skipping a test on a version of a library that cannot do its own part."""
+"""What tests must know about the installed versions of the libraries."""
 
 from importlib.metadata import version
 
@@ -6,5 +6,12 @@ import pytest
 from packaging.version import Version
 
 
+def has(library: str, least: str) -> bool:
+    return Version(version(library)) >= Version(least)
+
+
+IN_FLOAT32 = {"dtype" if has("transformers", "4.56") else "torch_dtype": "float32"}  # for `from_pretrained`
+
+
 def needs(library: str, least: str, reason: str) -> pytest.MarkDecorator:
-    return pytest.mark.skipif(Version(version(library)) < Version(least), reason=f"needs {library} {least}: {reason}")
+    return pytest.mark.skipif(not has(library, least), reason=f"needs {library} {least}: {reason}")

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from tests.training.versions import has
 
 MODULES = [
     "pytest",
@@ -21,7 +21,8 @@ for module in MODULES:
     importlib.import_module(module)
 
 # The first call compiles a thousand patterns, which every `from_pretrained` would otherwise wait for.
-get_checkpoint_conversion_mapping("llama")
+if has("transformers", "5"):
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
 # A collection in a child would otherwise touch, and so copy, every page of the imports.
 gc.freeze()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import ZStandard
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from tests.training import loop, models
@@ -20,9 +19,12 @@ CHECKPOINT = "checkpoint"
 Save = Callable[[dict[str, Any], dict[str, Any]], None]
 
 
-def _model_only(weights, _optimizer, *, use_collectives: bool = True, **writer_options) -> None:
-    writer = dcp.FileSystemWriter(CHECKPOINT, **writer_options)
-    dcp.save({"model": weights}, storage_writer=writer, use_collectives=use_collectives)
+def _model_only(weights, _optimizer, **writer_options) -> None:
+    dcp.save({"model": weights}, storage_writer=dcp.FileSystemWriter(CHECKPOINT, **writer_options))
+
+
+def _without_collectives(weights, _optimizer) -> None:
+    dcp.save({"model": weights}, storage_writer=dcp.FileSystemWriter(CHECKPOINT), use_collectives=False)
 
 
 def with_dcp(save: Save = _model_only, start: Start = pretrained, shard: loop.Shard = loop.fsdp) -> dict[str, Any]:
@@ -40,6 +42,10 @@ def _saved_with(**options) -> Callable[[], dict[str, Any]]:
 
 def _zstd(weights, optimizer) -> None:
     _model_only(weights, optimizer, _extensions=[ZStandard()])
+
+
+def _safetensors(weights, optimizer) -> None:
+    _model_only(weights, optimizer, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
 
 
 def _hugging_face_writer(weights, _optimizer) -> None:
@@ -80,8 +86,8 @@ RECIPES = [
     Recipe("dcp-plain", with_dcp),
     Recipe("dcp-file-per-tensor", _saved_with(single_file_per_rank=False)),
     Recipe("dcp-threads", _saved_with(thread_count=2)),
-    Recipe("dcp-safetensors", _saved_with(serialization_format=SerializationFormat.SAFETENSORS)),
-    Recipe("dcp-no-collectives", _saved_with(use_collectives=False)),
+    Recipe("dcp-safetensors", partial(with_dcp, _safetensors)),
+    Recipe("dcp-no-collectives", partial(with_dcp, _without_collectives)),
     Recipe("dcp-zstd", partial(with_dcp, _zstd)),
     Recipe("dcp-hf-writer", partial(with_dcp, _hugging_face_writer)),
     Recipe("dcp-app-state", partial(with_dcp, _app_state)),
