@@ -12,7 +12,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
-.PHONY: test test-slow test-trainers lint format demo fuzz sweep bench test-gpu test-interop test-floor install
+.PHONY: test test-slow test-trainers lint format demo fuzz sweep bench test-gpu test-interop install
+.PHONY: test-versions test-floor test-beside-4.57 test-beside-5.6
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
@@ -54,22 +55,36 @@ test-gpu: $(READY)
 test-interop: $(READY)
 	HF_HUB_OFFLINE=0 $(BIN)/python -m pytest tests/interop $(ARGS)
 
-# To change the interpreter, remove the environment or name another: make test-floor PYTHON=python3.10
+# The same tests under the oldest libraries, two sets that trainers pin, and the newest.
+test-versions: test-floor test-beside-4.57 test-beside-5.6 $(READY)
+	$(BIN)/python -m pytest tests/versions $(ARGS)
+
+# This needs Python 3.10 or 3.11: make test-floor PYTHON=python3.10
 test-floor: $(FLOOR_VENV)/.installed
-	$(FLOOR_VENV)/bin/python -m pytest $(ARGS)
+	$(FLOOR_VENV)/bin/python -m pytest tests/versions $(ARGS)
+
+# The older libraries lie in a folder that comes first on the path, and share the environment's torch.
+# The pytest plugins of the libraries that they hide cannot be imported.
+test-beside-4.57 test-beside-5.6: test-beside-%: $(READY) $(VENV)/beside-%/.installed
+	PYTHONPATH=$(abspath $(VENV)/beside-$*) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest tests/versions $(ARGS)
 
 install: $(READY)
 
 $(READY): constraints.txt pyproject.toml
-	$(install_environment)
+	$(call install_environment,'.[dev]')
 
 $(FLOOR_VENV)/.installed: constraints-floor.txt pyproject.toml
-	$(install_environment)
+	$(call install_environment,. filelock hypothesis pillow pytest)
+
+$(VENV)/beside-%/.installed: tests/versions/beside-%.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX serves nothing else and no other package chooses its version.
 define install_environment
 test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 $(@D)/bin/python -m pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' $<)
-$(@D)/bin/python -m pip install --quiet --constraint $< --editable '.[dev]'
+$(@D)/bin/python -m pip install --quiet --constraint $< --editable $(1)
 touch $@
 endef

@@ -28,6 +28,8 @@ jobs:
           - { target: test, python: "3.11" }
           - { target: test, python: "3.13" }
           - { target: test-floor, python: "3.10" }
+          - { target: test-beside-4.57, python: "3.11" }
+          - { target: test-beside-5.6, python: "3.11" }
           - { target: demo, python: "3.11" }
     steps:
       - uses: actions/checkout@v4

@@ -1,1 +1,1 @@
-"""Tests that hold under every supported release of the libraries. `make test-old` runs them under old ones."""
+"""Tests that hold under every supported release of the libraries. `make test-versions` runs them under four."""

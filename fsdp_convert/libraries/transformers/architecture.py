@@ -1,5 +1,6 @@
 """A transformers model as an `Architecture`."""
 
+import inspect
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,10 @@ _LATER_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX's head in rece
 
 
 def _unknown_type(origin: str, kind: object) -> ModelError:
+    if not kind:
+        return ModelError(
+            f"The config of {origin} has no model_type. Check --base, or use --raw, which needs no model."
+        )
     error = needs_newer("transformers", f"The config of {origin} has the unknown model_type {kind!r}")
     return ModelError(f"{error} Or use --raw, which needs no model.")
 
@@ -69,16 +74,23 @@ class TransformersModel(Architecture):
 
         return get_class_from_dynamic_module(reference, self.origin, revision=self.revision)
 
-    def _parse(self) -> Any:
+    def _config_class(self) -> Any:
         kind = self.config.get("model_type")
-        if "AutoConfig" not in self.auto_map and kind not in transformers.CONFIG_MAPPING:
+        if own := self.auto_map.get("AutoConfig"):
+            return self._remote(own)
+        if kind in transformers.CONFIG_MAPPING:
+            return transformers.CONFIG_MAPPING[kind]
+        # Older releases do not register the model types of a composite model's parts.
+        named = getattr(transformers, self.class_name or named_class(self.config) or "", None)
+        if getattr(found := getattr(named, "config_class", None), "model_type", "") != kind:
             raise _unknown_type(self.origin, kind)
+        return found
+
+    def _parse(self) -> Any:
         check_limits(self.config, self.origin)
         with building(self.class_name, self.origin):
-            own = self.auto_map.get("AutoConfig")
-            config_class = self._remote(own) if own else transformers.CONFIG_MAPPING[kind]
             try:
-                return loader.parse_config(config_class, with_floats(self.config))
+                return loader.parse_config(self._config_class(), with_floats(self.config))
             except KeyError as error:
                 parts = [part.get("model_type") for part in self.config.values() if isinstance(part, dict)]
                 if error.args and error.args[0] in parts:
@@ -203,8 +215,13 @@ class TransformersModel(Architecture):
         return probe.make_probe(self.model, folders)
 
     def extra_probes(self) -> dict[str, list[Probe]]:
-        forms = [Probe(inputs, method="get_image_features") for inputs in probe.image_inputs(self.model)]
-        return {"vision": forms} if forms else {}
+        if not (forms := probe.image_inputs(self.model)):
+            return {}
+        # Before 4.52, the caller had to pass some of the config's own settings.
+        accepted = inspect.signature(self.model.get_image_features).parameters
+        required = (name for name, argument in accepted.items() if argument.default is argument.empty)
+        settings = {name: getattr(self.settings, name) for name in required if hasattr(self.settings, name)}
+        return {"vision": [Probe(settings | inputs, method="get_image_features") for inputs in forms]}
 
     def prepare_streaming(self, module: torch.nn.Module) -> None:
         if choose := getattr(unwrapped(module), "set_experts_implementation", None):
