@@ -1,9 +1,9 @@
 """A transformers model as an `Architecture`."""
 
-import inspect
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
 
@@ -217,10 +217,10 @@ class TransformersModel(Architecture):
     def extra_probes(self) -> dict[str, list[Probe]]:
         if not (forms := probe.image_inputs(self.model)):
             return {}
-        # Before 4.52, the caller had to pass some of the config's own settings.
-        accepted = inspect.signature(self.model.get_image_features).parameters
-        required = (name for name, argument in accepted.items() if argument.default is argument.empty)
-        settings = {name: getattr(self.settings, name) for name in required if hasattr(self.settings, name)}
+        # Older releases want the caller to pass some of the config's own settings.
+        accepted = signature(self.model.get_image_features).parameters
+        known = vars(self.settings.vision_config) | vars(self.settings)
+        settings = {name: known[name] for name in known.keys() & accepted if accepted[name].default is Parameter.empty}
         return {"vision": [Probe(settings | inputs, method="get_image_features") for inputs in forms]}
 
     def prepare_streaming(self, module: torch.nn.Module) -> None:
