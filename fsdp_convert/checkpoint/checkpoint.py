@@ -18,7 +18,7 @@ from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
 from fsdp_convert.checkpoint.layouts.tree import choose_model
 from fsdp_convert.checkpoint.records import Records, has_model_config
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
-from fsdp_convert.checkpoint.steps.run_folder import note_rivals, numbered_step, unnumbered_steps
+from fsdp_convert.checkpoint.steps.run_folder import note_final_saves, note_rivals, numbered_step, unnumbered_steps
 from fsdp_convert.checkpoint.surroundings import find_records, note_unused, own_files
 from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import optimizer_roots, state_roles
@@ -232,6 +232,8 @@ def choose_checkpoints(
                 yield choice
     else:
         note_rivals(last, steps, newest.notes)
+        if is_run:
+            note_final_saves(last, newest.notes)
     for choice in skipped:
         newest.notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
     yield newest

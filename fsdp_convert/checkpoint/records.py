@@ -31,6 +31,7 @@ class Records:
     shared: tuple[Place, ...] = ()  # the folders that hold files for all of the run's steps, nearest first
     others: tuple[Place, ...] = ()  # folders of other models, or of unknown purpose
     is_main_model: bool = True  # the run's config and card describe only its main model
+    adapter_folder: Place | None = None  # the one folder within the step that holds an adapter's config
 
     def side_folders(self) -> list[Place]:
         """The folders whose tokenizer or chat template is the checkpoint's own, nearest first."""
@@ -72,7 +73,8 @@ class Records:
     def adapter_config(self, name: str | None) -> Place | None:
         """PEFT saves an adapter that is not called `default` in a folder of its name."""
         own = self.find(f"{name}/adapter_config.json", in_run_folder=True) if name else None
-        return own or self.find("adapter_config.json", in_run_folder=True)
+        nested = self.adapter_folder / "adapter_config.json" if self.adapter_folder else None
+        return own or self.find("adapter_config.json") or nested or self.find("adapter_config.json", in_run_folder=True)
 
     def base_name(self) -> str | None:
         return named.name if (named := self.named_base()) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fsdp_convert.checkpoint.layouts.folder import find_layouts, loose_files
+from fsdp_convert.checkpoint.layouts.folder import find_layouts, is_export, loose_files
 from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, SIDE_FOLDERS, is_scratch, is_secondary
 from fsdp_convert.checkpoint.layouts.tree import Model, Standing, is_trainers_name, is_within, parents_within, relative
 from fsdp_convert.checkpoint.records import Records, has_model_config
@@ -39,7 +39,19 @@ def _neighbours(folder: Place, step: Place) -> list[Place]:
         and progress_of(name) in (None, progress_of(step.name))
     ]
     names.sort(key=lambda name: not is_trainers_name(name))
-    return [folder / name for name in names[:_MAX_NEIGHBOURS] if "conversion.json" not in (folder / name).entries]
+    near = [folder / name for name in names[:_MAX_NEIGHBOURS] if "conversion.json" not in (folder / name).entries]
+    # A second model can have a run of its own, as in `ema/step_10`.
+    inner = [place / step.name for place in near if is_trainers_name(place.name) and step.name in place.entries]
+    inner += [side for place in near if not find_layouts(place) for side in _side_folders(place)]
+    return [*near, *inner[:_MAX_NEIGHBOURS]] if progress_of(step.name) else near
+
+
+def _adapter_folder(step: Step, own: list[Place]) -> Place | None:
+    """Trainers export the adapter to a folder beside the shards, as verl does to `lora_adapter/`."""
+    holders = [folder for folder in step.folders if "adapter_config.json" in folder.entries and folder not in own]
+    sharded = [other.place for other in step.models if other.place not in own and not is_export(other.place)]
+    holders = [folder for folder in holders if not any(is_within(folder, other) for other in sharded)]
+    return holders[0] if len(holders) == 1 and not is_secondary(holders[0].name) else None
 
 
 def find_records(step: Step, model: Model) -> Records:
@@ -52,7 +64,8 @@ def find_records(step: Step, model: Model) -> Records:
     beside = [place for outer in around for place in (outer, *_neighbours(outer, folder))]
     others = [place for place in dict.fromkeys([*step.folders, *beside]) if place not in (*own, *shared)]
     is_main = model == step.models[0] if step.models else True
-    return Records(tuple(dict.fromkeys(own)), run, tuple(shared), tuple(others), is_main)
+    adapter = _adapter_folder(step, own) if is_main else None
+    return Records(tuple(dict.fromkeys(own)), run, tuple(shared), tuple(others), is_main, adapter)
 
 
 def own_files(step: Step, model: Model) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 
+from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import CheckpointError, ModelError
@@ -9,6 +10,7 @@ from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import NoteKind, Notes
 from fsdp_convert.skeleton.fit import Fit, other_names
+from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -36,14 +38,26 @@ def check_shapes(fit: Fit, tensors: dict[str, Lazy]) -> None:
         )
         advice = "Pass the model that training started from as --base."
         if not fit.checkpoint.contents.has_whole_shapes:
-            advice += " If it is, the last rank's shard-*.safetensors files are missing: copy them here."
+            last = max(file.name for file in fit.checkpoint.contents.shard_files)
+            advice += f" If it is, the last rank's shard-*.safetensors files are missing, or {last} is a duplicate."
         raise ModelError(
             f"{fit.base.name} does not fit the checkpoint in {counted(len(wrong), 'tensor')}. {advice}{listed}"
         )
 
 
+def _refuse_codes(fit: Fit) -> None:
+    """8-bit floats are values in their own right only where nothing shows that they had scales."""
+    codes = [name for name, t in fit.placed.tensors.items() if t.dtype.is_floating_point and t.dtype not in FLOATS]
+    if codes and (fit.base.is_quantized or any(map(is_quantisation_state, fit.strays))):
+        raise ModelError(
+            f"The checkpoint holds {some(codes, 2)} as quantised 8-bit codes, which is supported only for an adapter's "
+            "frozen weights. Save the model dequantised, or pass --raw to consolidate the tensors as they are."
+        )
+
+
 def full_weights(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     """The tensor for each name of the model's state dict."""
+    _refuse_codes(fit)
     check_shapes(fit, fit.placed.tensors)
     architecture = fit.architecture
     weights = with_aliases(fit.placed.tensors | _frozen_from_base(fit, notes), architecture.ties)

@@ -14,6 +14,7 @@ import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.messages import some
 from fsdp_convert.storage.store import BAND_BYTES, Place
 from fsdp_convert.tensors.boxes import Box, Indices, Shape, dot, is_row_major, reach, row_major, tiles
 from fsdp_convert.tensors.dtypes import raw_bytes
@@ -147,9 +148,13 @@ class Stored(Lazy):
         self.indices, self.starts, self.sizes, is_exact, self._by_rows = tiling
         if not is_exact:
             held = sum(prod(size) for size in self.sizes.tolist())
+            boxes = [(*start, *size) if prod(size) else None for start, size in zip(*(s.tolist() for s in sides))]
+            repeated = [box for box, count in Counter(filter(None, boxes)).most_common(1) if count > 1]
+            twins = dict.fromkeys(chunks.file(index).name for index, box in enumerate(boxes) if box in repeated)
+            copied = f" {some(twins)} hold the same part, as if one was copied over another." if len(twins) > 1 else ""
             raise CheckpointError(
                 f"{where} is incomplete or damaged: the shards of {name} {list(shape)} leave gaps or overlap "
-                f"(they hold {held:,} of its {self.numel:,} elements). Check that every rank's files are here, "
+                f"(they hold {held:,} of its {self.numel:,} elements).{copied} Check that every rank's files are here, "
                 "and that they all come from one save."
             )
         self._reset()

@@ -68,7 +68,13 @@ def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleto
 
 
 def _try(folder: Place, architecture: Architecture) -> _Trial:
-    from fsdp_convert.libraries.transformers.tokenizer import load_tokenizer, round_trips, sample_words, stop_tokens
+    from fsdp_convert.libraries.transformers.tokenizer import (
+        load_tokenizer,
+        round_trips,
+        sample_words,
+        stop_tokens,
+        template_fault,
+    )
 
     with tokenizer_folder(folder) as path:
         try:
@@ -79,6 +85,8 @@ def _try(folder: Place, architecture: Architecture) -> _Trial:
             if isinstance(error, ImportError) or _needs_trust(folder, architecture):
                 raise _CannotTry(cause(error)) from error
             return _Trial({"does not load": f" ({cause(error)})"})
+    if reason := template_fault(tokenizer):
+        faults.append(f"has a chat template that does not compile ({reason})")
     rows = architecture.vocabulary
     for role in ("bos", "eos", "pad"):
         if rows and (token := getattr(tokenizer, f"{role}_token_id")) is not None and token >= rows:

@@ -124,6 +124,15 @@ def test_a_lost_rank_of_any_layout_is_refused(case, tmp_path, name, lost, phrase
         fsdp_convert.convert(saved.checkpoint, base=saved.base, output=tmp_path / "out")
 
 
+def test_a_rank_file_that_was_copied_over_another_is_named(case, tmp_path):
+    folder = shutil.copytree(case("verl-full").checkpoint, tmp_path / "copy")
+    first, second, *_ = sorted(folder.rglob("model_world_size_*"))
+    second.unlink()
+    shutil.copyfile(first, second)
+    with pytest.raises(CheckpointError, match=f"{first.name}, {second.name} hold the same part"):
+        read(folder)
+
+
 def test_a_lost_part_of_a_whole_model_is_refused_with_or_without_its_index(tmp_path):
     save_file(weights(), tmp_path / "model-00001-of-00002.safetensors")
     with pytest.raises(CheckpointError, match="model-00002-of-00002"):

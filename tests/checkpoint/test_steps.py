@@ -231,6 +231,12 @@ def test_all_steps_include_unnumbered_checkpoints_but_no_links_or_exports(run):
     assert {choice.name for choice in every_step(run)} == {"checkpoint-2", "checkpoint-4", "checkpoint-10", "final"}
 
 
+@pytest.mark.parametrize(("name", "step", "warns"), [("final", 13, True), ("final", 10, False), ("best", 13, False)])
+def test_a_final_save_that_may_be_later_than_the_last_step_is_a_warning(run, name, step, warns):
+    write_step(run.parent, step).rename(run / name)
+    assert (f"warning: took checkpoint-10, but {name} may be later" in texts(opened(run)[1])) == warns
+
+
 def test_the_best_step_is_in_doubt_when_a_later_record_is_damaged(run):
     (write_step(run, 12) / SHARDS / ".metadata").unlink()
     assert not opened(run, step="best")[1]

@@ -172,9 +172,10 @@ def test_another_models_config_and_optimizer_are_not_taken(tmp_path):
     ("file", "content", "said"),
     [
         ("checkpoint-4/.meta/hf/config.json", CONFIG, "warning: "),
-        ("checkpoint-4/lora/adapter_config.json", "{}", "note: "),
+        ("checkpoint-4/ref/adapter_config.json", "{}", "note: "),
         ("export/config.json", CONFIG, "note: "),
         ("ema.pt", weights(), "note: "),
+        ("assets/huggingface/config.json", CONFIG, "note: "),
     ],
 )
 def test_what_is_not_used_in_or_beside_a_step_is_named(tmp_path, file, content, said):
@@ -182,6 +183,19 @@ def test_what_is_not_used_in_or_beside_a_step_is_named(tmp_path, file, content, 
     assert checkpoint.records.config_folder() is None
     assert texts(notes).startswith(said)
     assert file in texts(notes)
+
+
+@pytest.mark.parametrize(("folders", "is_used"), [(["lora_adapter"], True), (["a/b"], True), (["a", "b"], False)])
+def test_the_only_adapter_config_in_a_step_is_used_wherever_it_lies(tmp_path, folders, is_used):
+    step = write(write_step(tmp_path, 4), {f"{folder}/adapter_config.json": "{}" for folder in folders})
+    checkpoint, notes = opened(step)
+    assert bool(checkpoint.records.adapter_config("default")) == is_used
+    assert ("adapter_config.json" in texts(notes)) != is_used
+
+
+def test_the_same_step_of_a_second_model_s_run_is_named(tmp_path):
+    write_step(tmp_path / "ema", 4)
+    assert "ema/checkpoint-4" in texts(opened(write_step(tmp_path, 4))[1])
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "model_assets"])

@@ -16,7 +16,7 @@ from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Held
 from fsdp_convert.tensors.quantised import Dequantised, Fp4
 from tests.lora.runs import STYLES, Scenario, lora, notes, train, written_config
-from tests.skeleton.bench import edit_json
+from tests.skeleton.bench import Bench, edit_json
 from tests.training import models
 from tests.training.assertions import tensors_on_disk
 from tests.training.versions import needs
@@ -182,3 +182,10 @@ def test_frozen_weights_that_were_dequantised_for_training_are_recognised_as_the
     run = start(Scenario(build=lambda: models.llama().bfloat16()))
     _quantise(run, BLOCKS)
     assert not notes(run.convert(run.save("with-base")))
+
+
+def test_a_whole_model_of_codes_without_their_scales_is_refused(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    edit_json(bench.base / "config.json", quantization_config=BLOCKS)
+    with pytest.raises(ConversionError, match="8-bit codes"):
+        bench.convert(bench.train().to(FP8))

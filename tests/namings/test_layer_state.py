@@ -16,6 +16,7 @@ BUFFERS = [
     "weight_fake_quantizer.zero_point",
     "input_quantizer._amax",
     "fp8_amax_history_x",
+    "act_scale",
     "weight_scale",
     "weight_zero_point",
 ]
@@ -58,3 +59,8 @@ def test_a_routing_bias_draws_a_warning_unless_it_is_zero(key):
     zero, trained = renamed({key: torch.zeros(4)}), renamed({key: numbered(4)})
     assert list(zero.set_aside) == list(trained.set_aside) == [key] and not zero.notes
     assert re.search("warning: .*routing bias.*other experts", texts(trained.notes))
+
+
+def test_any_quantiser_or_observer_within_a_projection_is_set_aside():
+    buffers = {f"{LINEAR}.{name}": torch.ones(1) for name in ("quantizer.scale", "observer.min_val")}
+    assert renamed({f"{LINEAR}.weight": numbered(8, 8)} | buffers).set_aside.keys() == buffers.keys()

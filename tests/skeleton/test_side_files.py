@@ -286,3 +286,32 @@ def test_a_classifier_with_no_padding_anywhere_is_a_warning(tmp_path):
     edit_json(bench.base / "tokenizer_config.json", without=("pad_token",))
     (bench.base / "special_tokens_map.json").unlink(missing_ok=True)
     assert "no pad_token_id" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "warning")
+
+
+def test_a_classifier_with_no_tokenizer_passes_strict(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
+    for file in [*bench.base.glob("*token*"), *bench.base.glob("*.jinja")]:
+        file.unlink()
+    assert "no pad_token_id" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification), strict=True), "note")
+
+
+def test_a_pointer_in_place_of_the_base_s_vocabulary_is_named(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    _write(bench.base, {"tokenizer.json": b"version https://git-lfs.github.com/spec/v1\n"})
+    assert "Git LFS pointer" in said(bench.convert(bench.train()), "warning")
+
+
+def test_a_vocabulary_that_outnumbers_the_embeddings_is_a_warning(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    models.tokenizer().save_pretrained(bench.checkpoint)
+    document = json.loads((file := bench.checkpoint / "tokenizer.json").read_text())
+    document["model"]["vocab"]["far"] = 9999
+    file.write_text(json.dumps(document))
+    assert "the tokenizer has 10000 tokens" in said(bench.convert(bench.train()), "warning")
+
+
+def test_a_tokenizer_that_lies_with_a_config_beside_the_step_is_named(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    _chat_tokenizer().save_pretrained(assets := bench.checkpoint.parent / "assets")
+    (live := bench.train()).config.save_pretrained(assets)
+    assert "assets is not used" in said(bench.convert(live), "note")

@@ -22,6 +22,10 @@ def _new_pad_token(folder):
     edit_json(folder / "tokenizer_config.json", pad_token="<fill>")
 
 
+def _cut_template(folder):
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message")
+
+
 def _other_eos(folder):
     edit_json(folder / "tokenizer_config.json", eos_token="<unk>")
 
@@ -32,6 +36,7 @@ def _other_eos(folder):
         (_without_vocabulary, "the output's tokenizer"),
         (_pointer, "does not load"),
         (_new_pad_token, "pad token 67, beyond the model's 67 embeddings"),
+        (_cut_template, "chat template that does not compile"),
         (_other_eos, "ends a text with token 3, but generation stops only at [2]"),
     ],
 )

@@ -1,5 +1,6 @@
 """A run folder's checkpoints in the order of training, and the doubts that their names leave about it."""
 
+import math
 import re
 from typing import Any
 
@@ -7,6 +8,7 @@ from fsdp_convert.checkpoint.layouts.folder import is_export, loose_files
 from fsdp_convert.checkpoint.layouts.names import is_archive, is_secondary
 from fsdp_convert.checkpoint.steps.names import progress_of
 from fsdp_convert.checkpoint.steps.step import Step
+from fsdp_convert.checkpoint.steps.trainer_state import trainer_state
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -86,6 +88,14 @@ def note_rivals(step: Step, others: list[Step], notes: Notes) -> None:
         )
     elif twins := [other.place.name for other in others if other.progress == step.progress]:
         notes.add("note", f"took {step.place.name}; for {some(twins)}, pass its path")
+
+
+def note_final_saves(step: Step, notes: Notes) -> None:
+    """Warn of checkpoints such as `final/` beside the run's last step, unless their records show them no later."""
+    finals = [other for other in unnumbered_steps(step.place.parent) if "best" not in other.name.lower()]
+    reached = {other.place.name: trainer_state(other.place).get("global_step", math.inf) for other in finals}
+    if later := [name for name, number in reached.items() if number > (step.number or 0)]:
+        notes.add("warning", f"took {step.place.name}, but {some(later)} may be later. To take that, pass its path")
 
 
 def numbered_step(run: Place, steps: list[Step], number: int, notes: Notes) -> Step:

@@ -41,6 +41,18 @@ def round_trips(tokenizer: Any, words: list[str]) -> bool:
         return any(map(survives, [TEXT, *words]))
 
 
+def template_fault(tokenizer: Any) -> str | None:
+    """Why its chat template does not compile. A sound one may still refuse a conversation, or there may be none."""
+    from jinja2 import TemplateSyntaxError
+
+    with suppress(Exception), quietly():
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
+        except TemplateSyntaxError as error:
+            return str(error.message)
+    return None
+
+
 def _letters(text: str) -> str:
     """Many tokenizers normalise case, spaces and punctuation."""
     return "".join(filter(str.isalnum, text.casefold()))

@@ -83,7 +83,7 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
     would_change = pad == tokenizer.token_id("eos_token") and skeleton.checkpoint.records.config_folder()
     if pad is None or would_change or (rows and pad >= rows):
         skeleton.notes.add(
-            "warning",
+            "warning" if tokenizer.files else "note",  # with no tokenizer, nothing says that texts were ever padded
             "config.json has no pad_token_id, so the classifier takes only one text at a time. Set it to the id that "
             "training padded with",
         )

@@ -49,6 +49,12 @@ class SavedTokenizer:
         listed = self.document(FAST).get("model", {}).get("vocab") or self.document("vocab.json")
         return listed if isinstance(listed, dict) else {piece: number for number, (piece, _) in enumerate(listed)}
 
+    @property
+    def size(self) -> int:
+        """The number of embeddings that its ids need."""
+        ids = [*self.added_tokens.values(), *self.pieces.values()]
+        return 1 + max((number for number in ids if isinstance(number, int)), default=-1)
+
     def token_id(self, role: str) -> int | None:
         """The id of the token that has a role, such as `eos_token`."""
         token = self.document(CONFIG).get(role) or self.document("special_tokens_map.json").get(role)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fsdp_convert.checkpoint.base import open_repo
+from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.checkpoint.layouts.tree import is_within
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import some
@@ -19,7 +20,6 @@ from fsdp_convert.storage.store import LocalStore, Place
 _TOKENIZER = (Kind.VOCABULARY, Kind.VOCABULARY_AID, Kind.TOKENIZER_SETTINGS)
 _KINDS = (*_TOKENIZER, Kind.TEMPLATE)
 _NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia)Tokenizer")
-_MODEL_CONFIGS = {"config.json", "adapter_config.json"}
 _COMPARED_BYTES = 1 << 20  # larger files of equal size are taken to be equal
 
 
@@ -73,8 +73,8 @@ class TokenizerChoice:
         if source is not None:
             self._complete(own, source)
         elif from_base or own.files:
-            notes.extend(fault for fault in self._base_faults if fault not in notes)
             own.files = self.base.of_kind(*_TOKENIZER) | own.files
+            notes.extend(fault for fault in self._base_faults if fault not in notes)
         if from_base or own.files:
             self._add_base_templates(own)
             own.respell_for_v4(self.base)
@@ -145,20 +145,19 @@ class TokenizerChoice:
             notes.add("note", "no tokenizer was found, in the checkpoint or the base; --tokenizer adds one")
         elif not self._is_whole(tokenizer):
             notes.add("warning", "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer")
-        needed = 1 + max(tokenizer.added_tokens.values(), default=-1) if is_trained else 0
-        if rows and needed > rows and needed > 1 + max(self.base.added_tokens.values(), default=-1):
+        if is_trained and rows and (needed := tokenizer.size) > rows and needed > self.base.size:
             notes.add(
                 "warning",
                 f"the tokenizer has {needed} tokens, but the embeddings have {rows} rows. If they were resized for "
-                "training, the new rows were frozen and not saved",
+                "training, the new rows were frozen and not saved. Otherwise pass the right one as --tokenizer",
             )
 
     def _name_unused(self, used: Files, source: Place | None) -> None:
         """Name the tokenizers and templates in and around the checkpoint that differ from those in use."""
         checkpoint, records = self.skeleton.checkpoint, self.skeleton.checkpoint.records
         inside = [folder for folder in records.other_folders() if is_within(folder, checkpoint.place)]
-        # Beside a checkpoint, a folder with a config is another model, which has a tokenizer of its own.
-        beside = [folder for folder in records.other_folders() if not _MODEL_CONFIGS & folder.entries.keys()]
+        # Beside a checkpoint, a folder with weights is another model, which has a tokenizer of its own.
+        beside = [folder for folder in records.other_folders() if not find_layouts(folder)]
         known = {folder.path for folder in (source, self.base_folder) if folder}
         unused = [
             folder

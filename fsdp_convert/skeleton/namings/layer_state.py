@@ -17,8 +17,9 @@ from fsdp_convert.tensors.likeness import sample
 # Each is one whole part of a name: a buffer, or a module that holds buffers.
 _QUANTISER = (
     r"\w*fake_quant\w*|(input|weight|output|activation|act|softmax|\w+_bmm)_(quantizer|observer)"
+    r"|(?<=_proj\.)\w*(quanti[sz]er|observer)\w*"
     r"|activation_post_process|(\w+_)?amax(_history\w*)?|fp8_(amax|scale)_\w+|fp8_meta"
-    r"|(input|weight|output|[qkv])_(global_)?(scale(_inv|_2)?|zero_point)"
+    r"|(input|weight|output|act|activation|[qkv])_(global_)?(scale(_inv|_2)?|zero_point)"
 )
 _BIAS = r"expert_bias(_E)?|score_bias|e_score_correction_bias"
 _BOOKKEEPING = r"tokens_per_expert_E|kv_cache"
