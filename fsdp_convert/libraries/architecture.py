@@ -33,6 +33,7 @@ class ModuleChain:
     files: dict[str, Any]  # the JSON that describes them, by its path in the output
     folders: dict[str, str]  # of each module, by its name in the state dict
     is_own: bool  # the checkpoint describes them, and not the base
+    assumed: str | None = None  # what they do, if no file describes them
 
 
 @dataclass(frozen=True)

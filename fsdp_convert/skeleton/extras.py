@@ -13,7 +13,6 @@ from fsdp_convert.tensors.lazy import Lazy
 
 # A folder of their own, because some loaders read every safetensors file beside the config.
 EXTRA_FOLDER = "extra/"
-_IN_SENTENCE_TRANSFORMER = re.compile(r"(^|\.)0\.(auto_)?model\.")
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,11 @@ def find_extras(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], not
         files.setdefault(f"{EXTRA_FOLDER}{stem}.safetensors", {})[name] = tensor
     if named:
         notes.add("warning", f"{some(named, 3)}: no place in {fit.architecture.class_name}, so written under extra/")
-    if _IN_SENTENCE_TRANSFORMER.search(fit.prefix) and not fit.architecture.chain and not fit.architecture.backbone:
+    if fit.architecture.chain and (action := fit.architecture.chain.assumed):
         notes.add(
             "warning" if named else "assumption",
-            "this was a SentenceTransformer, but no modules.json lists its modules, so the library will mean-pool the "
-            "output. If it had other modules, save it untrained and pass that folder as --base",
+            f"this was a SentenceTransformer, but no modules.json lists its modules, so the output will {action}, as "
+            "the library does by default. If it had other modules, save it untrained and pass that folder as --base",
         )
     return Extras(files, model_prefix)
 

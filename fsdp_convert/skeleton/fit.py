@@ -117,9 +117,9 @@ class Fit:
         """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
-        is_explained = self.is_prompt or self.architecture.chain
+        chained = self.architecture.chain.folders if self.architecture.chain else {}
         left = len(self.strays.keys() - excused) + len(adapted - self.architecture.modules)
-        left += 0 if is_explained else len(self.outside)
+        left += 0 if self.is_prompt else sum(chained.keys().isdisjoint(key.split(".")) for key in self.outside)
         missing = set(self.missing)
         if missing and self.options.frozen_from_base:
             missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()

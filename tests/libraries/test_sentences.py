@@ -7,7 +7,7 @@ import transformers as tf
 
 import fsdp_convert
 from tests.libraries.training import moved, run_usage
-from tests.skeleton.bench import Bench, bert, said
+from tests.skeleton.bench import STACK, TOKENS, Bench, bert, edit_json, said
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -73,3 +73,21 @@ def test_a_cross_encoder_gives_the_live_scores(tmp_path, lora):
         live.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["query"], modules_to_save=["classifier"]))
     report = bench.convert(moved(live, 0.1), lora_alpha=6 if lora else None)
     torch.testing.assert_close(loaded(report).predict([TEXTS]), live.predict([TEXTS]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_decoder_keeps_its_pooling_though_the_base_names_a_language_model(tmp_path, is_listed):
+    bench = Bench(tmp_path).publish(tf.LlamaForCausalLM(tf.LlamaConfig(**TOKENS | STACK, tie_word_embeddings=True)))
+    live = sentence_transformers.SentenceTransformer(str(bench.base), device="cpu")
+    if is_listed:
+        live.append(modules.Normalize())
+        live.save(str(bench.base), create_model_card=False)
+        edit_json(bench.base / "config.json", architectures=["LlamaForCausalLM"])
+    report = bench.convert(moved(live), strict=True)
+    torch.testing.assert_close(loaded(report).encode(TEXTS[0]), live.encode(TEXTS[0]), rtol=1e-4, atol=1e-5)
+
+
+def test_a_cross_encoder_from_an_embedding_model_keeps_its_head(bench, encoder):
+    live = bench.train(tf.BertForSequenceClassification, num_labels=1)
+    bench.convert({f"0.model.{name}": tensor for name, tensor in live.state_dict().items()})
+    bench.assert_gives(live)

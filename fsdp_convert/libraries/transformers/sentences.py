@@ -4,7 +4,9 @@ Its folders are plain JSON and safetensors, so the library itself is never impor
 """
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -23,6 +25,7 @@ from fsdp_convert.storage.store import Place
 
 _MODULES = "modules.json"
 _SETTINGS = "config_sentence_transformers.json"
+_IN_TRANSFORMER = re.compile(r"(.*?\.)??0\.(?P<holder>(auto_)?model)\.(base_model\.model\.)?(?P<name>.+)")
 
 
 @dataclass(frozen=True)
@@ -48,17 +51,67 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
     own = checkpoint.records.find(_MODULES)
     listing = own or base.repo / _MODULES
     offered = candidates.offer(checkpoint, base, options, notes)
-    if not listing.is_file():
-        yield from offered
-        return
-    chain = ModuleChain(*_read_pipeline(listing), is_own=bool(own))
+    if inner := _transformer_keys(checkpoint.tensors):
+        offered = _absent_heads_last(offered, [match["name"] for match in inner])
+    listed = ModuleChain(*_read_pipeline(listing), is_own=bool(own)) if listing.is_file() else None
     for found in offered:
         # A classifier that was trained from an embedding model has no use for its pooling.
         is_bare = "For" not in found.class_name
-        if own or is_bare or _is_head_of(chain.files, found, base):
+        chain = listed or (_default_chain(found, base, inner[0]["holder"]) if inner and is_bare else None)
+        if chain and (own or is_bare or _is_head_of(chain.files, found, base)):
             same = {item.name: getattr(found, item.name) for item in fields(found)}
             found = replace(SentenceModel(**same), chain=chain, is_named=found.is_named or is_bare)
         yield found
+
+
+def _transformer_keys(keys: Collection[str]) -> list[re.Match[str]]:
+    """Those of a pipeline's first module, which holds nothing but its model. Empty if this is no pipeline."""
+    found = list(filter(None, map(_IN_TRANSFORMER.fullmatch, keys)))
+    modules = tuple({match.string[: match.start("holder")] for match in found})
+    return found if len(keys) < 2 * len(found) == 2 * sum(key.startswith(modules) for key in keys) else []
+
+
+def _absent_heads_last(offered: Iterator[TransformersModel], names: list[str]) -> Iterator[TransformersModel]:
+    """The module calls its model `model`, so a bare decoder has the keys of a language model without its head."""
+    later = []
+    for found in offered:
+        with suppress(ModelError):
+            if found.backbone and not any(name.startswith(found.backbone) for name in names):
+                later.append(found)
+                continue
+        yield found
+    yield from later
+
+
+def _default_chain(found: TransformersModel, base: Base, holder: str) -> ModuleChain:
+    """The pooling that the library adds to a plain model: the mean, or the last token if the config names a causal LM.
+
+    The output's config names the bare class, so only files can ask for the last token. Releases that call the model
+    `auto_model` are taken to mean-pool every class.
+    """
+    if not (
+        holder == "model" and str(base.named_class).endswith("ForCausalLM") and found.config.get("is_causal", True)
+    ):
+        return ModuleChain({}, {}, is_own=False, assumed="mean-pool")
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    modes = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
+    pooling = {"word_embedding_dimension": found.text_settings.hidden_size, **modes}
+    files: dict[str, Any] = {_MODULES: modules, "1_Pooling/config.json": pooling}
+    if _has_chat_template(base.folder):  # the library puts texts into it, but with a modules.json only when told to
+        call = {"method": "forward", "method_output_name": "last_hidden_state"}
+        inputs = {"modality_config": {"text": call, "message": call}, "module_output_name": "token_embeddings"}
+        files["sentence_bert_config.json"] = inputs
+    return ModuleChain(files, {}, is_own=False, assumed="pool by the last token")
+
+
+def _has_chat_template(folder: Place) -> bool:
+    config = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").is_file() or bool(
+        config.is_file() and read_json(config).get("chat_template")
+    )
 
 
 def _is_head_of(files: dict[str, Any], found: TransformersModel, base: Base) -> bool:
