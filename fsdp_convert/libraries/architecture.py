@@ -223,7 +223,12 @@ class Architecture(ABC):
     @property
     def has_diffusers_lora(self) -> bool:
         """Whether its adapters are loaded from diffusers' one file, and not from PEFT's two."""
-        return self.is_in_pipeline
+        return self.is_in_pipeline and self.config.get("model_type") == "clip_text_model"  # pipelines adapt no other
+
+    @property
+    def lora_prefix(self) -> str | None:
+        """What a pipeline's loader wants each name in that file to begin with. Its transformers all share one."""
+        return re.sub(r"^transformer_\d+$", "transformer", str(self.subfolder)) if self.is_in_pipeline else None
 
     @abstractmethod
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:

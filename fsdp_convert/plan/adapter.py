@@ -41,8 +41,7 @@ def peft_files(skeleton: Skeleton, tensors: dict[str, Lazy]) -> tuple[Sink, dict
 
 def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> Sink:
     assert skeleton.adapter is not None
-    architecture = skeleton.architecture
-    part = architecture.subfolder if architecture.is_in_pipeline else None
+    part = skeleton.architecture.lora_prefix
     named, metadata = as_diffusers_lora(skeleton.adapter.config, dict(sorted(tensors.items())), part)
     if part and (others := [name for name in named if "lora_" not in name]):
         skeleton.notes.add(

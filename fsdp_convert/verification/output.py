@@ -83,8 +83,7 @@ def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
     assert place is not None
     config = read_adapter_config(place)
     if place.name == DIFFUSERS_LORA:
-        part = architecture.subfolder if architecture.is_in_pipeline else None
-        tensors = from_diffusers_lora(read_files([place]).tensors, part)
+        tensors = from_diffusers_lora(read_files([place]).tensors, architecture.lora_prefix)
         if known and not config:  # without a config, diffusers takes alpha to be the rank
             config = known.config | {"lora_alpha": known.config["r"]}
     else:

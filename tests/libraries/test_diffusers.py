@@ -142,3 +142,22 @@ def test_without_diffusers_the_error_says_to_install_it(pipeline, convert, monke
     monkeypatch.setattr(catalog, "find_spec", lambda name: name != "diffusers" and importlib.util.find_spec(name))
     with pytest.raises(fsdp_convert.ModelError, match="pip install diffusers"):
         convert(unet(), pipeline)
+
+
+def test_lora_on_a_second_transformer_loads_into_that_one(convert, tmp_path):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8, "num_layers": 1}
+    first, live = (diffusers.WanTransformer3DModel(**sizes) for _ in range(2))
+    absent = {"tokenizer": None, "text_encoder": None, "vae": None}
+    parts = {"transformer": first, "transformer_2": live, "scheduler": diffusers.UniPCMultistepScheduler()}
+    diffusers.WanPipeline(**absent, **parts).save_pretrained(tmp_path / "base")
+    report = convert(with_lora(live), tmp_path / "base", lora_alpha=6)
+    assert "transformer_2.load_lora_adapter" in report.usage[-1]
+    loaded = diffusers.WanPipeline.from_pretrained(tmp_path / "base", **absent)
+    loaded.load_lora_weights(tmp_path / "out", load_into_transformer_2=True, adapter_name="default")
+    assert_same_tensors(loaded.transformer_2.state_dict(), live.state_dict())
+
+
+def test_lora_on_a_part_that_load_lora_weights_skips_is_loaded_by_the_printed_lines(pipeline, convert):
+    live = with_lora(diffusers.AutoencoderKL.from_pretrained(pipeline / "vae"))
+    loaded = run_usage(convert(live, pipeline, lora_alpha=6), diffusers=diffusers)["pipeline"].vae
+    assert_same_tensors(*(dict(enumerate(model.state_dict().values())) for model in (loaded, live)))

@@ -89,7 +89,7 @@ class DiffusersModel(Architecture):
 
     @property
     def has_diffusers_lora(self) -> bool:
-        return self.is_in_pipeline or hasattr(self.model_class(), "load_lora_adapter")
+        return hasattr(self.model_class(), "load_lora_adapter")
 
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {"config.json": self.config | {"_class_name": self.class_name}}
