@@ -120,7 +120,9 @@ def open_checkpoint(
     passed = {place.path for place in given} - {step.place.path}
     main, *rest = step.require_models()
     models = [main, *(model for model in rest if model.place.path not in passed)]
-    label = select if any(model.layout.label == select for model in models) else step.select
+    labels = [model.layout.label for model in models]
+    meant = [label for label in labels if label == select] or [name for name in labels if select in name.split("_")]
+    label, select = (meant[0], None) if len(meant) == 1 else (step.select, select)  # `ema` is enough for `unet_ema`
     model, others = choose_model(step.place, models, label, notes)
     contents = model.layout.read()
     refuse_foreign_keys(step.place, contents.tensors)

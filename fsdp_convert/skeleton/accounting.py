@@ -9,6 +9,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import NoteKind, Notes
+from fsdp_convert.skeleton.ema import is_shadow_list
 from fsdp_convert.skeleton.fit import Fit, other_names
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
@@ -64,7 +65,8 @@ def full_weights(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     for name in (name for name in architecture.shapes if name not in weights):
         if name in fit.from_base.tensors:
             weights[name] = fit.from_base.tensors[name]
-            kind: NoteKind = "note" if fit.options.frozen_from_base else "warning"
+            is_expected = fit.options.frozen_from_base or is_shadow_list(fit.checkpoint.tensors, fit.prefix)
+            kind: NoteKind = "note" if is_expected else "warning"
             notes.add(kind, f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used")
         elif not architecture.may_be_absent(name):
             raise ModelError(

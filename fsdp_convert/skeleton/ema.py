@@ -1,11 +1,17 @@
 """Moving averages that are saved as a list in the order of the model's parameters, as diffusers' `EMAModel` is."""
 
 import re
+from collections.abc import Iterable
 
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.tensors.lazy import Lazy
 
 _SHADOW = re.compile(r"(.*?)shadow_params\.(\d+)")
+
+
+def is_shadow_list(keys: Iterable[str], prefix: str) -> bool:
+    """Whether the model under this prefix was saved as such a list, which never holds buffers."""
+    return any(match[1] == prefix for match in filter(None, map(_SHADOW.fullmatch, keys)))
 
 
 def name_shadow_parameters(tensors: dict[str, Lazy], architecture: Architecture) -> dict[str, Lazy]:

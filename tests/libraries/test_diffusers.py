@@ -130,6 +130,14 @@ def test_a_moving_average_that_is_saved_as_a_list_can_be_selected(pipeline, tmp_
         assert_same_tensors(type(live).from_pretrained(output).state_dict(), wanted.state_dict())
 
 
+def test_ema_selects_the_folder_that_a_save_hook_wrote(pipeline, convert, tmp_path):
+    live, smooth = moved(unet()), moved(unet(), 0.01)
+    average = EMAModel(smooth.parameters(), model_cls=type(live), model_config=live.config)
+    average.save_pretrained(tmp_path / "run/checkpoint-1/unet_ema")
+    convert(live, pipeline, select="ema")
+    assert_same_tensors(type(live).from_pretrained(tmp_path / "out").state_dict(), smooth.state_dict())
+
+
 def test_added_input_channels_correct_the_config(pipeline, convert, tmp_path):
     live = unet()
     live.conv_in = torch.nn.Conv2d(8, 8, 3, padding=1)
