@@ -155,7 +155,7 @@ def open_checkpoint(
         tensors=tensors,
         sections={without_wrappers(key): "".join(f"{part}." for part in contents.path(key)[:-1]) for key in keys},
         set_aside=set_aside,
-        select=None if select == label else select,
+        select=select,
         other_models=others,
         optimizer=optimizer.read if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
         optimizer_files=optimizer.files if optimizer else [],

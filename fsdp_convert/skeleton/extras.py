@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from fsdp_convert.checkpoint.adapters import UNNAMED, sort_tensors
+from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.layouts import pretrained_weights
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import ModelError
@@ -22,6 +24,21 @@ class Extras:
 
     def tensors(self) -> list[Lazy]:
         return [tensor for tensors in self.files.values() for tensor in tensors.values()]
+
+
+def without_peft(outside: dict[str, Lazy], adapter_name: str, fates: Fates) -> dict[str, Lazy]:
+    """The tensors beside the model as the plain module names them, if PEFT wrapped that whole module."""
+    found = sort_tensors(outside)
+    if adapted := [module for modules in found.lora.values() for module in modules]:
+        raise ModelError(
+            f"The checkpoint has LoRA on {some(adapted)}, outside the model, and no adapter of the model can hold "
+            "that. Use --raw to consolidate the tensors under their own names."
+        )
+    kept = found.plain | found.copies.get(UNNAMED, {}) | found.copies.get(adapter_name, {})
+    for other in found.copies.keys() - {UNNAMED, adapter_name}:
+        fates.add(found.copies[other].values(), Fate(Reason.OTHER_ADAPTER, other))
+    fates.add({*found.plain.values(), *found.spare} - set(kept.values()), Reason.DUPLICATE)
+    return kept
 
 
 def find_extras(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], notes: Notes) -> Extras:

@@ -23,7 +23,7 @@ from fsdp_convert.options import SourceOptions
 from fsdp_convert.skeleton.ema import name_shadow_parameters
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
 from fsdp_convert.skeleton.namings.choice import Renamed, apply_naming, suggest_names
-from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots
+from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -168,7 +168,8 @@ def _find_models(
     """The prefix of each model, and those of them that are PEFT's."""
     names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in keys]
     known = {*architecture.shapes, *base.tensors}
-    roots = peft_roots(keys, known)
+    backbone = f"{getattr(architecture.module, 'base_model_prefix', '')}."
+    roots = {root for root in peft_roots(keys, known) if not wraps_more(root, names, known, backbone)}
     prefixes = model_prefixes(names, sections, known, roots)
     explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
     if explained <= 0.9 * len(names):  # older versions had their names on disk in memory, which are slow to work out

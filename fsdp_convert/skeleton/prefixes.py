@@ -64,6 +64,15 @@ def peft_roots(keys: Collection[str], known: Collection[str]) -> set[str]:
     return roots
 
 
+def wraps_more(root: str, names: Iterable[str], known: Collection[str], backbone: str) -> bool:
+    """Whether PEFT wraps a module that holds the model. One that holds it as `backbone` is a class with a head."""
+    inner = [name[len(root) :] for name in names if name.startswith(root)]
+    if any(name in known for name in inner):
+        return False
+    holders = (prefix for prefix in model_prefixes(inner, (), known) if prefix != backbone)
+    return any(2 * sum(name.removeprefix(prefix) in known for name in inner) > len(inner) for prefix in holders)
+
+
 def choose_prefix(prefixes: list[str], select: str | None) -> str:
     labels = some(model_label(prefix, prefixes) for prefix in prefixes)
     if select is not None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from fsdp_convert.checkpoint.adapters import peft_root
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fates, Reason
@@ -15,7 +16,7 @@ from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton import accounting
 from fsdp_convert.skeleton.classes import choose_class
-from fsdp_convert.skeleton.extras import Extras, find_extras
+from fsdp_convert.skeleton.extras import Extras, find_extras, without_peft
 from fsdp_convert.skeleton.ties import settle_ties
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -109,6 +110,8 @@ def build_skeleton(
         adapter = recover_adapter(fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen)
         weights, strays, own = adapter.weights, adapter.strays, set(adapter.tensors.values())
         outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in fates}
+        if peft_root(fit.prefix) not in (None, fit.prefix):
+            outside = without_peft(outside, adapter.name, fates)
     else:
         if base.is_quantized:
             notes.add("correction", "quantization_config is dropped, since the checkpoint's weights are not quantised")

@@ -48,6 +48,13 @@ def test_lora_keeps_the_modules_too(bench, encoder, merge):
     assert_embeds_alike(bench.convert(moved(encoder, 0.1), lora_alpha=6, merge=merge, strict=True), encoder)
 
 
+@pytest.mark.parametrize("merge", [False, True])
+def test_peft_may_wrap_the_whole_pipeline(bench, encoder, merge):
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["query"], modules_to_save=["linear"])
+    wrapped = moved(peft.get_peft_model(encoder, config), 0.1)
+    assert_embeds_alike(bench.convert(wrapped, lora_alpha=6, merge=merge, strict=True), encoder)
+
+
 def test_a_module_that_the_base_does_not_describe_is_refused(bench, encoder):
     encoder[2] = modules.Dense(16, 4)
     with pytest.raises(fsdp_convert.ModelError, match=r"2_Dense.*2\.linear"):
