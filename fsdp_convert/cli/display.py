@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import posixpath
 import re
 import sys
 import time
@@ -61,13 +62,18 @@ class _LogHandler(logging.Handler):
 
 
 class Display(Progress):
-    """Shows one command's stages and reports. `failed` is set once an error has been shown."""
+    """Shows one command's stages and reports."""
 
     def __init__(self, *, as_json: bool, quiet: bool, verbose: bool, tensors: bool = False) -> None:
         self.as_json, self.quiet, self.verbose, self.tensors = as_json, quiet, verbose, tensors
-        self.failed = False
+        self._failures: set[str] = set()  # the name of the output that each error was about, or ""
         self._bar: Any = None
         self._began = self._started = self._logged = time.monotonic()
+
+    @property
+    def failed(self) -> bool:
+        """Whether an error has been shown, other than for an output that `watch` then wrote after all."""
+        return bool(self._failures)
 
     @contextmanager
     def showing_logs(self) -> Iterator[None]:
@@ -113,9 +119,9 @@ class Display(Progress):
     def warning(self, text: str) -> None:
         self._say(f"warning: {text}")
 
-    def error(self, text: str) -> None:
+    def error(self, text: str, output: str = "") -> None:
         self.clear()
-        self.failed = True
+        self._failures.add(output)
         self._say(f"error: {text}")
 
     def finished(self, report: BaseReport) -> None:
@@ -128,8 +134,11 @@ class Display(Progress):
             self._print(json.dumps(report.to_dict() | ({"tensors": {}} if omits_tensors else {})))
         elif not self.quiet and (text := summary(report, self.tensors)):
             self._print(text)
+        output = posixpath.basename(getattr(report, "output", ""))
         if report.failure:
-            self.error(report.failure)
+            self.error(report.failure, output)
+        elif output:
+            self._failures.discard(output)
 
     def _say(self, text: str) -> None:
         printable = _printable(text, sys.stderr).replace("\n", "\n  ")

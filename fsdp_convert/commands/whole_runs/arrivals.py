@@ -1,5 +1,6 @@
 """Noticing a run's steps as they are saved, and keeping their files open so that rotation cannot take them."""
 
+import posixpath
 import shutil
 import threading
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import size_text
+from fsdp_convert.publish.model_files import read_by_loaders
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 
@@ -16,6 +18,7 @@ POLL_SECONDS = 0.2
 BUCKET_POLL_SECONDS = 5.0  # each look costs requests
 QUIET_SECONDS = 2.0  # trainers and callbacks write side files after the weights
 _LONGEST_PAUSE_SECONDS = 60.0  # between looks into a step that has long been unchanged
+_SIDE_FILES = (".json", ".jinja", ".model", ".txt", ".md")  # a callback may write the trainer's again
 
 Stamps = dict[str, tuple[int, float | None]]  # each file's size and time, by its path
 
@@ -25,26 +28,34 @@ def is_optimizer_file(file: Place, step: Step) -> bool:
     return "/optim" in file.path.removeprefix(step.place.path)
 
 
-def _has_only_grown(before: Stamps, now: Stamps) -> bool:
-    """A file that was written again without growing belongs to another save."""
-    return bool(before) and all(
-        now[path] == old or now[path][0] > old[0] for path, old in before.items() if path in now
-    )
-
-
 @dataclass
 class Arrival:
     """A step as it was when it last gained a file, or one of its files changed."""
 
     step: Step  # on a snapshot of its own, which holds its files open
     stamps: Stamps
-    has_only_grown: bool  # since this step was last taken, so it is still the same save
+    earlier: Stamps  # as they were when this step was last taken
     is_deleted: bool = False
     given_up: str | None = None  # why its files were closed before it could be converted
 
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.stamps.values())
+
+    @property
+    def changed(self) -> list[str]:
+        return [path for path, stamp in self.stamps.items() if self.earlier.get(path) != stamp]
+
+    @property
+    def is_same_save(self) -> bool:
+        """A file of tensors that was written again without growing belongs to another save."""
+        rewritten = (path for path in self.changed if path in self.earlier and not path.endswith(_SIDE_FILES))
+        return bool(self.earlier) and all(self.stamps[path][0] > self.earlier[path][0] for path in rewritten)
+
+    @property
+    def changes_the_model(self) -> bool:
+        """Whether a file has changed that would go into the output, such as a tokenizer."""
+        return bool(read_by_loaders(map(posixpath.basename, self.changed), ()))
 
     def close(self) -> None:
         self.step.place.store.close_files()
@@ -157,7 +168,7 @@ class Arrivals:
         if known.waiting:
             known.waiting.close()
         known.stamps, known.changed_at, self._changed_at = stamps, now, now
-        known.waiting = Arrival(step, stamps, _has_only_grown(known.taken, stamps))
+        known.waiting = Arrival(step, stamps, known.taken)
 
     def _spare_the_disk(self) -> None:
         """Deleted steps that wait still take their space, and that must not make the trainer's next save fail."""

@@ -88,8 +88,9 @@ class _Session:
     def _convert(self, choice: Choice, arrival: Arrival) -> None:
         """A step that gains a file after it was converted, such as a late config, replaces its own output."""
         is_repeat = choice.name in self.written
-        may_replace = self.options.overwrite or (is_repeat and arrival.has_only_grown)
-        options = replace(self.options, skip_existing=True, overwrite=may_replace)
+        may_replace = self.options.overwrite or (is_repeat and arrival.is_same_save)
+        is_stale = is_repeat and may_replace and arrival.changes_the_model  # the record has no digest of a tokenizer
+        options = replace(self.options, skip_existing=not is_stale, overwrite=may_replace)
         try:
             report = convert(choice, output_of(f"hf-{choice.name}", options), options, self.run)
             if report.status == "written":

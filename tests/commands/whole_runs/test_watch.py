@@ -63,12 +63,13 @@ def watched(tmp_path, *actions, **options):
 
 def test_steps_that_are_deleted_during_an_earlier_conversion_survive_with_their_side_files(run, tmp_path):
     def save_and_rotate():
+        run.path = tmp_path / "saving"  # a step that is deleted within a poll of its last write can be seen half done
         for step in (20, 30):
             tokenizer, folder = models.tokenizer(), run.save(step)
             tokenizer.chat_template = f"step {step}"
             tokenizer.save_pretrained(folder)
             models.llama(rms_norm_eps=step * 1e-6).config.save_pretrained(folder)
-            rotate_away(folder)
+            rotate_away(folder.rename(tmp_path / "run" / folder.name))
 
     run.save(10)
     assert watched(tmp_path, save_and_rotate, base=run.base) == [(step, "written") for step in ("10", "20", "30")]
@@ -77,7 +78,7 @@ def test_steps_that_are_deleted_during_an_earlier_conversion_survive_with_their_
         assert_same_tensors(tensors_on_disk(output), run.states[step])
         assert tf.AutoTokenizer.from_pretrained(output).chat_template == f"step {step}"
         assert tf.AutoConfig.from_pretrained(output).rms_norm_eps == step * 1e-6
-    assert open_files(run.path) == []
+    assert open_files(tmp_path / "run") == []
 
 
 def test_a_step_waits_until_it_is_whole_and_a_restart_skips_what_is_done(tmp_path, caplog):
@@ -105,6 +106,24 @@ def test_a_config_that_arrives_late_reaches_the_output(run, tmp_path):
     folder, config = run.save(10), models.llama(rms_norm_eps=1e-3).config
     assert watched(tmp_path, lambda: config.save_pretrained(folder), base=run.base) == [("10", "written")] * 2
     assert tf.AutoConfig.from_pretrained(tmp_path / "out/hf-checkpoint-10").rms_norm_eps == 1e-3
+
+
+def test_a_tokenizer_that_arrives_late_or_is_saved_again_reaches_the_output(run, tmp_path):
+    def save_tokenizer(template):
+        tokenizer = models.tokenizer()
+        tokenizer.chat_template = template
+        return lambda: tokenizer.save_pretrained(folder)
+
+    folder = run.save(10)
+    assert watched(tmp_path, save_tokenizer("one"), save_tokenizer("two"), base=run.base)[-1] == ("10", "written")
+    assert tf.AutoTokenizer.from_pretrained(tmp_path / "out/hf-checkpoint-10").chat_template == "two"
+
+
+def test_a_step_that_fails_until_its_config_arrives_is_no_failure(run, cli, monkeypatch):
+    folder, fail = run.save(10), watch._Session._fail
+    monkeypatch.setattr(watch._Session, "_fail", lambda *a: (fail(*a), models.llama().config.save_pretrained(folder)))
+    result = cli.inline("watch", "run", "-o", "./out", "--idle-timeout", 0, "--json").succeeded()
+    assert [report["status"] for report in result.json_lines()] == ["failed", "written"]
 
 
 def test_a_deleted_step_is_given_up_before_it_fills_the_disk(tmp_path, monkeypatch):
