@@ -1,10 +1,11 @@
 """The `diff` verb: whether two checkpoints or model folders hold the same weights, and where they differ."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.checkpoint.layouts import read_files
@@ -88,8 +89,14 @@ def _skeletons(
     """Both sides under their names in memory. A side that has no config borrows the other's."""
     own = [None if options.raw else _own_base(path, choice, options, run) for path, choice in zip(paths, choices)]
     if (fallback := own[0] or own[1]) is None:
+        checkpoints = [choice.checkpoint() for choice in choices]
+        if options.merge and any(is_peft_key(name) for checkpoint in checkpoints for name in checkpoint.tensors):
+            raise ModelError("--merge needs the model that the adapters were trained on. Pass it as --base.")
         if not options.raw:
             notes.add("note", "neither side has a config and no --base is given, so tensors go by their stored names")
+        configs = [checkpoint.records.json("adapter_config.json", in_run_folder=True) for checkpoint in checkpoints]
+        if all(configs):
+            _note_scales(configs[0], configs[1], notes)
         skeletons = [raw_skeleton(choice.checkpoint(), choice.notes) for choice in choices]
     else:
         run.progress.stage("rebuilding the models")
@@ -117,9 +124,8 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
     """Each side's tensors. Two adapters are compared as they are, and one is merged to be compared with a model."""
     first, second = skeletons
     if first.adapter and second.adapter and not options.merge:
-        settings = [(name, first.adapter.config.get(name), second.adapter.config.get(name)) for name in _ADAPTER_SCALE]
         if first.adapter.guessed_alpha is None and second.adapter.guessed_alpha is None:
-            _note_settings([(name, old, new) for name, old, new in settings if (old or None) != (new or None)], notes)
+            _note_scales(first.adapter.config, second.adapter.config, notes)
         notes.add("note", "the adapters' own tensors are compared; --merge compares the models that they make")
         frozen = [*first.adapter.changed, *second.adapter.changed]
         states = [
@@ -149,6 +155,12 @@ def _extras(side: Skeleton, other: Skeleton) -> dict[str, Lazy]:
         prefix = "" if path.startswith(EXTRA_FOLDER) else f"{file.parent.name}/"  # a pipeline's modules share names
         named |= {prefix + name: tensor for name, tensor in tensors.items()}
     return named
+
+
+def _note_scales(first: Mapping[str, object], second: Mapping[str, object], notes: Notes) -> None:
+    """Two adapter configs can give the same factors another strength."""
+    settings = ((name, first.get(name), second.get(name)) for name in _ADAPTER_SCALE)
+    _note_settings([(name, old, new) for name, old, new in settings if (old or None) != (new or None)], notes)
 
 
 def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:

@@ -42,6 +42,17 @@ def test_an_adapter_is_compared_with_an_adapter_as_it_is_and_with_a_model_merged
     assert moved == [f"gpt_neox.layers.{layer}.attention.query_key_value.weight" for layer in (0, 1)]
 
 
+def test_adapters_without_a_base_show_their_alphas_and_cannot_be_merged(tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder, alpha in zip(folders, (8, 16)):
+        folder.mkdir()
+        save_file({"base_model.model.fc.lora_A.weight": torch.ones(2, 4)}, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": alpha}))
+    assert any("lora_alpha 8 -> 16" in note.text for note in fsdp_convert.diff(*folders).notes)
+    with pytest.raises(fsdp_convert.ModelError, match="--base"):
+        fsdp_convert.diff(*folders, merge=True)
+
+
 def test_a_converted_folder_has_the_tensors_that_lie_outside_the_model(run, tmp_path):
     state = models.llama().state_dict() | {"v_head.weight": torch.ones(1, 16)}
     checkpoint = write_trainer_checkpoint(state, tmp_path / "checkpoint-1")
