@@ -51,7 +51,8 @@ def judge_existing(output: Place, sources: Sequence[Checkpoint], options: Output
         return some(faults)
     if _needs_checks(record, options):
         return Verdict.UNCHECKED
-    if given := [name for name in idle if name in wanted or (name == "peft" and getattr(options, name, False))]:
+    defaults = {item.name: item.default for item in fields(options)}
+    if given := [name for name in idle if getattr(options, name, None) != defaults.get(name)]:
         notes.add("warning" if "peft" in given else "note", f"{_flags(given)}: no effect, since {why_idle}")
     return Verdict.UP_TO_DATE
 

@@ -76,6 +76,10 @@ class TestSkipExisting:
         report = convert(trained, tmp_path / "out", skip_existing=True, **first, **idle)
         assert report.status == "skipped" and f"--{next(iter(idle)).replace('_', '-')}" in str(report.notes)
 
+    def test_an_option_that_was_not_given_is_not_named(self, case, tmp_path):
+        again(adapter := case("neox-lora-train"), tmp_path / "out", lora_alpha=8)
+        assert "no effect" not in str(convert(adapter, tmp_path / "out", skip_existing=True, lora_alpha=8).notes)
+
     @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
     def test_a_save_that_differs_in_one_value_is_another_checkpoint(self, trained, tmp_path):
         weights = trained.state()
