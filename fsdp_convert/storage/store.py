@@ -152,6 +152,8 @@ class LocalStore(Store):
                 entries = list(found)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return {}
+        except OSError as error:  # as on NFS, when another machine deletes the folder
+            raise self._unreadable(folder, error) from error
         listing: Listing = {}
         for entry in entries:
             try:
@@ -183,9 +185,12 @@ class LocalStore(Store):
         except FileNotFoundError as error:
             raise self._changed(path, "vanished") from error
         except OSError as error:
-            raise CheckpointError(
-                f"{self.label(path)} cannot be read: {error.strerror}. Check its permissions and its disk."
-            ) from error
+            raise self._unreadable(path, error) from error
+
+    def _unreadable(self, path: str, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"{self.label(path)} cannot be read: {error.strerror}. Check its permissions and its disk."
+        )
 
     def _finish_short_read(self, file: _Descriptor, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         for buffer in buffers:

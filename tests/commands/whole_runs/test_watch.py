@@ -1,5 +1,6 @@
 """`watch` converts each step of a running job, whatever rotation does."""
 
+import errno
 import os
 import shutil
 import signal
@@ -134,6 +135,17 @@ def test_a_deleted_step_is_given_up_before_it_fills_the_disk(tmp_path, monkeypat
 
     write_step(tmp_path / "run", 1)
     assert watched(tmp_path, save_on_a_full_disk) == [("1", "written"), ("2", "failed")]
+
+
+def test_a_listing_that_fails_for_a_moment_does_not_end_it(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path == str(folder) and errors:
+            raise errors.pop()
+        return real(path)
+
+    folder, errors = write_step(tmp_path / "run", 1), [OSError(errno.ESTALE, "Stale file handle")]
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert watched(tmp_path) == [("1", "written")] and not errors
 
 
 def _terminate_once_converted():
