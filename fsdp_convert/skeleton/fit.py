@@ -174,7 +174,14 @@ def _find_models(
     explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
     if explained <= 0.9 * len(names):  # older versions had their names on disk in memory, which are slow to work out
         prefixes = model_prefixes(names, sections, known | architecture.disk_names(), roots)
-    return prefixes or model_prefixes(names, (), known, roots), roots  # a --names file may rename the sections too
+    prefixes = prefixes or model_prefixes(names, (), known, roots)  # a --names file may rename the sections too
+    # A wrapper may call a bare model what the base's class calls it, and its keys then match the base's further out.
+    for index, prefix in enumerate(prefixes if architecture.backbone is None else ()):
+        inner = {name[len(prefix) :] for name in names if name.startswith(prefix)} & known
+        if prefix not in roots and inner and all(name.startswith(backbone) for name in inner):
+            is_own = any(name.removeprefix(backbone) in architecture.shapes for name in inner)
+            prefixes[index] += backbone if is_own and inner.isdisjoint(architecture.shapes) else ""
+    return prefixes, roots
 
 
 def fit_architecture(

@@ -98,3 +98,11 @@ def test_a_cross_encoder_from_an_embedding_model_keeps_its_head(bench, encoder):
     live = bench.train(tf.BertForSequenceClassification, num_labels=1)
     bench.convert({f"0.model.{name}": tensor for name, tensor in live.state_dict().items()})
     bench.assert_gives(live)
+
+
+def test_lora_on_a_decoder_is_the_bare_models(tmp_path):
+    bench = Bench(tmp_path).publish(tf.LlamaForCausalLM(tf.LlamaConfig(**TOKENS | STACK)))
+    live = sentence_transformers.SentenceTransformer(str(bench.base), device="cpu")
+    live.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"]))
+    report = bench.convert(moved(live, 0.1), lora_alpha=6, strict=True)
+    torch.testing.assert_close(loaded(report).encode(TEXTS[0]), live.encode(TEXTS[0]), rtol=1e-4, atol=1e-5)
