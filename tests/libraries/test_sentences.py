@@ -106,3 +106,12 @@ def test_lora_on_a_decoder_is_the_bare_models(tmp_path):
     live.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"]))
     report = bench.convert(moved(live, 0.1), lora_alpha=6, strict=True)
     torch.testing.assert_close(loaded(report).encode(TEXTS[0]), live.encode(TEXTS[0]), rtol=1e-4, atol=1e-5)
+
+
+def test_a_cross_encoders_adapter_may_leave_the_head_frozen(tmp_path):
+    bench = Bench(tmp_path).publish(bert(tf.BertForSequenceClassification, num_labels=1))
+    live = sentence_transformers.CrossEncoder(str(bench.base), device="cpu")
+    live.save(str(bench.base), create_model_card=False)
+    live.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["query"]))
+    report = bench.convert({key: t for key, t in moved(live, 0.1).state_dict().items() if "lora_" in key}, lora_alpha=6)
+    torch.testing.assert_close(loaded(report).predict([TEXTS]), live.predict([TEXTS]), rtol=1e-4, atol=1e-5)

@@ -91,7 +91,9 @@ def _inferred(stored: StoredAdapter, settings: Settings, saved_with_adapter: set
     biases = {name for name in saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
     usual_ratio = 1 if stored.fit.architecture.has_diffusers_lora else 2
     for config in inferred_configs(stored.fit.architecture, stored.layers, copied, biases):
-        yield config | {"lora_alpha": settings.alpha or usual_ratio * config["r"]}
+        yield (config := config | {"lora_alpha": settings.alpha or usual_ratio * config["r"]})
+        if config["task_type"] and stored.fit.base.tensors and not stored.fit.missing:
+            yield config | {"task_type": None}  # a task makes PEFT expect a trained head, and this one is the base's
 
 
 def _is_inside(name: str, modules: set[str]) -> bool:
