@@ -4,7 +4,6 @@ import re
 
 from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
-from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
@@ -97,8 +96,7 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
             f"{lacks}, and {fit.base.name} does not hold {some(absent)} in the trained shape either. Pass as --base "
             "the model, with its weights, exactly as training started from it."
         )
-    trained = {name.removeprefix(fit.prefix) for name in trained_names(fit.checkpoint) or ()}
-    if lost := [name for name in fit.missing if name in trained]:
+    if lost := sorted(set(fit.missing).intersection(fit.trained or ())):
         raise ModelError(
             f"{lacks}, and its optimizer trained {some(lost)}, so those were not frozen and the base's values would "
             "be wrong. Use another step."
@@ -134,8 +132,7 @@ def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str
 
 def refuse_strays(fit: Fit, strays: dict[str, Lazy]) -> None:
     """A tensor inside the model that its class has no place for would change what the model computes."""
-    children = {name.partition(".")[0] for name in fit.architecture.modules}
-    if inside := [name for name in strays if name.partition(".")[0] in children]:
+    if inside := list(filter(fit.is_inside, strays)):
         advice = (
             "If they belong to a PEFT method other than LoRA, pass --adapter-config. Otherwise pass"
             if fit.is_peft

@@ -15,6 +15,7 @@ from fsdp_convert.checkpoint.adapters import (
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.state import Placed, with_aliases
@@ -71,7 +72,24 @@ class Fit:
         if not self.is_peft_root or not foreign:
             return False
         unplaced = self.architecture.place_state(self.tensors).unplaced.keys()
-        return any(map(is_peft_key, foreign)) or bool(unplaced - self.architecture.computed(unplaced))
+        return any(map(is_peft_key, foreign)) or any(
+            map(self.is_inside, unplaced - self.architecture.computed(unplaced))
+        )
+
+    def is_inside(self, name: str) -> bool:
+        """Whether a tensor lies within one of the model's modules, and so would change what the model computes."""
+        return name.partition(".")[0] in self.architecture.modules
+
+    @cached_property
+    def trained(self) -> list[str] | None:
+        """The parameters that the optimizer updated, named as `tensors` are. None if its state does not tell."""
+        if (names := trained_names(self.checkpoint)) is None:
+            return None
+        sections = (section for section in set(self.checkpoint.sections.values()) if self.prefix.startswith(section))
+        wrapper = self.prefix.removeprefix(max(sections, key=len, default=""))
+        # The optimizer may have been built on the wrapper, or on the model itself.
+        inner = (name if name in self.tensors else name.removeprefix(wrapper) for name in names)
+        return [name.rpartition(PEFT_PREFIX)[2] for name in inner]
 
     @cached_property
     def sorted(self) -> Sorted:

@@ -51,7 +51,12 @@ def is_adapter(folder: Place) -> bool:
 
 
 def read_output(folder: Place, skeleton: Skeleton) -> Output:
-    return _read_adapter(folder, skeleton) if is_adapter(folder) else _read_model(folder, skeleton)
+    output = _read_adapter(folder, skeleton) if is_adapter(folder) else _read_model(folder, skeleton)
+    chain = skeleton.architecture.chain
+    if chain and "modules.json" in chain.files:  # without its modules, the library would silently pool in another way
+        wanted = ["modules.json", *(path for path in chain.files if "/" in path)]
+        output.faults.extend(f"{path} is missing" for path in wanted if not (folder / path).is_file())
+    return output
 
 
 def _read_model(folder: Place, skeleton: Skeleton) -> Output:

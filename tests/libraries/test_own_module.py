@@ -93,3 +93,11 @@ def test_one_process_continues_it_with_the_losses_of_the_uninterrupted_run(run, 
         trainer = tf.Trainer(Scorer(), arguments(tmp_path), train_dataset=DATASET)
         trainer.train(resume_from_checkpoint=report.output)
     assert losses(trainer) == pytest.approx(run[1], rel=1e-4)  # the last one depends on the optimizer's moments
+
+
+def test_a_head_beside_a_model_that_lies_where_pefts_would_is_no_adapter(tmp_path):
+    bench = Bench(tmp_path).publish(models.tied_llama())
+    state = (live := bench.train()).state_dict() | {"value.weight": torch.ones(1, 16)}
+    report = bench.convert({f"base_model.model.{name}": tensor for name, tensor in state.items()})
+    assert "extra/value.safetensors" in report.files
+    bench.assert_gives(live)

@@ -115,3 +115,10 @@ def test_a_cross_encoders_adapter_may_leave_the_head_frozen(tmp_path):
     live.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["query"]))
     report = bench.convert({key: t for key, t in moved(live, 0.1).state_dict().items() if "lora_" in key}, lora_alpha=6)
     torch.testing.assert_close(loaded(report).predict([TEXTS]), live.predict([TEXTS]), rtol=1e-4, atol=1e-5)
+
+
+def test_verify_refuses_an_output_that_has_lost_its_modules(bench, encoder):
+    bench.convert(moved(encoder), verify="tensors")
+    (bench.output / "modules.json").unlink()
+    with pytest.raises(fsdp_convert.VerificationError, match=r"modules\.json is missing"):
+        fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED
+from fsdp_convert.checkpoint.adapters import UNNAMED
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
-from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
@@ -74,8 +73,7 @@ class Adapter:
 
 def recover_adapter(fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, drops_frozen: bool) -> Adapter:
     """Work out the adapter's file from the stored tensors, and add the fates of those that it leaves out."""
-    names = trained_names(fit.checkpoint)
-    trained = None if names is None else [name.rpartition(PEFT_PREFIX)[2] for name in names]
+    trained = fit.trained
     key, name = choose_adapter(
         prompt_names(fit) if fit.is_prompt else sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes
     )
