@@ -79,7 +79,8 @@ def _check_again(plan: Plan, destination: Destination, verify: Verify, options: 
 
 def _finished(plan: Plan, destination: Destination, checks: list[Check]) -> Report:
     skeleton = plan.skeleton
-    paths = {"{output}": str(destination), "{base}": skeleton.base.name}
+    output = str(destination) if destination.place.local else "path/to/a/local/copy"  # no loader takes a bucket's URL
+    paths = {"{output}": output, "{base}": skeleton.base.name}
     usage = [re.sub(r"\{output\}|\{base\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
     is_obvious = plan.kind == "model" and len(usage) == 1 and skeleton.architecture.library == "transformers"
     return Report(

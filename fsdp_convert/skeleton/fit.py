@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fsdp_convert.checkpoint.adapters import (
+    PEFT_PREFIX,
     PROMPT_PREFIX,
     Sorted,
     is_peft_key,

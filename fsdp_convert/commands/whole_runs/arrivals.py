@@ -164,6 +164,9 @@ class Arrivals:
         known.looked_at = now
         if known.changed_at and stamps.items() <= known.stamps.items():  # unchanged, or being deleted
             return
+        has_lost_files = not stamps.keys() >= known.stamps.keys()
+        if known.waiting and has_lost_files and sum(size for size, _ in stamps.values()) < known.waiting.size:
+            return  # it gained a file just before its deletion began, and what is held is the better copy
         step.place.store.hold(stamps)
         if known.waiting:
             known.waiting.close()

@@ -77,7 +77,8 @@ class _Session:
         if arrival.given_up:
             self._fail(step, f"{step.name} was missed: training deleted it, and {arrival.given_up}.")
         elif isinstance((choice := self.run.open(step, self.options)).outcome, CheckpointError):
-            self.unreadable[step.name] = (step, str(choice.outcome), not isinstance(choice.outcome, Unfinished))
+            if not (step.name in self.written and arrival.is_same_save):  # or else it is converted, and half deleted
+                self.unreadable[step.name] = (step, str(choice.outcome), not isinstance(choice.outcome, Unfinished))
         else:
             self._report_lost(before=step)
             self._warn_of_gap(step, choice.outcome)

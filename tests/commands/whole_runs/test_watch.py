@@ -82,6 +82,18 @@ def test_steps_that_are_deleted_during_an_earlier_conversion_survive_with_their_
     assert open_files(tmp_path / "run") == []
 
 
+def test_a_step_that_gains_a_file_while_its_shards_are_deleted_is_not_lost(tmp_path, caplog):
+    def save_and_strip():
+        rotate_away(write_step(tmp_path / "saving", 2).rename(folder) / "pytorch_model_fsdp_0")
+        (folder / "eval.json").write_text("{}")
+        time.sleep(0.3)  # several polls
+
+    folder = write_step(tmp_path / "run", 1).with_name("checkpoint-2")
+    assert watched(tmp_path, save_and_strip) == [("1", "written"), ("2", "written")]
+    assert_same_tensors(tensors_on_disk(tmp_path / "out/hf-checkpoint-2"), weights(2))
+    assert "unfinished" not in caplog.text
+
+
 def test_a_step_waits_until_it_is_whole_and_a_restart_skips_what_is_done(tmp_path, caplog):
     index = write_step(tmp_path / "run", 1) / "pytorch_model_fsdp_0/.metadata"
     index.rename(tmp_path / "index")
