@@ -86,6 +86,13 @@ def test_a_broken_tie_is_written_to_the_config(tmp_path):
     assert_same_tensors(type(live).from_pretrained(tmp_path / "out").state_dict(), live.state_dict())
 
 
+def test_a_loaded_model_generates_as_the_live_one(tmp_path):
+    live = fine_tuned(models.tied_qwen2, tmp_path / "base")
+    checkpoint = write_trainer_checkpoint(live.state_dict(), tmp_path / "checkpoint")
+    loaded = fsdp_convert.load_model(checkpoint, base=tmp_path / "base", device="cpu")
+    assert torch.equal(*(model.generate(bench.IDS, max_new_tokens=4) for model in (loaded, live)))
+
+
 def test_what_the_loader_keeps_in_float32_is_not_rounded(tmp_path):
     convert(fine_tuned(models.t5, tmp_path / "base").state_dict(), tmp_path, dtype="float16")
     wide = {name for name, value in tensors_on_disk(tmp_path / "out").items() if value.dtype == torch.float32}

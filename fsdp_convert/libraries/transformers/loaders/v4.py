@@ -19,7 +19,7 @@ DTYPE_KEYWORD = "dtype" if installed("transformers") >= (4, 56) else "torch_dtyp
 
 
 def build(model_class: Any, config: Any, dtype: torch.dtype, runnable: bool) -> Any:
-    for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
+    for part in filter(None, (config, *(getattr(config, key, None) for key in config.sub_configs))):
         setattr(part, DTYPE_KEYWORD, dtype)
     with modeling_utils.no_init_weights(), init_empty_weights(not runnable):
         model = model_class._from_config(config, **{DTYPE_KEYWORD: dtype})
