@@ -94,6 +94,7 @@ def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
         except Exception:  # the pieces do not fit together, which the caller reports as it sees fit
             placed.unplaced |= {key: tensors[key] for key in keys}
             continue
+        results = results[0] if isinstance(results, tuple) else results  # 5.0 returns its errors too
         for name, result in results.items():
             placed.tensors[name] = as_lazy(result[0] if isinstance(result, list) else result)
             placed.converted_from[name] = keys
