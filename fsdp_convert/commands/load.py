@@ -48,4 +48,5 @@ def _keep_model(
         group.kept = load_with_peft(assembly, initialise, device, options.threads, in_float32=initialise)
     if generation:
         inner: Any = unwrapped(group.kept)
-        inner.generation_config = type(inner.generation_config).from_dict(generation)
+        # With this flag on, transformers 4 looks for a hash that only its own loaders set.
+        inner.generation_config = type(inner.generation_config).from_dict(generation | {"_from_model_config": False})
