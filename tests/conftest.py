@@ -1,5 +1,6 @@
 """Fixtures and settings for every test."""
 
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,12 @@ def case(tmp_path_factory: pytest.TempPathFactory) -> Callable:
 def cli(tmp_path: Path) -> CommandLine:
     """`cli(*words)` runs `python -m fsdp_convert` in `tmp_path`."""
     return CommandLine(tmp_path)
+
+
+def pytest_collection_finish() -> None:
+    """The imports leave millions of objects, and every full collection would visit them all again."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 50)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -83,8 +83,8 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     if not fit.options.frozen_from_base:
         if (fit.strays or fit.outside) and (error := other_names(fit.renamed.tensors, fit.architecture, fit.base)):
             raise error
-        backbone = fit.architecture.backbone
-        only_head = bool(backbone) and not any(name.startswith(str(backbone)) for name in fit.missing)
+        backbone, head = fit.architecture.backbone, fit.architecture.embeddings[1]
+        only_head = all(not name.startswith(backbone) if backbone else name == head for name in fit.missing)
         advice = "If the head was left out on purpose, pass --model-class with the bare model's class. " * only_head
         raise ModelError(
             f"{lacks}: {some(fit.missing)}. They are not filled from the base, whose values would be untrained. If "

@@ -193,7 +193,6 @@ def _find_models(
     explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
     if explained <= 0.9 * len(names):  # older versions had their names on disk in memory, which are slow to work out
         prefixes = model_prefixes(names, sections, known | architecture.disk_names(), roots)
-    prefixes = prefixes or model_prefixes(names, (), known, roots)  # a --names file may rename the sections too
     # A wrapper may call a bare model what the base's class calls it, and its keys then match the base's further out.
     for index, prefix in enumerate(prefixes if architecture.backbone is None else ()):
         inner = {name[len(prefix) :] for name in names if name.startswith(prefix)} & known
@@ -212,6 +211,8 @@ def fit_architecture(
         return Fit(checkpoint, architecture, base, options, renamed, root + PROMPT_PREFIX, is_prompt=True)
     sections = set(checkpoint.sections.values())
     prefixes, roots = _find_models(list(renamed.tensors), sections, architecture, base)
+    if options.names and not prefixes:  # its rows may rename the sections too
+        prefixes, roots = _find_models(list(renamed.tensors), set(), architecture, base)
     if not prefixes:
         return None
 

@@ -19,6 +19,7 @@ from tests.training.assertions import assert_same_model
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 SCRIPTS = sorted(path.name for path in LAUNCH.iterdir() if path.suffix in (".sh", ".sbatch"))
+_ONE_WRITE = "import json, sys; sys.stdout.write(json.dumps(sys.argv[1:]) + chr(10))"  # the nodes share a pipe
 STAND_INS = {
     # One task for each node, in that node's own folder if it has one.
     "srun": """
@@ -37,7 +38,7 @@ STAND_INS = {
     "scontrol": 'tr , "\\n" <<<"$3"',
     "nvidia-smi": "exit 1",
     "show-rank": 'echo "${RANK:-none}"',
-    "show-arguments": f"exec {sys.executable} -c 'import json, sys; print(json.dumps(sys.argv[1:]))' \"$@\"",
+    "show-arguments": f"exec {sys.executable} -c '{_ONE_WRITE}' \"$@\"",
 }
 
 

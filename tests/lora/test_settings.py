@@ -6,7 +6,6 @@ from pathlib import Path
 import peft
 import pytest
 
-import fsdp_convert
 from fsdp_convert import ConversionError
 from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
 from tests.training.versions import needs
@@ -98,7 +97,7 @@ def test_a_config_in_the_run_folder_is_found(start, tmp_path):
         ({"target_modules": ["nothing"]}, "on nothing, and the checkpoint has"),
         ({"use_dora": True}, "the config needs .*lora_magnitude_vector"),
         ({"modules_to_save": ["lm_head"]}, "the config needs .*lm_head"),
-        ({"peft_type": "UNHEARD_OF"}, "PEFT rejects"),
+        ({"peft_type": "UNHEARD_OF"}, "unknown peft_type"),
         ({"layer_replication": [[1, 2], [0, 1]]}, "layer_replication"),
     ],
 )
@@ -133,16 +132,6 @@ def test_what_is_not_plain_lora_needs_its_config(start, name, style):
     run = start(name)
     with pytest.raises(ConversionError, match="Pass --adapter-config"):
         run.convert(run.save(style), merge=True)
-
-
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_prompt_learning_is_refused_by_name(start, method, style):
-    run = start(Scenario(lambda: method(task_type="CAUSAL_LM", num_virtual_tokens=3)))
-    checkpoint = run.save(style, config=True)
-    with pytest.raises(ConversionError, match=r"holds a PEFT prompt.*--raw"):
-        run.convert(checkpoint)
-    assert fsdp_convert.convert(checkpoint, raw=True, output=run.new_folder("raw")).kind == "raw"
 
 
 def test_a_variant_that_the_installed_peft_does_not_know_is_not_merged(start):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -113,11 +114,12 @@ def test_a_mount_point_is_filled_and_keeps_its_model_when_the_disk_fills(case, s
 
 
 def _once_before(monkeypatch, owner, name, action):
-    call = getattr(owner, name)
+    call, is_first = getattr(owner, name), threading.Semaphore()
 
     def act_and_call(*args, **kwargs):
         monkeypatch.setattr(owner, name, call)
-        action()
+        if is_first.acquire(blocking=False):  # several threads may be here at once
+            action()
         return call(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, act_and_call)

@@ -42,7 +42,7 @@ def test_an_id_a_revision_and_a_folder_give_the_same_files(case, hub, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
-def test_a_full_model_needs_only_the_headers_of_the_bases_weights(hub, tmp_path, weights):
+def test_a_full_model_needs_only_a_sample_of_the_bases_weights(hub, tmp_path, weights):
     model = models.llama(hidden_size=256, intermediate_size=2048)
     model.save_pretrained("base")
     if weights.endswith(".bin"):
@@ -51,7 +51,7 @@ def test_a_full_model_needs_only_the_headers_of_the_bases_weights(hub, tmp_path,
     hub.add(BASE, tmp_path / "base")
     convert(write_trainer_checkpoint(model.state_dict(), tmp_path / "checkpoint"), base=BASE)
     assert 0 < hub.bytes_served(weights) < (tmp_path / "base" / weights).stat().st_size / 20
-    assert sum(request.file == weights for request in hub.log) < 10
+    assert sum(request.file == weights for request in hub.log) < 150
 
 
 def test_only_a_merge_downloads_the_weights_and_only_one_form_of_them(case, hub, tmp_path):

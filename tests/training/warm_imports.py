@@ -15,6 +15,13 @@ MODULES = [
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt_neox.modeling_gpt_neox",
     "tests.training.catalog",
+    "fsdp_convert.cli",
+    "fsdp_convert.commands.convert",
+    "fsdp_convert.commands.prepare_resume",
+    "fsdp_convert.commands.inspect",
+    "fsdp_convert.commands.against",
+    "fsdp_convert.libraries.transformers.sentences",
+    "fsdp_convert.skeleton.lora.adapter",
 ]
 
 for module in MODULES:

@@ -55,9 +55,10 @@ def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: M
     examples = ", ".join(kind.first for kind in stored[:2])
     is_unlike = bool(base) and not any(pair.closeness for pair in pairs)
     unlike = " None is close to the base's values, so training began from scratch or from another model." * is_unlike
+    doubt = " Check --base first." * (matrices[2] < min(matrices[:2]) or is_unlike)
     return (
         f"The checkpoint's tensors have the model's shapes under other names ({examples}), as a trainer with its own "
-        f"model code writes them.{unlike} "
+        f"model code writes them.{unlike}{doubt} "
         "Pass --names FILE to say which is which, or --raw to consolidate them under "
         "their own names. Here is a first draft of that file. Check each row that is marked as a guess: shapes cannot "
         "tell q from o, or show that a trainer orders rows otherwise (`steps: [deinterleave_rope]`).\n\nnames:\n"
