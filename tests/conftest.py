@@ -33,7 +33,10 @@ _SLOW = (
 _SAMPLED = (
     "tests/libraries/test_diffusers.py",
     "tests/lora/test_scenarios.py",
+    "tests/publish/test_staging.py",
+    "tests/ranks/test_same_bytes.py",
     "tests/resume/test_optimizers.py",
+    "tests/storage/test_object_storage.py",
 )
 
 

@@ -71,6 +71,8 @@ def launch(
         try:
             for rank, (folder, log) in enumerate(zip(folders, logs)):
                 log.mkdir()
+                for name in ("stdout", "stderr"):  # A rank may be ended before it has opened them.
+                    (log / name).touch()
                 variables = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 ranks.append(fork(_be_rank, log, function, args, env=variables, cwd=folder))
             has_ended = _wait(ranks, terminates)
