@@ -1,10 +1,14 @@
 """Turning a request to stop into one exception, so that a second request cannot cut the clean-up short."""
 
 import signal
+import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
+
+_RETRY_SECONDS = 0.01
 
 
 class Terminated(KeyboardInterrupt):
@@ -21,29 +25,46 @@ class _Interrupt:
 
     def __init__(self) -> None:
         self._is_armed = False
+        self._is_wanted = False  # a signal that was lost may be raised again
         self._pending: BaseException | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._is_armed:
-            self.disarm()
-            raise self._pending or interruption(number)
+            self._is_armed = False
+            self._pending = self._pending or interruption(number)
+            raise self._pending
+
+    def _raise_again(
+        self, report: Callable[["sys.UnraisableHookArgs"], object], lost: "sys.UnraisableHookArgs"
+    ) -> None:
+        """Python discards an exception that is raised in a finaliser, and a signal can arrive while one runs."""
+        if self._pending is None or lost.exc_value is not self._pending:
+            report(lost)
+            return
+        threading.Timer(_RETRY_SECONDS, self._fire_again, [self._pending]).start()
+
+    def _fire_again(self, error: BaseException) -> None:
+        self._is_armed = self._is_wanted
+        self.fire(error)
 
     @contextmanager
     def on(self, numbers: Iterable[int]) -> Iterator[None]:
         """Handle these signals within the block."""
         is_main = threading.current_thread() is threading.main_thread()
         handlers = {number: signal.signal(number, self) for number in numbers if is_main}
-        self._is_armed, self._pending = is_main, None
+        self._is_armed, self._is_wanted, self._pending = is_main, is_main, None
+        report, sys.unraisablehook = sys.unraisablehook, partial(self._raise_again, sys.unraisablehook)
         try:
             yield
         finally:
             self.disarm()
+            sys.unraisablehook = report
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
     def disarm(self) -> None:
         """Ignore the signals from now on."""
-        self._is_armed = False
+        self._is_armed = self._is_wanted = False
 
     def fire(self, error: BaseException) -> None:
         """From any thread, raise `error` in the main one, whatever it is doing."""
