@@ -91,6 +91,11 @@ class Reshape(Lazy):
         self.sources, self.shape, self.dtype = (source,), tuple(shape), source.dtype
         self.groups = _groups(self.shape, source.shape) if source.numel else []
 
+    @property
+    def only_flattens(self) -> bool:
+        """Whether each of its dimensions is a run of the source's."""
+        return len(self.groups) == len(self.shape) + 1
+
     def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
         source, before = self.sources[0], prod(self.shape[:dim])
         for theirs, length in enumerate(source.shape):
@@ -101,6 +106,9 @@ class Reshape(Lazy):
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         source = self.sources[0]
+        if box.sizes == self.shape and out.is_contiguous():
+            source.fill(Box.whole(source.shape), out.view(source.shape))
+            return
         cover, lengths, choices = box, [], []
         for own, theirs in self.groups:
             # Within a group, widen the box to one run of flat elements, and find that run in the source.
@@ -153,7 +161,16 @@ def select(tensor: Lazy, dim: int, index: int) -> Lazy:
 
 
 def permute(tensor: Lazy, order: Sequence[int]) -> Lazy:
-    return tensor if list(order) == sorted(order) else Permute(tensor, order)
+    """Permutations that follow each other become one, so that a round trip through another layout costs nothing."""
+    if list(order) == sorted(order):
+        return tensor
+    if isinstance(tensor, Permute):
+        return permute(tensor.sources[0], [tensor.order[dim] for dim in order])
+    if isinstance(tensor, Reshape) and isinstance(source := tensor.sources[0], Permute) and tensor.only_flattens:
+        flattened = [range(theirs.start, theirs.stop) for _, theirs in tensor.groups]
+        finer = [dim for own in (*order, -1) for dim in flattened[own]]
+        return reshape(permute(source, finer), [tensor.shape[dim] for dim in order])
+    return Permute(tensor, order)
 
 
 def transpose(tensor: Lazy, first: int = -2, second: int = -1) -> Lazy:

@@ -76,3 +76,29 @@ def test_a_piece_that_is_cut_back_out_of_fused_experts_draws_on_no_other():
     piece = views.select(views.narrow(fused, 2, 3, 3), 0, 4)
     assert [node for node in piece.nodes() if isinstance(node, Held)] == [ups[4]]
     assert torch.equal(piece.read(), ups[4].tensor.T)
+
+
+def test_an_expert_that_went_through_a_flattened_layout_draws_on_no_other():
+    """PEFT stores the factors of all experts as one matrix, with the rank and the expert along one side."""
+    experts = [Held(torch.randn(3, 2)) for _ in range(6)]
+    stack = views.concat([views.reshape(part, (1, 3, 2)) for part in experts])
+    matrix = views.transpose(views.reshape(views.permute(stack, (2, 0, 1)), (12, 3)))
+    assert torch.equal(matrix.read(), stack.read().permute(2, 0, 1).flatten(0, 1).T)
+    piece = views.select(views.permute(views.reshape(matrix, (3, 2, 6)), (2, 0, 1)), 0, 4)
+    assert [node for node in piece.nodes() if isinstance(node, Held)] == [experts[4]]
+    assert torch.equal(piece.read(), experts[4].tensor)
+
+
+@pytest.mark.fuzz
+@settings(max_examples=5 * settings().max_examples)
+@given(shapes, st.data())
+def test_permutations_around_reshapes_equal_torchs(shape, data):
+    real = numbered(shape)
+    lazy = Held(real)
+    for _ in range(3):
+        order = data.draw(st.permutations(range(real.dim())))
+        lazy, real = views.permute(lazy, order), real.permute(order)
+        assert torch.equal(lazy.read(), real)
+        edges = sorted(data.draw(st.lists(st.integers(0, real.dim()), max_size=3)))
+        flat = [prod(real.shape[start:end]) for start, end in zip([0, *edges], [*edges, real.dim()])]
+        lazy, real = views.reshape(lazy, flat), real.reshape(flat)
