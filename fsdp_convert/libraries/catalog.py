@@ -16,7 +16,10 @@ from fsdp_convert.reports import Notes
 
 
 def is_diffusers_model(base: Base) -> bool:
-    return "_class_name" in base.config and "model_type" not in base.config
+    """A few diffusers classes take an argument called model_type, but none has transformers' stamp."""
+    keys = base.config.keys()
+    is_stamped = "_diffusers_version" in keys and "transformers_version" not in keys
+    return "_class_name" in keys and (is_stamped or "model_type" not in keys)
 
 
 def candidates(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[Architecture]:

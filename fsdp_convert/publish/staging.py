@@ -150,12 +150,11 @@ class Stage(ABC):
         self.write(RECORD, record.to_bytes())
 
     def publish(self, names: list[str], replacement: Replacement) -> None:
-        """Put the sealed files in place of the destination's model, one by one."""
+        """Put the sealed files in place of the destination's model, one by one. `close` removes the journal."""
         with uninterrupted(), self.reporting():
             self._move([(self.destination / old, self.destination / new) for old, new in replacement.renamed.items()])
             self._write_journal({"key": self._home.name, "leaving": replacement.leaving, "arriving": names})
             self._swap_files(self.folder, replacement.leaving, names)
-            self._remove(self._journal)
 
     def _write_journal(self, journal: dict[str, object]) -> None:
         self._put(self._journal, json.dumps(journal).encode())

@@ -1,6 +1,7 @@
 """A transformers model as an `Architecture`."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import Parameter, signature
@@ -91,11 +92,20 @@ class TransformersModel(Architecture):
         with building(self.class_name, self.origin):
             try:
                 return loader.parse_config(self._config_class(), with_floats(self.config))
-            except KeyError as error:
-                parts = [part.get("model_type") for part in self.config.values() if isinstance(part, dict)]
-                if error.args and error.args[0] in parts:
-                    raise _unknown_type(self.origin, error.args[0]) from error
+            except (KeyError, ValueError) as error:
+                if kind := self._unknown_part():
+                    raise _unknown_type(self.origin, kind) from error
                 raise
+
+    def _unknown_part(self) -> str | None:
+        """The model_type of a part of the config, if the config can be read without that type."""
+        for key, part in with_floats(self.config).items():
+            kind = part.pop("model_type", None) if isinstance(part, dict) else None
+            if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
+                with suppress(Exception):
+                    loader.parse_config(self._config_class(), with_floats(self.config) | {key: part})
+                    return kind
+        return None
 
     @property
     def ignored_fields(self) -> list[str]:
