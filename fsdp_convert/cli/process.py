@@ -32,7 +32,7 @@ def _tune() -> None:
     # glibc would hand each read buffer back to the kernel, and then fault it in again.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_ARENA_MAX, 2)  # otherwise each reading thread keeps its own freed buffers
 
 

@@ -1,21 +1,19 @@
 """The `convert` verb: a checkpoint as a model or an adapter."""
 
 from dataclasses import replace
-from functools import partial
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.commands.idle_options import report_idle_options
 from fsdp_convert.commands.merge import merged
-from fsdp_convert.commands.produce import produce
+from fsdp_convert.commands.produce import produce_model
 from fsdp_convert.commands.run import Run
-from fsdp_convert.commands.steps import each_step, output_of, skipped
+from fsdp_convert.commands.steps import each_step, output_of, unless_up_to_date
 from fsdp_convert.errors import ConversionError, ModelError
 from fsdp_convert.options import ConvertOptions, StrPath
 from fsdp_convert.plan.model import make_plan
-from fsdp_convert.publish.destination import open_destination
+from fsdp_convert.publish.destination import Destination
 from fsdp_convert.reports import Notes, Report
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.verification.levels import verify_output
 
 
 def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
@@ -28,13 +26,12 @@ def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Repo
 
 
 def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
-    with choice.checkpoint() as checkpoint:
-        destination = open_destination(output, [checkpoint], options)
-        if options.skip_existing and destination.is_up_to_date([checkpoint]):
-            return skipped(checkpoint, destination, choice.notes)
-        destination.require_replaceable()
-        plan = make_plan(wanted_skeleton(checkpoint, options, choice.notes, run), options)
-        return produce(plan, destination, partial(verify_output, plan, group=run.group, options=options), options, run)
+    def write(destination: Destination) -> Report:
+        skeleton = wanted_skeleton(choice.checkpoint(), options, choice.notes, run)
+        return produce_model(make_plan(skeleton, options), destination, options, run)
+
+    with choice.checkpoint():
+        return unless_up_to_date([choice], output, options, write)
 
 
 def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Notes, run: Run) -> Skeleton:

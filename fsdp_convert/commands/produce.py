@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.engine.devices import check_device
-from fsdp_convert.engine.writer import write
+from fsdp_convert.engine.writer import write, write_and_read
 from fsdp_convert.messages import counted
-from fsdp_convert.options import OutputOptions
+from fsdp_convert.options import ConvertOptions, OutputOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import Destination
 from fsdp_convert.publish.provenance import identify, make_record
@@ -20,13 +21,23 @@ from fsdp_convert.reports import Check, Report, enforce_strict
 from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.verification.checksums import report_checksums
-from fsdp_convert.verification.levels import check_plan
+from fsdp_convert.verification.levels import check_plan, verify_output
 
 Verify = Callable[[Place], list[Check]]  # judges the written files
 
 
-def produce(plan: Plan, destination: Destination, verify: Verify, options: OutputOptions, run: Run) -> Report:
-    """Nothing appears at the destination unless every check has passed."""
+def produce_model(plan: Plan, destination: Destination, options: ConvertOptions, run: Run) -> Report:
+    verify = partial(verify_output, plan, group=run.group, options=options)
+    return produce(plan, destination, verify, options, run, is_one_pass=options.verify != "full" and not options.prompt)
+
+
+def produce(
+    plan: Plan, destination: Destination, verify: Verify, options: OutputOptions, run: Run, *, is_one_pass: bool = False
+) -> Report:
+    """Nothing appears at the destination unless every check has passed.
+
+    A `verify` that reads the weights in one pass follows the writer, if one process writes to a file system.
+    """
     skeleton, group = plan.skeleton, run.group
     has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
@@ -42,9 +53,14 @@ def produce(plan: Plan, destination: Destination, verify: Verify, options: Outpu
     with destination.stage(plan.file_sizes(), plan_key(plan, sources, options)) as stage:
         run.progress.stage("fetching the base")
         skeleton.base.fetch(plan.tensors())
-        run.progress.stage(f"writing {destination}")
-        written = write(plan, stage, group, options.threads, run.progress.progress)
-        checks = [report_checksums(written.chunks, has_checksums), *early, *_judge(stage.folder, verify, run)]
+        if is_one_pass and stage.local_files is None and group.control is None:
+            run.progress.stage(f"writing and verifying {destination}")
+            written, found = write_and_read(plan, stage, stage.folder, options.threads, run.progress.progress, verify)
+        else:
+            run.progress.stage(f"writing {destination}")
+            written = write(plan, stage, group, options.threads, run.progress.progress)
+            found = _judge(stage.folder, verify, run)
+        checks = [report_checksums(written.chunks, has_checksums), *early, *found]
         if options.strict:
             enforce_strict(skeleton.notes, checks)
         run.progress.stage("publishing")

@@ -2,14 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.options import OutputOptions
-from fsdp_convert.publish.destination import Destination
-from fsdp_convert.reports import Notes, Report
+from fsdp_convert.publish.destination import Destination, open_destination
+from fsdp_convert.reports import Report
 
 
 def output_of(name: str, options: OutputOptions, default_parent: str = "") -> str:
@@ -42,6 +42,14 @@ def each_step(
     return reports
 
 
-def skipped(checkpoint: Checkpoint, destination: Destination, notes: Notes) -> Report:
-    found = [*notes, *destination.notes]
-    return Report(status="skipped", output=str(destination), source=describe(checkpoint), notes=found)
+def unless_up_to_date(
+    choices: Sequence[Choice], output: str, options: OutputOptions, write: Callable[[Destination], Report]
+) -> Report:
+    """Call `write`, unless --skip-existing finds there what these checkpoints would give."""
+    checkpoints = [choice.checkpoint() for choice in choices]
+    destination = open_destination(output, checkpoints, options)
+    if options.skip_existing and destination.is_up_to_date(checkpoints):
+        notes = [*choices[-1].notes, *destination.notes]
+        return Report(status="skipped", output=str(destination), source=describe(checkpoints[-1]), notes=notes)
+    destination.require_replaceable()
+    return write(destination)

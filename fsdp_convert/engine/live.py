@@ -6,7 +6,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX
 from fsdp_convert.engine.devices import common_device
-from fsdp_convert.engine.reader import LazyReader, load_through_dcp
+from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.assembly import Assembly
@@ -104,7 +104,8 @@ def _fill(model: torch.nn.Module, state: dict[str, Lazy], group: Group, threads:
     targets = {name: held[name].detach() for name in {id(value): name for name, value in held.items()}.values()}
     tensors = {name: cast(state[name], target.dtype) for name, target in targets.items()}
     entries = {name: Entry(name, tensors[name], 0, isinstance(held[name], torch.nn.Parameter)) for name in targets}
-    load_through_dcp(targets, LazyReader(tensors, group, threads), _FillingPlanner(entries))
+    with alone_quietly():
+        load_through_dcp(targets, LazyReader(tensors, group, threads), _FillingPlanner(entries))
 
 
 def load_with_peft(

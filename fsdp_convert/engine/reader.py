@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.tensors.boxes import Box, bands
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
+
+_SMALL_CHUNK = 1 << 13  # elements
 
 
 class LazyReader(StorageReader):
@@ -71,8 +74,10 @@ class LazyReader(StorageReader):
             is_whole = tuple(item.lengths) == tensor.shape
             boxes = list(tensor.bands() if is_whole else bands(tuple(item.lengths), tensor.band_numel))
             remaining = [len(boxes)]
+            is_small = tensor.numel < _SMALL_CHUNK * max(1, len(tensor.cuts))
             for box in boxes:
-                yield 8 * box.numel, partial(self._noting_failure, self._read_band, item, box, planner, remaining)
+                read = partial(self._noting_failure, self._read_band, item, box, planner, remaining)
+                yield Job(8 * box.numel, read, is_small)
 
     def _noting_failure(self, step: Callable[..., Any], *arguments: Any) -> Any:
         """Set `failure` at once, since the planner may be waiting in another thread for this band."""
@@ -129,13 +134,19 @@ class LazyReader(StorageReader):
         return False
 
 
+@contextmanager
+def alone_quietly() -> Iterator[None]:
+    """`dcp.load` warns when it has no process group. Warning filters are global, so the main thread sets this."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
+
+
 def load_through_dcp(state: dict[str, Any], reader: LazyReader, planner: LoadPlanner) -> None:
     """Raise this rank's own error, not the `CheckpointException` that `dcp.load` wraps all ranks' errors in."""
     control = reader.group.control
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            load(state, storage_reader=reader, planner=planner, process_group=control, no_dist=control is None)
+        load(state, storage_reader=reader, planner=planner, process_group=control, no_dist=control is None)
     except CheckpointException as error:
         own = error.failures.get(reader.group.rank)
         raise reader.failure or (own[0] if own else Stopped("Another rank failed.")) from None

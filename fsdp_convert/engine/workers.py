@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,15 +15,19 @@ MOST_THREADS = 32
 _IN_FLIGHT_BYTES = 256 << 20
 _SAMPLE_SECONDS = 0.1
 
-# The memory that a job takes, and its reading, which returns the rest of its work.
-Job = tuple[int, Callable[[], Callable[[], object]]]
+
+class Job(NamedTuple):
+    memory: int  # the bytes that it takes while it runs
+    read: Callable[[], Callable[[], object]]  # returns the rest of its work
+    is_small: bool = False  # its time goes to Python, so threads would only queue for the interpreter
 
 
 class _Workers:
-    def __init__(self, jobs: Iterator[Job], group: Group) -> None:
-        self.jobs, self.group = jobs, group
+    def __init__(self, jobs: Iterator[Job], group: Group, width: int) -> None:
+        self.jobs, self.group, self.upcoming = jobs, group, next(jobs, None)
+        self.width = width  # a small job starts only while fewer jobs than this are running
         self.turn = threading.Condition()
-        self.in_flight = 0
+        self.in_flight = self.running = 0
         self.reading: set[int] = set()
         self.failure: BaseException | None = None
         self.drained = threading.Event()
@@ -35,26 +40,43 @@ class _Workers:
 
     def _work(self) -> None:
         torch.set_num_threads(1)  # bands are the unit of parallelism, and results must not depend on thread counts
-        size = 0
+        job = None
         try:
-            while True:
-                with self.turn:
-                    self.in_flight, size = self.in_flight - size, 0
-                    self.turn.notify_all()
-                    self.turn.wait_for(lambda: self.in_flight < _IN_FLIGHT_BYTES or self.failure)
-                    if self.failure or (job := next(self.jobs, None)) is None:
-                        return
-                    size, read = job
-                    self.in_flight += size
+            while job := self._take(job):
                 self.group.check()
                 self.reading.add(threading.get_ident())
-                finish = read()
+                finish = job.read()
                 self.reading.remove(threading.get_ident())
                 finish()
         except BaseException as error:
             self.fail(error)
         finally:
             self.drained.set()
+
+    def _need_not_wait(self) -> bool:
+        if self.failure or self.upcoming is None:
+            return True
+        return self.in_flight < _IN_FLIGHT_BYTES and (self.running < self.width or not self.upcoming.is_small)
+
+    def _take(self, finished: Job | None) -> Job | None:
+        """The next job, once it may start. Another thread is woken only if there is something for it to do."""
+        with self.turn:
+            if finished:
+                self.in_flight, self.running = self.in_flight - finished.memory, self.running - 1
+            self.turn.wait_for(self._need_not_wait)
+            if job := None if self.failure else self.upcoming:
+                self.in_flight, self.running = self.in_flight + job.memory, self.running + 1
+                self.upcoming = next(self.jobs, None)
+            if self._need_not_wait():
+                self.turn.notify()
+            return job
+
+    def widen(self) -> None:
+        """Let twice as many jobs run at once."""
+        with self.turn:
+            self.width = max(self.width, min(2 * self.running, MOST_THREADS))
+            self.turn.notify()
+        self.add(self.width - len(self.threads))
 
     def demand(self) -> float:
         """Seconds for which the threads ran or were ready to run. On a busy machine they wait for cores, not reads."""
@@ -71,18 +93,23 @@ class _Workers:
 
 
 def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
-    """Without a given number of threads, start with about one a core, and double them while all wait for reads."""
-    workers, torch_threads = _Workers(jobs, group), torch.get_num_threads()
+    """Without a given number of threads, start with one a core, and double them while all wait for reads.
+
+    Small jobs start on one thread, and spread in the same way.
+    """
+    workers, torch_threads = _Workers(jobs, group, threads or 1), torch.get_num_threads()
     cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
     try:
-        workers.add(threads or cores + 2)  # two more keep the cores busy while others wait for the disk
+        workers.add(threads or cores)
         wall, busy = time.monotonic(), workers.demand()
         while not workers.drained.wait(_SAMPLE_SECONDS):
             waited, worked = time.monotonic() - wall, workers.demand() - busy
             wall, busy = wall + waited, busy + worked
-            is_starved = worked < 0.4 * min(cores, 2) * waited and len(workers.reading) >= 0.75 * len(workers.threads)
-            if threads is None and is_starved:
-                workers.add(min(len(workers.threads), MOST_THREADS - len(workers.threads)))
+            is_idle = worked < 0.6 * min(cores, 2, workers.running) * waited
+            if threads is None and is_idle and len(workers.reading) >= 0.75 * workers.running:
+                workers.widen()
+            elif threads is None and worked > waited:  # the interpreter is busy all the time
+                workers.width = max(1, workers.width - 1)
     except BaseException as error:
         workers.fail(error)
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,10 +17,12 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.engine.files import SinkFile
-from fsdp_convert.engine.reader import LazyReader, load_through_dcp
+from fsdp_convert.engine.following import COMPLETE, Found, Listener, follow
+from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.ranks.group import Group, Stopped
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box, dot, row_major
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
@@ -60,9 +63,11 @@ class Written:
 class _WritingPlanner(DefaultLoadPlanner):
     """Fills one rank's files, and hands each to the target in the background when it is complete."""
 
-    def __init__(self, group: Group, target: Target, folder: Path, sinks: list[Sink], threads: int | None) -> None:
+    def __init__(
+        self, group: Group, target: Target, folder: Path, sinks: list[Sink], threads: int | None, listener: Listener
+    ) -> None:
         super().__init__()
-        self.group, self.target = group, target
+        self.group, self.target, self.listener = group, target, listener
         # The first rank's files are synced when they are published, so that their writeback overlaps verification.
         sync = group.rank > 0 and target.local_files is None
         self.files = [SinkFile(folder / sink.path, sink, self._wait_for_room, sync=sync) for sink in sinks]
@@ -117,8 +122,11 @@ class _WritingPlanner(DefaultLoadPlanner):
         (file, index), entry = self.places[read_item.dest_index.fqn], self.entries[read_item.dest_index.fqn]
         check_values(entry, tensor)
         offset = entry.offset + dot(read_item.dest_offsets, row_major(entry.tensor.shape)) * tensor.dtype.itemsize
-        if tensor.nbytes and file.write(index, offset, raw_bytes(tensor)):
-            self._finish(file)
+        if tensor.nbytes:
+            is_last = file.write(index, offset, raw_bytes(tensor))
+            self.listener(file.sink.path, offset, offset + tensor.nbytes)
+            if is_last:
+                self._finish(file)
         self.group.add_progress(tensor.nbytes)
 
     def _check(self) -> None:
@@ -133,6 +141,7 @@ class _WritingPlanner(DefaultLoadPlanner):
 
     def _finish(self, file: SinkFile) -> None:
         file.finish()
+        self.listener(file.sink.path, 0, COMPLETE)
         self._deliveries.submit(self._deliver, file)
 
     def _deliver(self, file: SinkFile) -> None:
@@ -159,7 +168,11 @@ def _sees(group: Group, target: Target) -> bool:
     return target.is_visible()
 
 
-def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int | None) -> Written:
+def _unheard(name: str, start: int, end: int) -> None:
+    pass
+
+
+def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int | None, listener: Listener) -> Written:
     written = Written()
     with target.workspace() as folder:
         with group.in_step():
@@ -168,8 +181,9 @@ def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int |
                     written.checksums[sink.path] = checksum
                     written.reused.append(sink.path)
                     group.add_progress(sink.size)
+                    listener(sink.path, 0, COMPLETE)
         remaining = [sink for sink in sinks if sink.path not in written.checksums]
-        planner = _WritingPlanner(group, target, folder, remaining, threads)
+        planner = _WritingPlanner(group, target, folder, remaining, threads, listener)
         planner.run()
     written.checksums |= {file.sink.path: file.checksum or 0 for file in planner.files}
     written.chunks = _all_chunks(sinks) if written.reused else planner.reader.chunks
@@ -215,17 +229,38 @@ def _showing(progress: Progress, total: int, group: Group) -> Iterator[None]:
     progress(total, total)
 
 
-def write(plan: Plan, target: Target, group: Group, threads: int | None, progress: Progress) -> Written:
-    """Write every file of the plan. Ranks that do not see the target only serve their shards to those that do."""
+def _write_sinks(
+    plan: Plan, target: Target, threads: int | None, progress: Progress, group: Group, listener: Listener
+) -> Written:
+    """Ranks that do not see the target only serve their shards to those that do."""
     writers = [rank for rank, sees in enumerate(group.run(_sees, target)) if sees or rank == 0]
     shares, written = deal(plan.sinks, writers), Written()
     with _showing(progress, sum(tensor.nbytes for tensor in plan.tensors()), group):
         parts = [shares.get(rank, []) for rank in range(group.size)]
-        for share in group.scatter(_write_share, parts, target, threads):
+        for share in group.scatter(_write_share, parts, target, threads, listener):
             written.checksums |= share.checksums
             written.chunks += share.chunks
             written.reused += share.reused
+    written.checksums |= {path: crc32(data) for path, data in plan.side_files.items()}
+    return written
+
+
+def _write_side_files(plan: Plan, target: Target) -> None:
     for path, data in plan.side_files.items():
         target.write(path, data)
-        written.checksums[path] = crc32(data)
-    return written
+
+
+def write(plan: Plan, target: Target, group: Group, threads: int | None, progress: Progress) -> Written:
+    """Write every file of the plan."""
+    _write_side_files(plan, target)
+    with alone_quietly():
+        return _write_sinks(plan, target, threads, progress, group, _unheard)
+
+
+def write_and_read(
+    plan: Plan, target: Target, folder: Place, threads: int | None, progress: Progress, read: Callable[[Place], Found]
+) -> tuple[Written, Found]:
+    """Write every file of the plan from this process alone, while `read` follows in the target's local `folder`."""
+    _write_side_files(plan, target)
+    with alone_quietly():
+        return follow(folder, plan.sinks, partial(_write_sinks, plan, target, threads, progress), read)

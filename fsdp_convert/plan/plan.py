@@ -27,10 +27,11 @@ class Sink:
     path: str
     size: int
     entries: tuple[Entry, ...]
+    head: bytes  # the bytes at its start that do not depend on the tensors' values
 
     def frame(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
         """All the bytes that are not tensors, each with its offset, given the entries' checksums."""
-        raise NotImplementedError
+        return [(0, self.head)]
 
 
 @dataclass(frozen=True)

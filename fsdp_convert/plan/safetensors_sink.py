@@ -1,21 +1,12 @@
 """Laying tensors out in safetensors files, with their shards' names and index."""
 
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.plan.plan import Entry, Sink
 from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
-
-
-@dataclass(frozen=True)
-class SafetensorsSink(Sink):
-    header: bytes
-
-    def frame(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
-        return [(0, self.header)]
 
 
 def safetensors_sink(
@@ -37,7 +28,7 @@ def safetensors_sink(
     text += b" " * (-len(text) % 8)
     start = 8 + len(text)
     entries = tuple(Entry(name, tensor, start + at, tensor in parameters) for name, tensor, at in places)
-    return SafetensorsSink(path, start + end, entries, len(text).to_bytes(8, "little") + text)
+    return Sink(path, start + end, entries, len(text).to_bytes(8, "little") + text)
 
 
 def extra_sinks(files: dict[str, dict[str, Lazy]]) -> list[Sink]:

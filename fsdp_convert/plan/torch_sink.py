@@ -108,4 +108,4 @@ def torch_sink(path: str, state: Any, names: dict[Lazy, str]) -> Sink:
             members.append(_Member(full_name, at, start, len(content), content))
         at = start + members[-1].size
     offset, last = _frame(members, [0] * len(entries))[-1]
-    return TorchSink(path, offset + len(last), tuple(entries), tuple(members))
+    return TorchSink(path, offset + len(last), tuple(entries), b"", tuple(members))

@@ -1,5 +1,6 @@
 """Element types, under the names that each file format gives them."""
 
+import numpy as np
 import torch
 
 SAFETENSORS_NAMES = {
@@ -50,6 +51,21 @@ def is_lossy(source: torch.dtype, target: torch.dtype) -> bool:
     return source != target and target.itemsize <= source.itemsize
 
 
+class _Memory:
+    """Shows a tensor's bytes to numpy. torch's own views each release the GIL, and threads then queue to regain it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor  # the array holds this object, and so keeps the memory alive
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """A writable view of a contiguous CPU tensor's memory."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise ValueError("only a contiguous CPU tensor has a view of its bytes")
+    return np.asarray(_Memory(tensor)).data if tensor.nbytes else memoryview(bytearray())

@@ -27,7 +27,7 @@ from fsdp_convert.verification.logits import check_logits
 from fsdp_convert.verification.output import Output, read_output, read_tensors
 from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
-from fsdp_convert.verification.tensors import check_names, warn_of_dead_adapter
+from fsdp_convert.verification.tensors import check_names, check_round_trip, warn_of_dead_adapter
 from fsdp_convert.verification.tokenizer import check_tokenizer, has_tokenizer, tokenizer_folder
 
 
@@ -69,21 +69,27 @@ class Verification:
         return [*check_source(self.expected), *self.check_output(folder, level, prompt)]
 
     def check_output(self, folder: Place, level: str | None, prompt: str | None) -> list[Check]:
+        output = read_output(folder, self.expected)
+        checks = self._check_fully(output) if level == "full" else [check_names(output)]
+        checks += self._check_running(output, level, prompt)
+        if level != "full":  # last, since its samples lie all over files that may still be growing
+            check_round_trip(output, self.expected)
+        return checks
+
+    def _check_running(self, output: Output, level: str | None, prompt: str | None) -> list[Check]:
         """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
-        expected = self.expected
-        output = read_output(folder, expected)
-        checks = self._check_fully(output) if level == "full" else [check_names(output, expected)]
+        expected, folder = self.expected, output.folder
         if level == "tensors" or not (expected.architecture.library or prompt or level == "forward"):
-            return checks
+            return []
         tokenizer_checks, pad = check_tokenizer(folder, output.assembly.architecture, expected)
         witness = find_witness(expected)
         if not (level or prompt or witness) and expected.adapter:
-            return checks + tokenizer_checks
+            return tokenizer_checks
         probe = _why_it_cannot_run(expected) or self._probe(folder)
         if isinstance(probe, str):
-            return [*checks, *tokenizer_checks, Check("forward", "not run", probe)]
+            return [*tokenizer_checks, Check("forward", "not run", probe)]
         expected.base.fetch(output.assembly.tensors())
-        checks += check_forward(output.assembly, probe, expected, self.runner, pad) + tokenizer_checks
+        checks = check_forward(output.assembly, probe, expected, self.runner, pad) + tokenizer_checks
         if level == "full":
             checks.append(self._check_logits(output, probe))
         if witness:
@@ -111,8 +117,8 @@ class Verification:
         return check_logits(output.assembly, unrounded, trained.assembly, probe, self.runner)
 
     def _check_fully(self, output: Output) -> list[Check]:
-        compared = self._compare(output)  # first, since it names faults most exactly, and leaves none to sample
-        names = check_names(replace(output, converted=[]), self.expected)
+        compared = self._compare(output)  # first, since it names faults most exactly
+        names = check_names(output)
         if self.expected.architecture.library:
             check_configs(output.assembly, self.expected.assembly, self.expected.notes)
         if (adapter := self.expected.adapter) and adapter.changed:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fsdp_convert.engine.workers import run_jobs
+from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.libraries.assembly import Assembly
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
@@ -21,7 +21,7 @@ from fsdp_convert.tensors.lazy import Lazy, cast
 from fsdp_convert.tensors.proxy import Proxy
 
 _ROWS_NUMEL = 1 << 19
-_SMALL = 1 << 14  # tensors up to this size are simply loaded
+_SMALL = 1 << 14  # tensors up to this size are loaded whole, and kept
 
 
 def require_memory(size: int, what: str) -> None:
@@ -81,7 +81,7 @@ def _product(weight: Lazy, rows: range, inputs: torch.Tensor) -> torch.Tensor:
     if len(rows) <= step:
         read(0)()
     else:
-        run_jobs(((8 * step * columns, partial(read, at)) for at in range(0, len(rows), step)), Group(), None)
+        run_jobs((Job(8 * step * columns, partial(read, at)) for at in range(0, len(rows), step)), Group(), None)
     return result
 
 
@@ -128,6 +128,28 @@ class Streamed(Proxy):
         return operator(*args, **kwargs)
 
 
+class _Small(Proxy):
+    """Loaded at its first use, and from then on an ordinary tensor. Until then it need not have been written."""
+
+    @cached_property
+    def loaded(self) -> torch.Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.lazy.read().to(self.device)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.compute(function, args, kwargs or {})
+
+    @classmethod
+    def may_defer(cls, operand: Any) -> bool:
+        return False
+
+    @classmethod
+    def compute(cls, operator: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(cls, lambda proxy: proxy.loaded, (args, kwargs))
+        return operator(*args, **kwargs)
+
+
 def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
     """In float32, whatever is stored: sound models give NaN or a far worse loss in 16 bits on a CPU."""
     model, state = assembly.build()
@@ -138,5 +160,5 @@ def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
     for name, tensor in state.items():
         wide = cast(tensor, torch.float32) if tensor.dtype in FLOATS else tensor
         is_loaded = wide.numel <= _SMALL and ".experts." not in name  # a short input reaches few of the experts
-        install(model, name, wide.read().to(device) if is_loaded else Streamed(wide, device))
+        install(model, name, (_Small if is_loaded else Streamed)(wide, device))
     return model

@@ -13,19 +13,27 @@ from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.output import Output
 
 
-def check_names(output: Output, skeleton: Skeleton) -> Check:
-    faults = list(output.faults)
-    # transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out.
-    for name in output.converted if not faults else ():
+def check_names(output: Output) -> Check:
+    _refuse(output, output.faults)
+    return Check("tensors", "passed", "names, shapes and finite values")
+
+
+def check_round_trip(output: Output, skeleton: Skeleton) -> None:
+    """transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out."""
+    faults = []
+    for name in output.converted:
         written, source = output.assembly.weights[name], skeleton.weights.get(name)
         if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
             faults.append(f"{name} changes on its way to disk and back")
+    _refuse(output, faults)
+
+
+def _refuse(output: Output, faults: list[str]) -> None:
     if faults:
         raise VerificationError(
             f"{output.folder} would not load as the trained model: {some(faults, 6)}. "
             "--raw consolidates the checkpoint under its own names."
         )
-    return Check("tensors", "passed", "names, shapes and finite values")
 
 
 def _samples(tensor: Lazy) -> list[Box]:

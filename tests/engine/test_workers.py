@@ -3,12 +3,13 @@ import threading
 import pytest
 import torch
 
-from fsdp_convert.engine.workers import run_jobs
+from fsdp_convert.engine import workers
+from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.ranks.group import Group, Stopped
 
 
-def jobs_of(count, read, size=1):
-    return ((size, lambda number=number: read(number) or (lambda: None)) for number in range(count))
+def jobs_of(count, read, size=1, is_small=False):
+    return (Job(size, lambda number=number: read(number) or (lambda: None), is_small) for number in range(count))
 
 
 def test_every_job_runs_once_and_torch_keeps_its_threads():
@@ -18,14 +19,29 @@ def test_every_job_runs_once_and_torch_keeps_its_threads():
     assert torch.get_num_threads() == before
 
 
-def test_threads_multiply_while_reads_wait():
+@pytest.mark.parametrize("is_small", [False, True])
+def test_threads_multiply_while_reads_wait(is_small):
     together = threading.Barrier(16)
 
     def read(_):
         together.wait(60)
 
-    run_jobs(jobs_of(16, read), Group(), None)
+    run_jobs(jobs_of(16, read, is_small=is_small), Group(), None)
     assert not together.broken
+
+
+def test_small_jobs_run_one_at_a_time_while_no_read_waits(monkeypatch):
+    monkeypatch.setattr(workers, "_SAMPLE_SECONDS", 600)
+    running, most = [], []
+
+    def read(number):
+        running.append(number)
+        threading.Event().wait(0.001)
+        most.append(len(running))
+        running.remove(number)
+
+    run_jobs(jobs_of(20, read, is_small=True), Group(), None)
+    assert most == [1] * 20
 
 
 def test_a_given_number_of_threads_is_kept():

@@ -50,7 +50,7 @@ def test_a_flipped_bit_in_any_band_is_refused(state, tmp_path, ranks, position):
 
 
 def test_files_are_dealt_by_bytes_each_to_one_rank():
-    sinks = [Sink(f"file-{number}", size, ()) for number, size in enumerate([9, 1, 1, 4, 4, 1])]
+    sinks = [Sink(f"file-{number}", size, (), b"") for number, size in enumerate([9, 1, 1, 4, 4, 1])]
     shares = deal(sinks, [0, 2])
     assert sorted(sink.path for share in shares.values() for sink in share) == [sink.path for sink in sinks]
     assert {rank: sum(sink.size for sink in share) for rank, share in shares.items()} == {0: 10, 2: 10}

@@ -81,7 +81,9 @@ class _LowBitEntry(Entry):
         for codes, scale in zip(blocks.split(step), scales.split(step)):
             if self.codes_per_byte == 2:
                 codes = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)
-            yield raw_bytes(((codes.float() if table is None else table[codes.int()]) * scale).to(self.dtype))
+            yield raw_bytes(
+                ((codes.float() if table is None else table[codes.int()]) * scale).to(self.dtype).contiguous()
+            )
 
 
 def saved_tensor(value: Any) -> Saved | None:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from fsdp_convert.commands.run import Run
-from fsdp_convert.engine.workers import run_jobs
+from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -82,5 +82,5 @@ def measure(pairs: Iterable[Pair], threads: int | None, run: Run) -> dict[Pair, 
         first.release_all()
         return second.release_all
 
-    run_jobs(((24 * pair[0].band_numel, partial(compare, *pair)) for pair in changes), run.group, threads)
+    run_jobs((Job(24 * pair[0].band_numel, partial(compare, *pair)) for pair in changes), run.group, threads)
     return changes
