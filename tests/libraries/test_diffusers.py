@@ -15,6 +15,7 @@ from tests.skeleton.bench import STACK, TOKENS, said
 from tests.training.assertions import assert_same_tensors
 from tests.training.ranks import run_on_ranks
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
+from tests.verification.outputs import edit_json
 
 diffusers = pytest.importorskip("diffusers")
 EMAModel = pytest.importorskip("diffusers.training_utils").EMAModel
@@ -169,3 +170,35 @@ def test_lora_on_a_part_that_load_lora_weights_skips_is_loaded_by_the_printed_li
     live = with_lora(diffusers.AutoencoderKL.from_pretrained(pipeline / "vae"))
     loaded = run_usage(convert(live, pipeline, lora_alpha=6), diffusers=diffusers)["pipeline"].vae
     assert_same_tensors(*(dict(enumerate(model.state_dict().values())) for model in (loaded, live)))
+
+
+ONE_LAYER = {"in_channels": 4, "num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 8}
+TEXTS = {"joint_attention_dim": 24, "pooled_projection_dim": 12}
+# Between them: images, videos and rows of patches; pooled text, positions, extra conditions, and a second image.
+RUNNABLE = {
+    "SD3Transformer2DModel": ONE_LAYER | TEXTS | {"caption_projection_dim": 16},
+    "FluxTransformer2DModel": ONE_LAYER | TEXTS | {"num_single_layers": 1, "axes_dims_rope": (2, 2, 4)},
+    "QwenImageTransformer2DModel": ONE_LAYER | {"joint_attention_dim": 24, "axes_dims_rope": (2, 2, 4)},
+    "PixArtTransformer2DModel": ONE_LAYER | {"cross_attention_dim": 16, "caption_channels": 24, "sample_size": 8},
+    "WanTransformer3DModel": ONE_LAYER | {"text_dim": 24, "ffn_dim": 16, "attention_head_dim": 12},
+    "ControlNetModel": LAYERS
+    | {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "cross_attention_dim": 24, "attention_head_dim": 2},
+}
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_the_forward_check_finds_an_input(convert, tmp_path, name):
+    (base := getattr(diffusers, name)(**RUNNABLE[name])).save_pretrained(tmp_path / "base")
+    assert statuses(convert(moved(base, 0.002), tmp_path / "base"))["forward"] == "passed"
+
+
+def test_a_model_that_cannot_run_alone_converts_and_says_so(convert, tmp_path):
+    (base := diffusers.ControlNetXSAdapter.from_unet(unet(), size_ratio=0.5)).save_pretrained(tmp_path / "base")
+    assert statuses(convert(moved(base, 0.002), tmp_path / "base"))["forward"] == "not run"
+    assert_same_tensors(type(base).from_pretrained(tmp_path / "out").state_dict(), base.state_dict())
+
+
+def test_a_config_with_an_argument_called_model_type_is_still_diffusers(convert, tmp_path):
+    (base := unet()).save_pretrained(tmp_path / "base")
+    edit_json(tmp_path / "base/config.json", model_type="autoencoder_v2")
+    assert convert(moved(base, 0.002), tmp_path / "base").model_class == "UNet2DConditionModel"

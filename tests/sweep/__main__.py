@@ -22,8 +22,8 @@ import transformers as tf
 from tests.sweep import tiny, trial
 from tests.sweep.trial import Outcome
 
-_SECONDS = 30
-_MEMORY = 4 << 30
+_SECONDS = 90
+_MEMORY = 6 << 30
 Trial = Callable[[str, Path], Outcome]
 
 

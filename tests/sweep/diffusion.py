@@ -1,6 +1,7 @@
 """The sweep's trial for diffusers: a tiny model of any class, from its defaults with the sizes shrunk by name."""
 
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tests.sweep.trial import Outcome, brief
 from tests.training.assertions import assert_same_tensors
 from tests.training.synthetic import write_trainer_checkpoint
 
-_MOST_PARAMETERS = 40_000_000
+_MOST_PARAMETERS = (40_000_000, 135_000_000)  # the second is for classes that cannot be made smaller
+_UNSET = {"in_channels": 32, "patch_size": 2, "sample_size": 8}  # some classes need these, and have no default
 # The first pattern that matches an argument's whole name gives its largest value. Later tables shrink more.
 _DEPTHS = {r".*(layers?|depth|blocks)(_per_block)?": 1}
 _WIDTHS = _DEPTHS | {r".*heads": 2, r".*(ffn|intermediate|mlp|inner)\w*_(dim|size)": 64, r".*vocab_size": 64}
@@ -42,12 +44,15 @@ def _shrunk(model_class: type, sizes: dict[str, int]) -> dict[str, object]:
 def tiny_model(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
     model_class, failure = getattr(diffusers, name), None
-    for sizes in (_DEPTHS, _TEXT | _WIDTHS, _TEXT | _ALL):
+    parameters = inspect.signature(model_class.__init__).parameters
+    unset = {key: value for key, value in _UNSET.items() if key in parameters and parameters[key].default is None}
+    tables = (_DEPTHS, _TEXT | _WIDTHS, _TEXT | _ALL, _TEXT | _DEPTHS)
+    for limit, more, sizes in itertools.product(_MOST_PARAMETERS, ({}, unset), tables):
         try:
             with torch.device("meta"):
-                size = model_class(**_shrunk(model_class, sizes)).num_parameters()
-            if size <= _MOST_PARAMETERS:
-                return model_class(**_shrunk(model_class, sizes)).eval()
+                size = model_class(**_shrunk(model_class, sizes) | more).num_parameters()
+            if size <= limit:
+                return model_class(**_shrunk(model_class, sizes) | more).eval()
             failure = MemoryError(f"{size:,} parameters remain after shrinking")
         except Exception as error:
             failure = error
