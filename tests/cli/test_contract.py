@@ -119,7 +119,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(cli, words):
     finally:
         os.close(screen)
         os.close(terminal)
-    assert "writing hf-checkpoint-2" in drawn
+    assert "writing and verifying hf-checkpoint-2" in drawn
     assert "kB" in drawn
     assert drawn.rfind("\x1b[?25h") > drawn.rfind("\x1b[?25l")
     assert "\x1b" not in result.stdout

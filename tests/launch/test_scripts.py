@@ -17,6 +17,7 @@ from tests.ranks.launcher import free_port
 from tests.ranks.test_node_local import spread
 from tests.training.assertions import assert_same_model
 
+pytestmark = pytest.mark.slow
 LAUNCH = Path(__file__).parents[2] / "launch"
 SCRIPTS = sorted(path.name for path in LAUNCH.iterdir() if path.suffix in (".sh", ".sbatch"))
 _ONE_WRITE = "import json, sys; sys.stdout.write(json.dumps(sys.argv[1:]) + chr(10))"  # the nodes share a pipe

@@ -11,6 +11,8 @@ from tests.lora.runs import STYLES, Run, Scenario, lora
 from tests.lora.scenarios import gpt2
 from tests.training import models
 
+pytestmark = pytest.mark.slow
+
 # For each model: what may be adapted, and what may be trained whole instead.
 _MODELS = {
     models.llama: (["q_proj", "1.self_attn.k_proj", "o_proj", "down_proj", "embed_tokens", "lm_head"], ["norm"]),

@@ -97,6 +97,7 @@ def test_the_fullest_verification_passes(start, name):
 @pytest.mark.parametrize(
     "name", ["dora", "resized-tied-saved", "tokens-tied", "experts", "bert-classifier", "pissa", "ia3"]
 )
+@pytest.mark.slow
 def test_load_model_gives_a_peft_model_or_its_merge(start, name, style):
     run = start(name)
     checkpoint = run.save(style, config=True)

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import fsdp_convert
 from tests.namings.trainers.saving import ALPHA
 
+pytestmark = pytest.mark.slow
 ARCHIVES = Path(os.environ.get("TRAINER_SAVES") or Path(__file__).parents[1] / "fixtures" / "trainers")
 TOLERANCE = 1e-3  # the trainers' norms differ in their epsilon
 

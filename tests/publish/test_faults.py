@@ -24,6 +24,8 @@ from tests.publish.faults import count_moments, in_own_process, signalled_at, sn
 from tests.training.assertions import assert_same_model
 from tests.training.synthetic import write_trainer_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def convert(trained, output, **options):
     return fsdp_convert.convert(trained.checkpoint, base=trained.base, output=output, verify="tensors", **options)

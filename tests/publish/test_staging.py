@@ -123,6 +123,7 @@ WAYS = ("absent", "swap", "no swap", "mount point", "user's files", "mounted buc
 
 
 @pytest.mark.parametrize(("way", "number"), [(way, signal.SIGKILL) for way in WAYS] + [("user's files", signal.SIGINT)])
+@pytest.mark.slow
 def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, way, number):
     in_own_process(_signal_at_every_moment, way, number, cwd=tmp_path)
 

@@ -13,6 +13,7 @@ from tests.training.assertions import assert_same_model, assert_same_tensors, te
 from tests.training.case import Case
 from tests.training.synthetic import write_dcp
 
+pytestmark = pytest.mark.slow
 WORDS = ["--base", "base", "--max-shard-size", "8KB", "-o", "out"]
 
 

@@ -13,6 +13,8 @@ from tests.ranks.launcher import command
 from tests.ranks.test_node_local import spread
 from tests.training.assertions import assert_same_model
 
+pytestmark = pytest.mark.slow
+
 
 def train_then_signal(numbers):
     """Save a step once the first output exists. After the step's output, each rank gets its signal, if it has one."""

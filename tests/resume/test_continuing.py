@@ -13,6 +13,7 @@ from tests.training.recipes.trainer import make_trainer
 from tests.training.versions import needs
 from tests.training.witness import gathered
 
+pytestmark = pytest.mark.slow
 TOLERANCE = 2e-5
 FULL = "FULL_STATE_DICT"
 RUNS = [runs.TRAINER_FULL, runs.TRAINER_LORA, runs.ACCELERATE_FULL, runs.ACCELERATE_LORA]

@@ -10,6 +10,8 @@ from tests.sweep.tiny import tiny_model
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("base_form", ["original", "memory", "no weights"])
 @pytest.mark.parametrize("version", [4, 5])

@@ -26,6 +26,7 @@ def test_a_run_folder_is_read_by_ranges_without_its_optimizer(case, s3, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["hf-checkpoint-12"]
 
 
+@pytest.mark.slow
 def test_ranks_read_a_checkpoint_and_a_base_from_buckets(case, s3, tmp_path):
     trained = case("llama-full")
     s3.upload(trained.checkpoint, "whole-bucket")
@@ -57,6 +58,7 @@ def test_a_checkpoint_on_the_hub_is_read_once_and_not_cached(hub, tmp_path):
     assert not list((tmp_path / "home").rglob("*.distcp"))
 
 
+@pytest.mark.slow
 def test_a_run_on_the_hub_serves_every_verb(case, hub, tmp_path):
     trained = case("run-folder")
     hub.add("org/run", trained.checkpoint)
@@ -74,6 +76,7 @@ def test_a_mistyped_repo_is_named(cli, hub):
 
 
 @pytest.mark.parametrize(("threads", "least", "most"), [(None, 8, 256), (2, 2, 2)])
+@pytest.mark.slow
 def test_slow_storage_gets_many_reads_in_flight(tmp_path, monkeypatch, threads, least, most):
     weights = models.llama(num_hidden_layers=12 if threads is None else 1).state_dict()
     fsspec.filesystem("memory").put(str(write_trainer_checkpoint(weights, tmp_path / "slow", 2)), "/slow", True)

@@ -10,7 +10,7 @@ from tests.training.catalog import ADAPTER_CASES, MODEL_CASES
 from tests.training.ranks import RankFailed, run_on_ranks
 from tests.training.synthetic import write_dcp
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
 
 def load_with_stock_dcp(folder, like, prefix=""):

@@ -14,6 +14,8 @@ from tests.training.versions import needs
 from tests.versions.checks import assert_all_passed
 from tests.versions.test_models import nudged
 
+pytestmark = pytest.mark.slow
+
 
 def llama4():
     """Its experts are fused in every version. Its first weight is square, so shapes cannot tell which way it lies."""

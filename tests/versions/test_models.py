@@ -13,6 +13,7 @@ from tests.training.recipes.dcp import with_dcp
 from tests.training.synthetic import write_trainer_checkpoint
 from tests.versions.checks import assert_all_passed
 
+pytestmark = pytest.mark.slow
 OLD_CASES = ["old-mixtral", "old-t5-resized", "old-llama-local-state-dict", "old-llama-per-rank-sharded-tensor"]
 # Between them: ties made in three ways, fused experts, moved prefixes, and weight norm.
 BUILDERS = [models.tied_qwen2, models.neox, models.mixtral, models.t5, models.llava, bench.bert, bench.wav2vec2]

@@ -14,6 +14,8 @@ from tests.versions import test_adapters
 from tests.versions.checks import assert_all_passed
 from tests.versions.test_models import convert, fine_tuned
 
+pytestmark = pytest.mark.slow
+
 
 def before(library, release):
     return pytest.mark.skipif(has(library, release), reason=f"{library} {release} reads this")

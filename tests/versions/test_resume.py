@@ -11,6 +11,8 @@ from tests.training.assertions import assert_same_tensors
 from tests.training.batches import training_dataset
 from tests.versions.checks import assert_all_passed
 
+pytestmark = pytest.mark.slow
+
 
 def trainer_adamw(model):
     decayed = tf.Trainer.get_decay_parameter_names(None, model)
