@@ -6,6 +6,7 @@ FLOOR_VENV ?= .venv-floor
 # pip's default torch for Linux is a CUDA build of several gigabytes. For the CPU build:
 #   make test TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
+PIP_FLAGS ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -82,10 +83,9 @@ $(VENV)/beside-%/.installed: tests/versions/beside-%.txt | $(READY)
 	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX serves nothing else and no other package chooses its version.
-# Compiling every module would take longer than the rest of the install, and few of them are ever imported.
 define install_environment
 test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-$(@D)/bin/python -m pip install --quiet --no-compile $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' $<)
-$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< --editable $(1)
+$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' $<)
+$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint $< --editable $(1)
 touch $@
 endef

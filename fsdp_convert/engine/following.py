@@ -5,6 +5,7 @@ import posixpath
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from fsdp_convert.errors import OutputError
@@ -49,19 +50,20 @@ class _Follower(LocalStore):
         super().__init__()
         self._folder = folder
         self._files = {posixpath.join(folder, sink.path): _Growing(sink) for sink in sinks}
-        self._change = threading.Condition()
+        self._guard = threading.RLock()  # `with` on the condition could be interrupted while it holds this
+        self._change = threading.Condition(self._guard)
         self._has_ended = False
         self._awaited: list[tuple[_Growing, int]] = []
 
     def add(self, name: str, start: int, end: int) -> None:
-        with self._change:
+        with self._guard:
             self._files[posixpath.join(self._folder, name)].add(start, end)
             if any(file.filled >= until for file, until in self._awaited):
                 self._change.notify_all()
 
     def end(self) -> None:
         """The writer has finished or failed, so nothing more will arrive."""
-        with self._change:
+        with self._guard:
             self._has_ended = True
             self._change.notify_all()
 
@@ -106,7 +108,7 @@ class _Follower(LocalStore):
         if file.filled >= position:
             return
         until = min(position + _LEAD, COMPLETE)
-        with self._change:
+        with self._guard:
             self._awaited.append((file, until))
             try:
                 self._change.wait_for(lambda: file.filled >= until or self._has_ended)
@@ -120,7 +122,8 @@ class _Follower(LocalStore):
         if position - _EVICTION_LAG >= file.evicted + _EVICTION_STEP and hasattr(os, "posix_fadvise"):
             file.evicted = position - _EVICTION_LAG
             descriptor = self._open.get(path) or self._keep_open(path)
-            os.posix_fadvise(descriptor.number, 0, file.evicted, os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # it is only advice
+                os.posix_fadvise(descriptor.number, 0, file.evicted, os.POSIX_FADV_DONTNEED)
 
 
 def follow(

@@ -39,6 +39,7 @@ class _Workers:
             self.threads[-1].start()
 
     def _work(self) -> None:
+        torch.get_num_threads()  # torch sets a thread up at its first use, which would otherwise undo the next line
         torch.set_num_threads(1)  # bands are the unit of parallelism, and results must not depend on thread counts
         job = None
         try:

@@ -177,6 +177,7 @@ def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int |
     with target.workspace() as folder:
         with group.in_step():
             for sink in sinks:
+                group.check()
                 if (checksum := target.finished_earlier(sink.path, sink.size)) is not None:
                     written.checksums[sink.path] = checksum
                     written.reused.append(sink.path)

@@ -32,9 +32,9 @@ class _Prepared(Lazy):
 
     def prepared(self) -> torch.Tensor:
         with self._lock:
-            if self._kept is None:
-                self._kept = self.prepare()
-            return self._kept
+            if (kept := self._kept) is None:
+                kept = self._kept = self.prepare()
+            return kept
 
     def release(self) -> Counter[str]:
         self._kept = None

@@ -81,6 +81,8 @@ def _product(weight: Lazy, rows: range, inputs: torch.Tensor) -> torch.Tensor:
     if len(rows) <= step:
         read(0)()
     else:
+        # If the weight is still being written, wait for it in this thread, which alone can be interrupted.
+        weight.read(Box((rows.stop - 1, columns - 1), (1, 1)))
         run_jobs((Job(8 * step * columns, partial(read, at)) for at in range(0, len(rows), step)), Group(), None)
     return result
 

@@ -1,5 +1,6 @@
 """Checks that read the output while it is being written."""
 
+import signal
 import threading
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 import fsdp_convert
 from fsdp_convert.engine import files, following
+from fsdp_convert.ranks.interrupt import INTERRUPT
+from fsdp_convert.tensors.stored import leaves
 from fsdp_convert.verification import streaming
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
@@ -82,6 +85,31 @@ def test_the_writers_error_ends_a_check_that_waits(convert, tmp_path, monkeypatc
     with pytest.raises(fsdp_convert.OutputError, match="No space left"):
         convert()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_reaches_a_check_that_waits_for_a_weight(convert, tmp_path, monkeypatch):
+    def hold_back(data):
+        if is_waiting.wait(60):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        was_left.append(is_left.wait(60))
+        return data
+
+    def product(weight, *rest, real=streaming._product):
+        if not any(leaf.name == "lm_head.weight" for leaf in leaves([weight])):
+            return real(weight, *rest)
+        try:
+            is_waiting.set()
+            return real(weight, *rest)
+        finally:
+            is_left.set()
+
+    is_waiting, is_left, was_left = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(streaming, "_ROWS_NUMEL", 64)
+    monkeypatch.setattr(streaming, "_product", product)
+    on_writing(monkeypatch, "lm_head.weight", hold_back)
+    with INTERRUPT.on([signal.SIGUSR1]), pytest.raises(KeyboardInterrupt):
+        convert(threads=3)
+    assert was_left == [True] and not list(tmp_path.iterdir())
 
 
 def test_an_interrupt_in_the_check_stops_the_writer(convert, tmp_path, monkeypatch):

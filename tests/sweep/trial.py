@@ -28,7 +28,8 @@ def brief(error: Exception) -> str:
 def _train(model: torch.nn.Module) -> None:
     with torch.no_grad():
         for parameter in filter(torch.is_floating_point, model.parameters()):
-            parameter.add_(0.02 * torch.randn_like(parameter))
+            spread = float(parameter.std(correction=0))  # a weight that moved further would look trained from scratch
+            parameter.add_(min(0.02, spread or 0.02) * torch.randn_like(parameter))
 
 
 def run_trial(name: str, folder: Path) -> Outcome:

@@ -68,6 +68,13 @@ def test_tensors_unlike_the_bases_are_named_and_fail_strict(tmp_path, spoil, nam
     assert "gate_proj" not in said(report, "warning")
 
 
+def test_a_part_that_moved_far_beside_a_frozen_one_is_no_warning(tmp_path):
+    bench = Bench(tmp_path).publish(model := models.llama(**WIDE))
+    torch.manual_seed(0)
+    state = _changed(model.state_dict(), ".mlp.", lambda value: value + 1.05 * value.std() * torch.randn_like(value))
+    assert not said(bench.convert(state, verify="tensors"), "warning")
+
+
 def test_fused_experts_are_compared_with_the_bases_separate_ones(tmp_path):
     bench = Bench(tmp_path).publish(models.mixtral())
     state = _changed(bench.train().state_dict(), "gate_up_proj", lambda value: value.roll(value.shape[1] // 2, 1))

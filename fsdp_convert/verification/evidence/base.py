@@ -132,7 +132,7 @@ def _is_often_replaced(name: str, skeleton: Skeleton) -> bool:
 def _is_unlike(windows: list[Window], usual: float) -> bool:
     """Values that grew in training must have lost likeness by that alone, whereas rearranged ones keep their size."""
     spread, base_spread = fmean(w.spread for w in windows), fmean(w.base_spread for w in windows)
-    allowed = math.asin(base_spread / spread) / (math.pi / 2) if spread > 1.5 * base_spread else 1.0
+    allowed = math.asin(base_spread / spread) / (math.pi / 2) if spread > 1.2 * base_spread else 1.0
     return _falls_short(_total(windows), min(usual, allowed))
 
 
