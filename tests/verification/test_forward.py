@@ -76,7 +76,7 @@ def test_no_embedding_linear_layer_or_set_of_experts_is_read_whole(tmp_path, mon
 
 def test_the_loss_is_the_live_model_s_and_stands_beside_training_s(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
-    live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :32]
+    live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :16]
     bench.checkpoint.mkdir(parents=True)
     (bench.checkpoint / "trainer_state.json").write_text('{"global_step": 2, "log_history": [{"loss": 0.5}]}')
     report = bench.convert(live)

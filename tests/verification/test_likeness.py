@@ -175,7 +175,7 @@ def test_a_remote_base_costs_few_requests_and_bytes_and_may_fail(remote, monkeyp
 
 def test_a_loss_at_chance_is_a_warning_if_the_base_had_learnt(tmp_path):
     """Norms are not sampled, so only the loss can show this fault, and no trainer_state.json helps."""
-    base, ids = models.llama(**WIDE), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :32]
+    base, ids = models.llama(**WIDE), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :16]
     base.lm_head.weight.data[40:] *= 0.3  # rows of unequal size, as long training leaves them
     optimizer = torch.optim.Adam(base.parameters(), lr=3e-3)
     for _ in range(20):

@@ -23,7 +23,7 @@ RANKS = 4
 def bench(tmp_path_factory):
     sizes = {"hidden_size": 256, "intermediate_size": 515, "num_key_value_heads": 2, "vocab_size": 301}
     bench = Bench(tmp_path_factory.mktemp("sharing")).publish(models.llama(**sizes))
-    live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :32]
+    live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :16]
     write_trainer_checkpoint(live.state_dict(), bench.checkpoint)
     bench.loss = live(ids, labels=ids).loss.item()
     return bench

@@ -13,7 +13,7 @@ TEXT = (
     "Water boils at one hundred degrees Celsius, and it freezes at zero. The sun rises in the east and "
     "sets in the west."
 )
-_MOST_TOKENS = 32
+_MOST_TOKENS = 16  # each costs a multiplication for every weight; a sound model is far better than chance on these
 _WITNESS_TOKENS = 64
 
 
