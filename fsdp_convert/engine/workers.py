@@ -23,9 +23,9 @@ class Job(NamedTuple):
 
 
 class _Workers:
-    def __init__(self, jobs: Iterator[Job], group: Group, width: int) -> None:
+    def __init__(self, jobs: Iterator[Job], group: Group, width: int, cores: int) -> None:
         self.jobs, self.group, self.upcoming = jobs, group, next(jobs, None)
-        self.width = width  # a small job starts only while fewer jobs than this are running
+        self.width, self.cores = width, cores  # how many jobs may run at once; large ones may use every core
         self.turn = threading.Condition()
         self.in_flight = self.running = 0
         self.reading: set[int] = set()
@@ -57,7 +57,8 @@ class _Workers:
     def _need_not_wait(self) -> bool:
         if self.failure or self.upcoming is None:
             return True
-        return self.in_flight < _IN_FLIGHT_BYTES and (self.running < self.width or not self.upcoming.is_small)
+        most = self.width if self.upcoming.is_small else max(self.width, self.cores)
+        return self.in_flight < _IN_FLIGHT_BYTES and self.running < most
 
     def _take(self, finished: Job | None) -> Job | None:
         """The next job, once it may start. Another thread is woken only if there is something for it to do."""
@@ -98,19 +99,19 @@ def run_jobs(jobs: Iterator[Job], group: Group, threads: int | None) -> None:
 
     Small jobs start on one thread, and spread in the same way.
     """
-    workers, torch_threads = _Workers(jobs, group, threads or 1), torch.get_num_threads()
     cores = min(group.cores, 8)  # beyond that they only queue for the interpreter
+    workers, torch_threads = _Workers(jobs, group, threads or 1, cores), torch.get_num_threads()
     try:
         workers.add(threads or cores)
         wall, busy = time.monotonic(), workers.demand()
         while not workers.drained.wait(_SAMPLE_SECONDS):
             waited, worked = time.monotonic() - wall, workers.demand() - busy
             wall, busy = wall + waited, busy + worked
-            is_idle = worked < 0.6 * min(cores, 2, workers.running) * waited
+            is_idle = worked < 0.5 * min(cores, 2, workers.running) * waited
             if threads is None and is_idle and len(workers.reading) >= 0.75 * workers.running:
                 workers.widen()
-            elif threads is None and worked > waited:  # the interpreter is busy all the time
-                workers.width = max(1, workers.width - 1)
+            elif threads is None and worked > waited:  # the storage keeps up again
+                workers.width = max(1, workers.width * 3 // 4)
     except BaseException as error:
         workers.fail(error)
     finally:

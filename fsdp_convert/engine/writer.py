@@ -24,7 +24,7 @@ from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box, dot, row_major
-from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.tensors.dtypes import empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 
@@ -116,7 +116,7 @@ class _WritingPlanner(DefaultLoadPlanner):
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return torch.empty(read_item.lengths, dtype=self.entries[read_item.dest_index.fqn].tensor.dtype, device="cpu")
+        return empty(read_item.lengths, self.entries[read_item.dest_index.fqn].tensor.dtype)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         (file, index), entry = self.places[read_item.dest_index.fqn], self.entries[read_item.dest_index.fqn]

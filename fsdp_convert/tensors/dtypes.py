@@ -1,7 +1,13 @@
 """Element types, under the names that each file format gives them."""
 
+from collections.abc import Sequence
+from math import prod
+
 import numpy as np
 import torch
+
+_LARGE_BYTES = 1 << 16
+_ALIGNMENT = 64  # as torch has it; BLAS may sum in another order at another alignment
 
 SAFETENSORS_NAMES = {
     torch.float64: "F64",
@@ -49,6 +55,19 @@ def named_float(name: object) -> torch.dtype | None:
 
 def is_lossy(source: torch.dtype, target: torch.dtype) -> bool:
     return source != target and target.itemsize <= source.itemsize
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A CPU tensor for a band.
+
+    torch asks glibc for aligned memory. Each thread then keeps the slivers that are cut off, so freed bands cannot be
+    joined or used again, and the heap grows with the number of threads.
+    """
+    if (size := prod(shape) * dtype.itemsize) < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + _ALIGNMENT, dtype=np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return torch.frombuffer(memory, dtype=dtype, count=prod(shape), offset=offset).view(shape)
 
 
 class _Memory:

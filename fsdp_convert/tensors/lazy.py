@@ -9,6 +9,7 @@ import torch
 
 from fsdp_convert.storage.store import BAND_BYTES
 from fsdp_convert.tensors.boxes import Box, Shape, bands
+from fsdp_convert.tensors.dtypes import empty
 
 
 class Lazy(ABC):
@@ -57,7 +58,7 @@ class Lazy(ABC):
 
     def read(self, box: Box | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         box = Box.whole(self.shape) if box is None else box
-        out = torch.empty(box.sizes, dtype=dtype or self.dtype, device="cpu")
+        out = empty(box.sizes, dtype or self.dtype)
         if box.numel:
             self.fill(box, out)
         return out

@@ -19,6 +19,10 @@ class Mean(Lazy):
         self.factors = [weight / max(weights) for weight in weights]
 
     @property
+    def band_numel(self) -> int:
+        return super().band_numel // 2  # the sum and the next term are held at once
+
+    @property
     def cuts(self) -> Sequence[int]:
         return self.sources[-1].cuts
 

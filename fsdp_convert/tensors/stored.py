@@ -17,7 +17,7 @@ from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import BAND_BYTES, Place
 from fsdp_convert.tensors.boxes import Box, Indices, Shape, dot, is_row_major, reach, row_major, tiles
-from fsdp_convert.tensors.dtypes import raw_bytes
+from fsdp_convert.tensors.dtypes import empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 
 MAX_DIMENSIONS = 12
@@ -212,7 +212,7 @@ class Stored(Lazy):
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         direct = out.dtype == self.dtype and out.is_cpu and out.is_contiguous()
-        band = out if direct else torch.empty(box.sizes, dtype=self.dtype, device="cpu")
+        band = out if direct else empty(box.sizes, self.dtype)
         if self._by_rows and box.sizes[1:] == self.shape[1:]:
             self._fill_rows(box, band)
         else:
@@ -252,7 +252,7 @@ class Stored(Lazy):
         if is_row_major(box.sizes, strides) and out.is_contiguous():
             storage.read_into(start, raw_bytes(out))
         elif span <= self.band_numel:
-            flat = torch.empty(span, dtype=self.dtype, device="cpu")
+            flat = empty((span,), self.dtype)
             storage.read_into(start, raw_bytes(flat))
             out.copy_(flat.as_strided(box.sizes, strides))
         else:
