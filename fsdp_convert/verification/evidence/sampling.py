@@ -121,7 +121,9 @@ class Sampler:
         base = values_at(torch.cat(wanted), spans, self._read(spans)).split([len(part) for part in wanted])
         reader = copy.copy(tensor)  # the copy takes along whatever sampling opens
         try:
-            trained = [reader.read(site.box, torch.float32).flatten() for site in sites]
+            with ThreadPoolExecutor(16) as pool:  # in a bucket, each window takes up to three requests in turn
+                each = map if tensor.file(0).local else pool.map
+                trained = list(each(lambda site: reader.read(site.box, torch.float32).flatten(), sites))
         except Unsupported:  # an adapter converts beside frozen weights of a class that cannot be read
             return []
         return _scored(tensor, sites, [addresses.name(int(part.max())) for part in wanted], trained, list(base))
