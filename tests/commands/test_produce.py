@@ -7,7 +7,6 @@ import sys
 import pytest
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from fsdp_convert.commands import produce
 from fsdp_convert.errors import OutputError, VerificationError
 from tests.publish.faults import snapshot
 from tests.training.assertions import assert_same_model
@@ -148,7 +147,7 @@ class TestDryRun:
 class TestStrict:
     @pytest.mark.parametrize("dry_run", [False, True])
     def test_a_warning_refuses_before_the_first_write(self, case, tmp_path, monkeypatch, dry_run):
-        monkeypatch.setattr(produce, "write", lambda *_: pytest.fail("it began to write"))
+        monkeypatch.setattr(writer, "_write_side_files", lambda *_: pytest.fail("it began to write"))
         with pytest.raises(VerificationError, match=r"(?s)--strict.*v_head"):
             convert(case("value-head"), tmp_path / "out", strict=True, dry_run=dry_run)
         assert not list(tmp_path.iterdir())
@@ -158,7 +157,7 @@ class TestStrict:
         unchecked = {"serialization_format": SerializationFormat.SAFETENSORS}
         write_trainer_checkpoint(trained.state(), trained.checkpoint, **unchecked)
         assert convert(trained, tmp_path / "out").checks[0].status == "not run"
-        monkeypatch.setattr(produce, "write", lambda *_: pytest.fail("it began to write"))
+        monkeypatch.setattr(writer, "_write_side_files", lambda *_: pytest.fail("it began to write"))
         with pytest.raises(VerificationError, match="the checksums check did not run"):
             convert(trained, tmp_path / "strict", strict=True)
 

@@ -17,6 +17,7 @@ import torch
 import fsdp_convert
 from fsdp_convert.commands import convert as converting
 from fsdp_convert.commands import produce
+from fsdp_convert.engine import writer
 from fsdp_convert.engine.files import SinkFile
 from fsdp_convert.errors import CheckpointError, OutputError
 from fsdp_convert.publish import folder as folders
@@ -146,7 +147,7 @@ def _replace(trained):
 
 MOMENTS = {
     "planning": (converting, "wanted_skeleton"),
-    "before writing": (produce, "write"),
+    "before writing": (writer, "_write_side_files"),
     "writing": (SinkFile, "write"),
     "verifying": (produce, "report_checksums"),
 }
@@ -171,7 +172,7 @@ def test_a_checkpoint_that_changes_gives_its_first_weights_or_an_error(case, tmp
 
 def test_what_appears_at_the_destination_during_the_run_is_kept(case, tmp_path, monkeypatch):
     trained, output = case("llama-full"), tmp_path / "out"
-    _once_before(monkeypatch, produce, "write", partial(shutil.copytree, trained.base, output))
+    _once_before(monkeypatch, *MOMENTS["before writing"], partial(shutil.copytree, trained.base, output))
     with pytest.raises(OutputError, match="already exists"):
         convert(trained, output)
     assert snapshot(output) == snapshot(trained.base)
@@ -180,6 +181,6 @@ def test_what_appears_at_the_destination_during_the_run_is_kept(case, tmp_path, 
 def test_a_second_command_is_refused_while_the_first_writes(case, cli, tmp_path, monkeypatch):
     trained = case("llama-full")
     words = (*trained.arguments(), "-o", "out", "--overwrite", "--dtype", "float16")
-    _once_before(monkeypatch, produce, "write", lambda: cli(*words).refused("Another run is writing out"))
+    _once_before(monkeypatch, *MOMENTS["before writing"], lambda: cli(*words).refused("Another run is writing out"))
     convert(trained, tmp_path / "out")
     assert_same_model(trained, tmp_path / "out")
