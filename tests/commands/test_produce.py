@@ -7,6 +7,7 @@ import sys
 import pytest
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
+from fsdp_convert.engine import writer
 from fsdp_convert.errors import OutputError, VerificationError
 from tests.publish.faults import snapshot
 from tests.training.assertions import assert_same_model
