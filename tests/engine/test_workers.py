@@ -12,6 +12,20 @@ def jobs_of(count, read, size=1, is_small=False):
     return (Job(size, lambda number=number: read(number) or (lambda: None), is_small) for number in range(count))
 
 
+def running_at_once(count, threads, **kind):
+    """For each of `count` jobs, how many were running as it ended."""
+    running, most = [], []
+
+    def read(number):
+        running.append(number)
+        threading.Event().wait(0.01)
+        most.append(len(running))
+        running.remove(number)
+
+    run_jobs(jobs_of(count, read, **kind), Group(), threads)
+    return most
+
+
 def test_every_job_runs_once_and_torch_keeps_its_threads():
     done, before = [], torch.get_num_threads()
     run_jobs(jobs_of(500, done.append), Group(), None)
@@ -32,16 +46,7 @@ def test_threads_multiply_while_reads_wait(is_small):
 
 def test_small_jobs_run_one_at_a_time_while_no_read_waits(monkeypatch):
     monkeypatch.setattr(workers, "_SAMPLE_SECONDS", 600)
-    running, most = [], []
-
-    def read(number):
-        running.append(number)
-        threading.Event().wait(0.001)
-        most.append(len(running))
-        running.remove(number)
-
-    run_jobs(jobs_of(20, read, is_small=True), Group(), None)
-    assert most == [1] * 20
+    assert running_at_once(20, None, is_small=True) == [1] * 20
 
 
 def test_a_given_number_of_threads_is_kept():
@@ -51,16 +56,7 @@ def test_a_given_number_of_threads_is_kept():
 
 
 def test_large_jobs_are_not_in_flight_together():
-    running, most = [], []
-
-    def read(number):
-        running.append(number)
-        threading.Event().wait(0.01)
-        most.append(len(running))
-        running.remove(number)
-
-    run_jobs(jobs_of(10, read, size=1 << 30), Group(), 8)
-    assert most == [1] * 10
+    assert running_at_once(10, 8, size=1 << 30) == [1] * 10
 
 
 def test_the_first_failure_stops_the_rest():

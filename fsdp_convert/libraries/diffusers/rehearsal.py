@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.state import install
 
 _CONVOLUTIONS = {getattr(functional, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
 MOST_ELEMENTS = 1 << 22  # of any result; an input that needs more is not a short one
@@ -19,10 +20,9 @@ _MOST_POSITIONS = 1024  # in attention
 
 def hollow(model: torch.nn.Module) -> torch.nn.Module:
     """Give a model on the meta device parameters that take no memory. Unlike meta tensors, they have values."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            ones = torch.ones((), dtype=parameter.dtype).expand(parameter.shape)
-            module._parameters[name] = torch.nn.Parameter(ones, requires_grad=False)
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        ones = torch.ones((), dtype=parameter.dtype).expand(parameter.shape)
+        install(model, name, torch.nn.Parameter(ones, requires_grad=False))
     return model
 
 
