@@ -1,6 +1,7 @@
 """What each verb returns, with its notes and checks. `--json` prints the same fields."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ class Note:
 
     kind: NoteKind
     text: str
+    code: str = ""  # what scripts match, since the text may be reworded
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,11 @@ class Check:
 class Notes(list[Note]):
     """The notes of one output, in order and without repeats."""
 
-    def add(self, kind: NoteKind, text: str) -> None:
-        if (note := Note(kind, text)) not in self:
-            self.append(note)
+    def add(self, kind: NoteKind, code: str, text: str) -> None:
+        self.extend([Note(kind, text, code)])
+
+    def extend(self, notes: Iterable[Note]) -> None:
+        super().extend(note for note in notes if note not in self)
 
 
 def enforce_strict(notes: list[Note], checks: list[Check]) -> None:

@@ -143,7 +143,7 @@ def open_checkpoint(
     trainer = detect_trainer(step.name, own_files(step, model), [*contents.tensors, *contents.values])
     optimizer = find_optimizer(model.layout)
     if (place := records.find("trainer_state.json")) and not records.trainer_state():
-        notes.add("note", f"{place} is damaged or empty, so the training loss is unknown")
+        notes.add("note", "trainer-state-damaged", f"{place} is damaged or empty, so the training loss is unknown")
     checkpoint = Checkpoint(
         place=step.place,
         name=step.name,
@@ -237,5 +237,7 @@ def choose_checkpoints(
         if is_run:
             note_final_saves(last, newest.notes)
     for choice in skipped:
-        newest.notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
+        newest.notes.add(
+            "warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}"
+        )
     yield newest

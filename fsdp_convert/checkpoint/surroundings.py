@@ -89,7 +89,9 @@ def note_unused(step: Step, records: Records, adapters: list[str], given: Collec
     """
     folder, used = _step_folder(step), records.readable_config_folder()
     if used and used not in records.folders:
-        notes.add("note", f"the step has no config of its own, so the run's is used: {used / 'config.json'}")
+        notes.add(
+            "note", "run-config", f"the step has no config of its own, so the run's is used: {used / 'config.json'}"
+        )
     offered = [model.place for model in step.models if model.standing is not Standing.COPY]
     passed = {place.path for place in given} | {place.parent.path for place in given if place.is_file()}
     others = [place for place in records.others if place.path not in passed]
@@ -101,18 +103,26 @@ def note_unused(step: Step, records: Records, adapters: list[str], given: Collec
     for place in configs:
         is_likely_ours = used is None and is_within(place, folder)
         text = f"{place / 'config.json'} is not used. If it is the trained model's config, copy it to {folder}"
-        notes.add("warning" if is_likely_ours else "note", text)
+        notes.add("warning" if is_likely_ours else "note", "unused-config", text)
     if (folder / "config.json").is_file() and not has_model_config(folder):
-        notes.add("note", f"{folder / 'config.json'} is not the config of a transformers model, and is not used")
+        notes.add(
+            "note",
+            "unused-config",
+            f"{folder / 'config.json'} is not the config of a transformers model, and is not used",
+        )
 
     taken = {records.adapter_config(name) for name in (None, *adapters)}
     files = [place / "adapter_config.json" for place in plain if "adapter_config.json" in place.entries]
     if files := [file for file in files if file not in taken]:
-        notes.add("note", f"{some(files)}: used only for an adapter of the folder's name, or with --adapter-config")
+        notes.add(
+            "note",
+            "unused-adapter-config",
+            f"{some(files)}: used only for an adapter of the folder's name, or with --adapter-config",
+        )
 
     # Outside a run, the neighbours are simply other models, unless their names say more.
     models = [place for place in models if records.run_folder or is_secondary(place.name)]
     if run := records.run_folder:
         models += [run / name for name in loose_files(run) if not progress_of(name) and run.path not in passed]
     if models:
-        notes.add("note", f"other weights beside the checkpoint are not converted: {some(models)}")
+        notes.add("note", "other-weights", f"other weights beside the checkpoint are not converted: {some(models)}")

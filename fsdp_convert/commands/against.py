@@ -113,7 +113,7 @@ def _skeleton(folder: Place, choice: Choice, record: Record | None, options: Ver
     else:
         skeleton = _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
     for note in idle_notes(skeleton, options):
-        choice.notes.add("note", note.text)  # never a warning, since the option may come from the record
+        choice.notes.add("note", note.code, note.text)  # never a warning, since the option may come from the record
     return skeleton
 
 
@@ -123,7 +123,7 @@ def _is_raw(folder: Place, record: Record | None, checkpoint: Checkpoint, option
         return record.kind == "raw"
     if is_adapter(folder) or (folder / "config.json").is_file():
         return False
-    notes.add("note", f"{folder} has no config.json, so only its weights are checked")
+    notes.add("note", "weights-only", f"{folder} has no config.json, so only its weights are checked")
     return options.base is None or bool(adapter_names(list(checkpoint.tensors)))
 
 
@@ -132,7 +132,11 @@ def _trained(folder: Place, checkpoint: Checkpoint, options: VerifyOptions, note
     is_told = options.adapter_config or options.lora_alpha or checkpoint.records.adapter_config(options.adapter_name)
     if is_adapter(folder) and not is_told:
         options = replace(options, adapter_config=str(folder))
-        notes.add("assumption", "the output's adapter_config.json is right; the shards cannot confirm its alpha")
+        notes.add(
+            "assumption",
+            "output-adapter-config-assumed",
+            "the output's adapter_config.json is right; the shards cannot confirm its alpha",
+        )
     base = _base(folder, checkpoint, options, notes, run)
     return build_skeleton(checkpoint, base, options, notes, drops_frozen=is_adapter(folder))
 
@@ -147,7 +151,7 @@ def _base(folder: Place, checkpoint: Checkpoint, options: VerifyOptions, notes: 
             return run.bases.open(name, None)
         if not (folder / "config.json").is_file():
             raise
-    notes.add("assumption", "the output's config.json is right; only --base can confirm it")
+    notes.add("assumption", "output-config-assumed", "the output's config.json is right; only --base can confirm it")
     return Base(folder, str(folder), is_own_config=True)
 
 

@@ -22,7 +22,7 @@ def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:
 def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes: Notes) -> None:
     """A note and no warning, since the result is right without them."""
     if flags := given_flags(options, names):
-        notes.add("note", f"{flags}: no effect, since {reason}")
+        notes.add("note", "option-ignored", f"{flags}: no effect, since {reason}")
 
 
 def idle_notes(skeleton: "Skeleton", options: SourceOptions) -> Notes:
@@ -30,7 +30,11 @@ def idle_notes(skeleton: "Skeleton", options: SourceOptions) -> Notes:
     notes = Notes()
     is_full_model = skeleton.architecture.library and not skeleton.trained.adapter
     if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
-        notes.add("warning", f"the checkpoint holds no adapter, so the options about one have no effect: {flags}")
+        notes.add(
+            "warning",
+            "no-adapter",
+            f"the checkpoint holds no adapter, so the options about one have no effect: {flags}",
+        )
     for names, reason in _idle(skeleton, options):
         note_idle(options, names, reason, notes)
     return notes

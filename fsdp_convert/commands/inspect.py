@@ -40,7 +40,11 @@ def _optimizer(checkpoint: Checkpoint, notes: Notes) -> tuple[dict[str, Any] | N
     """Its description, and the names of the parameters that it trained."""
     folder = optimizer_folder(checkpoint.layout)
     if folder and (size := (folder / ".metadata").size) > _QUICK_INDEX_BYTES:
-        notes.add("note", f"the optimizer's index takes {size_text(size)}, so its state and groups are not checked")
+        notes.add(
+            "note",
+            "optimizer-unchecked",
+            f"the optimizer's index takes {size_text(size)}, so its state and groups are not checked",
+        )
         return {"size": sum((folder / name).size for name in folder.files()), "slots": [], "groups": []}, []
     try:
         if (state := read_optimizer(checkpoint)) is None:
@@ -90,7 +94,7 @@ def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:
     for name, tensor in checkpoint.tensors.items():
         may_be_tied = len(tensor.shape) == 2 and tensor.numel and _OFTEN_TIED.fullmatch(name)
         if may_be_tied and (owner := owners.setdefault(_identity(tensor), name)) != name:
-            notes.add("note", f"{name} is tied to {owner}, and is counted once")
+            notes.add("note", "tied-counted-once", f"{name} is tied to {owner}, and is counted once")
             del distinct[name]
     return list(distinct.values())
 
@@ -181,7 +185,9 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
     command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
     if _needs_base(checkpoint, options):
         notes.add(
-            "note", "the checkpoint does not name its base; for a model that is not transformers', use --raw instead"
+            "note",
+            "base-unnamed",
+            "the checkpoint does not name its base; for a model that is not transformers', use --raw instead",
         )
     command += " --peft" * bool(report.adapters)
     return replace(

@@ -15,7 +15,9 @@ def merged(skeleton: Skeleton, threads: int | None) -> Skeleton:
     skeleton.require_frozen_weights("a merge")
     if not (variant := adapter.why_not_streamed):
         return skeleton.with_merged(merge.merged_weights(adapter.model, adapter.weights, adapter.tensors))
-    skeleton.notes.add("note", f"{variant} is merged by PEFT itself, which needs the whole model in memory")
+    skeleton.notes.add(
+        "note", "merged-in-memory", f"{variant} is merged by PEFT itself, which needs the whole model in memory"
+    )
     skeleton.base.fetch(skeleton.weights.values())
     model = load_with_peft(skeleton.assembly, adapter.needs_initialiser, "cpu", threads, in_float32=True)
     return skeleton.with_merged(merge.weights_after_peft_merge(model, adapter.weights))

@@ -66,7 +66,9 @@ def produce(
         run.progress.stage("publishing")
         destination.commit(stage, make_record(plan, sources, written.checksums, options, checks))
     if written.reused:
-        destination.notes.add("note", f"{counted(len(written.reused), 'shard')} came from an interrupted run")
+        destination.notes.add(
+            "note", "shards-reused", f"{counted(len(written.reused), 'shard')} came from an interrupted run"
+        )
     return _finished(plan, destination, checks)
 
 

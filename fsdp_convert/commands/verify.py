@@ -59,7 +59,9 @@ def with_checksums(report: VerifyReport, folder: Place, record: Record | None, o
         checks = [Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"), *checks]
         if added := read_by_loaders(_file_names(folder) - {RECORD, *record.files}, record.files):
             notes.add(
-                "warning", f"{some(added)}: not written by this conversion, yet a loader may read it. Move it away"
+                "warning",
+                "foreign-files",
+                f"{some(added)}: not written by this conversion, yet a loader may read it. Move it away",
             )
     if options.strict:
         enforce_strict(notes, checks)
@@ -71,7 +73,11 @@ def _by_checksums(report: VerifyReport, folder: Place, options: VerifyOptions) -
         raise VerificationError(f"{folder} has no {RECORD}, and so no checksums. Pass --against with its checkpoint.")
     notes = Notes(report.notes)
     if alpha_is_guessed(folder, record):
-        notes.add("warning", 'the adapter\'s lora_alpha was guessed: correct "lora_alpha" in adapter_config.json')
+        notes.add(
+            "warning",
+            "alpha-guessed",
+            'the adapter\'s lora_alpha was guessed: correct "lora_alpha" in adapter_config.json',
+        )
     return with_checksums(replace(report, notes=notes), folder, record, options)
 
 

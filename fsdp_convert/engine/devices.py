@@ -28,7 +28,7 @@ def run_on_device(check: Callable[[torch.device], Result], choice: str, group: G
             if (device := choose_device(choice, group)) != CPU:
                 return check(device)
         except Exception as error:
-            notes.add("note", f"a check failed on the GPU ({cause(error)}), so it ran on the CPU")
+            notes.add("note", "gpu-fallback", f"a check failed on the GPU ({cause(error)}), so it ran on the CPU")
         return check(CPU)
 
 

@@ -46,6 +46,7 @@ def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> Sink:
     if part and (others := [name for name in named if "lora_" not in name]):
         skeleton.notes.add(
             "warning",
+            "more-than-lora",
             f"the adapter holds more than LoRA ({others[0]}), which a pipeline's load_lora_weights may refuse or skip. "
             "--merge keeps all of it",
         )
@@ -61,6 +62,7 @@ def _note_padding(skeleton: Skeleton) -> None:
         used = getattr(architecture.text_settings, "pad_token_id", None)
         skeleton.notes.add(
             "note",
+            "no-pad-token",
             "the base's config has no pad_token_id, which a classifier needs for batches: after loading, set "
             f"model.config.pad_token_id to {'the id that training padded with' if used is None else used}",
         )
@@ -74,5 +76,6 @@ def _note_serving(skeleton: Skeleton) -> None:
     if (features or is_more) and not skeleton.adapter.is_prompt:
         skeleton.notes.add(
             "note",
+            "vllm-unsupported",
             f"vLLM serves only plain LoRA, and this has {', '.join(features) or 'more'}: --merge serves anywhere",
         )

@@ -41,7 +41,7 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     files = model_files(skeleton, options.tokenizer, dtype) | index
     is_rounded = any(is_lossy(skeleton.weights[name].dtype, tensor.dtype) for name, tensor in kept.items())
     if skeleton.unmerged and dtype in HALVES and not is_rounded:
-        skeleton.notes.add("note", "the merge is rounded to 16 bits (--dtype float32 is exact)")
+        skeleton.notes.add("note", "merge-rounded", "the merge is rounded to 16 bits (--dtype float32 is exact)")
     kind = "model" if architecture.library else "raw"
     return Plan(
         kind,

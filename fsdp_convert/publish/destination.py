@@ -129,9 +129,11 @@ class Destination:
             replacement = protection.plan_replacement(self.place, record.files)
         stage.publish([*record.files, RECORD], replacement)
         if kept := dict.fromkeys(name.partition(posixpath.sep)[0] for name in replacement.kept):
-            self.notes.add("note", f"kept what is no part of the model: {some(kept, 8)}")
+            self.notes.add("note", "files-kept", f"kept what is no part of the model: {some(kept, 8)}")
         if renamed := [f"{old} to {new}" for old, new in replacement.renamed.items()]:
-            self.notes.add("note", f"renamed what would replace or mix with the new files: {some(renamed, 8)}")
+            self.notes.add(
+                "note", "files-renamed", f"renamed what would replace or mix with the new files: {some(renamed, 8)}"
+            )
 
     def recover(self) -> None:
         """Finish or undo what a killed run left, unless another run is at work there."""

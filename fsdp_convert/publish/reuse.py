@@ -53,7 +53,9 @@ def judge_existing(output: Place, sources: Sequence[Checkpoint], options: Output
         return Verdict.UNCHECKED
     defaults = {item.name: item.default for item in fields(options)}
     if given := [name for name in idle if getattr(options, name, None) != defaults.get(name)]:
-        notes.add("warning" if "peft" in given else "note", f"{_flags(given)}: no effect, since {why_idle}")
+        notes.add(
+            "warning" if "peft" in given else "note", "option-ignored", f"{_flags(given)}: no effect, since {why_idle}"
+        )
     return Verdict.UP_TO_DATE
 
 

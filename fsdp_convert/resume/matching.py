@@ -45,7 +45,9 @@ def match_state(saved: OptimizerState, spellings: Spellings, notes: Notes) -> Ma
         names = {at: name.removeprefix(prefix) for at, name in names.items()}
     elif not parameters.is_raw and (names := infer_names(saved, groups, spellings, checkpoint.contents.keeps_order)):
         notes.add(
-            "assumption", "the optimizer's state has no names; it is in the model's order, as its shapes bear out"
+            "assumption",
+            "optimizer-by-position",
+            "the optimizer's state has no names; it is in the model's order, as its shapes bear out",
         )
     else:
         _refuse_other_shapes(saved, len(members), parameters)
@@ -118,7 +120,11 @@ def _convert(state: dict[str, Slots], spellings: Spellings, notes: Notes) -> dic
         if lacking := [name for name, slots in zip(names, pieces) if slots.keys() != latest.keys()]:
             raise refusal(f"{target} is one tensor now, and its part {lacking[0]} lacks the state that others have")
         if any(_step(slots) != _step(latest) for slots in pieces):
-            notes.add("warning", "parameters that are one tensor now had different step counts; the highest is kept")
+            notes.add(
+                "warning",
+                "tied-step-counts",
+                "parameters that are one tensor now had different step counts; the highest is kept",
+            )
         if latest:
             result[target] = {slot: placed[slot][target] if _is_moment(own) else own for slot, own in latest.items()}
     return result
@@ -140,7 +146,9 @@ def _place_groups(groups: list[Group], names: Names, spellings: Spellings, notes
         own = [names[at] for at in group["params"]]
         if strangers := [name for name in own if not spellings.targets(name)]:
             notes.add(
-                "note", f"left out of the optimizer, having no state and no place in the model: {some(strangers, 2)}"
+                "note",
+                "optimizer-entries-dropped",
+                f"left out of the optimizer, having no state and no place in the model: {some(strangers, 2)}",
             )
         members = dict.fromkeys(target for name in own for target in spellings.targets(name) if target not in taken)
         order = list(members) if _is_own_order(own, list(members), spellings) else list(spellings.parameters.shapes)
@@ -179,7 +187,9 @@ def as_trainer_groups(groups: list[Group], parameters: Parameters, notes: Notes)
     ]
     if moved := [name for name, decay in _decays(result).items() if decay != before[name]]:
         notes.add(
-            "warning", f"weight decay changes for {some(moved, 2)}: this version of Trainer groups them otherwise"
+            "warning",
+            "weight-decay-changes",
+            f"weight decay changes for {some(moved, 2)}: this version of Trainer groups them otherwise",
         )
     return result
 

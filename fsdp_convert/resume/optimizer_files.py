@@ -65,6 +65,7 @@ def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes
             raise refusal("FSDP loads it by name, and it is kept by position in an order that only its script knows")
         notes.add(
             "warning",
+            "optimizer-order-unknown",
             "the optimizer's state has no names and no known order, so its positions are kept as they are: "
             "build the optimizer exactly as the training script did",
         )
@@ -75,7 +76,11 @@ def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes
         return matched.groups, [group["params"] for group in matched.groups] == [parameters.trainable]
     if groups := as_trainer_groups(matched.groups, parameters, notes):
         return groups, True
-    notes.add("warning", "the optimizer's groups are not Trainer's own: pass it an optimizer with the same groups")
+    notes.add(
+        "warning",
+        "optimizer-groups-differ",
+        "the optimizer's groups are not Trainer's own: pass it an optimizer with the same groups",
+    )
     return matched.groups, False
 
 
@@ -105,7 +110,11 @@ def _schedule(
     state = read_scheduler(checkpoint)
     if loader.is_trainer and (state is None or checkpoint.trainer is not TRANSFORMERS_TRAINER):
         # Without a scheduler's file, Trainer would skip the optimizer's state in silence.
-        notes.add("warning", f"Trainer builds its own schedule from its arguments, and enters it at step {step}")
+        notes.add(
+            "warning",
+            "schedule-rebuilt",
+            f"Trainer builds its own schedule from its arguments, and enters it at step {step}",
+        )
         return {
             "base_lrs": [group.get("initial_lr", group.get("lr")) for group in groups],
             "_last_lr": [group.get("lr") for group in groups],

@@ -46,7 +46,7 @@ def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
         sinks.append(peft_files(skeleton, skeleton.adapter.tensors)[0])
     optimizer = None if options.weights_only else plan_optimizer(Spellings(parameters, options), loader)
     if optimizer is None:
-        notes.add("note", "without the optimizer's state, its moments and the schedule start afresh")
+        notes.add("note", "no-optimizer", "without the optimizer's state, its moments and the schedule start afresh")
     else:
         sinks += filter(None, (optimizer.optimizer, optimizer.scheduler))
         files |= {GROUPS_FILE: json.dumps(optimizer.names, indent=2).encode()} if optimizer.names else {}
@@ -65,6 +65,7 @@ def _add_trainer_state(files: dict[str, Any], step: int, notes: Notes) -> None:
     if restores_batch_size():
         notes.add(
             "warning" if is_made_up else "note",
+            "batch-size-from-state",
             "the installed Trainer takes its batch size from train_batch_size in trainer_state.json, whatever its "
             f"arguments say. {'That is unknown and written as 8: correct it' if is_made_up else 'Change it'} there",
         )
@@ -93,6 +94,7 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
     if loader.is_trainer:
         notes.add(
             "note",
+            "load-adapter-first",
             "load the adapter from this folder, as shown: FSDP1 and older versions of accelerate name its tensors "
             "otherwise, and would skip those of pytorch_model_fsdp.bin without a word",
         )
@@ -105,7 +107,9 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
             others.add(part[0])
     if others:
         notes.add(
-            "note", f"loading is strict, so add the other adapters first, as training did: {some(sorted(others))}"
+            "note",
+            "add-other-adapters",
+            f"loading is strict, so add the other adapters first, as training did: {some(sorted(others))}",
         )
     return state
 
@@ -122,22 +126,28 @@ def _side_files(skeleton: Skeleton, options: ResumeOptions, dtype: torch.dtype |
 
 def _report_limits(checkpoint: Checkpoint, has_prepared_scheduler: bool, notes: Notes) -> None:
     if checkpoint.other_models:
-        notes.add("warning", f"only model {checkpoint.layout.label} is carried over; --select prepares another")
+        notes.add(
+            "warning",
+            "one-model-resumed",
+            f"only model {checkpoint.layout.label} is carried over; --select prepares another",
+        )
     # A FULL_STATE_DICT save shows its ranks only in their random states.
     random_states = [
         name for name in checkpoint.layout.folder.files() if re.match(r"(rng_state|random_states)_\d", name)
     ]
     if (ranks := max(checkpoint.contents.world_size, len(random_states))) == 1:
         return
-    notes.add("note", "not carried over: each rank's random state, and the order of the data")
+    notes.add("note", "random-state-dropped", "not carried over: each rank's random state, and the order of the data")
     batch = checkpoint.records.json("trainer_state.json").get("train_batch_size")
     samples = batch * ranks if isinstance(batch, int) else f"{ranks} x the old batch size"
     notes.add(
         "note",
+        "global-batch",
         f"for the same global batch: devices x batch size = {samples}, or make up the rest in accumulation steps",
     )
     if has_prepared_scheduler and checkpoint.trainer is ACCELERATE:
         notes.add(
             "note",
+            "scheduler-pace",
             f"accelerate steps a prepared scheduler once for each process: on other than {ranks}, its pace changes",
         )

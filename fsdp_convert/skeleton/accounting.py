@@ -66,7 +66,11 @@ def full_weights(fit: Fit, notes: Notes) -> dict[str, Lazy]:
             weights[name] = fit.from_base.tensors[name]
             is_expected = fit.options.frozen_from_base or is_shadow_list(fit.checkpoint.tensors, fit.prefix)
             kind: NoteKind = "note" if is_expected else "warning"
-            notes.add(kind, f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used")
+            notes.add(
+                kind,
+                "buffer-from-base",
+                f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used",
+            )
         elif not architecture.may_be_absent(name):
             raise ModelError(
                 f"Neither the checkpoint nor the base holds the buffer {name}. Pass a --base with weights."
@@ -103,6 +107,7 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
         )
     notes.add(
         "assumption",
+        "frozen-from-base",
         f"{counted(len(fit.missing), 'parameter')} that the checkpoint lacks stayed frozen, and come from the base: "
         + some(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in fit.missing), 24),
     )
@@ -126,7 +131,11 @@ def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str
     # Layers that training removed are unloaded only under the corrected config.
     names &= fit.architecture.as_base(fit.base.plain_config).place_base(fit.base.tensors).unplaced.keys()
     if names:
-        notes.add("note", f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}")
+        notes.add(
+            "note",
+            "carried-from-base",
+            f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}",
+        )
     return trained | {name: unloaded[name] for name in sorted(names)}
 
 

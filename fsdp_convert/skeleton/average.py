@@ -94,10 +94,11 @@ def _take_notes(other: Skeleton, last: Skeleton) -> None:
     """A doubt about any source is a doubt about the mean. Its plain notes would only repeat the last one's."""
     for note in other.notes:
         if note.kind != "note" and note not in last.notes:
-            last.notes.add(note.kind, f"{other.checkpoint.name}: {note.text}")
+            last.notes.add(note.kind, note.code, f"{other.checkpoint.name}: {note.text}")
     if not (other.base.is_own_config or last.base.is_own_config) and other.base.name != last.base.name:
         last.notes.add(
             "warning",
+            "different-bases",
             f"{other.checkpoint.place} started from {other.base.name}, and {last.checkpoint.place} from "
             f"{last.base.name}. The mean of models that share no start is rarely a working model",
         )
@@ -157,6 +158,7 @@ class _Means:
         if self.from_last:
             notes.add(
                 "note",
+                "integers-not-averaged",
                 f"integers have no mean, so {counted(len(self.from_last), 'tensor')} in which the checkpoints differ "
                 f"came from {self.skeletons[-1].checkpoint.name}: {some(self.from_last, 3)}",
             )

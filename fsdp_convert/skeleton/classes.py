@@ -40,9 +40,8 @@ def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, not
         names = some([best.base.subfolder, *(fit.base.subfolder for fit, _ in others)])
         raise ModelError(f"The checkpoint fits these parts of {base.name} equally: {names}. Pass one as --subfolder.")
     if best.base.subfolder and not options.subfolder:
-        notes.add("note", f"the tensors fit the base's {best.base.subfolder}; --subfolder chooses")
-    for note in remarks:
-        notes.add(note.kind, note.text)
+        notes.add("note", "subfolder-chosen", f"the tensors fit the base's {best.base.subfolder}; --subfolder chooses")
+    notes.extend(remarks)
     return best
 
 
@@ -132,18 +131,24 @@ def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> No
         lacking = f", and it lacks {some(absent, 2)}" if absent and best.prefix == fits[0].prefix else ""
         notes.add(
             "assumption",
+            "class-assumed",
             f"the class is {name}, going by the tensors' names alone (the base is {named}{lacking}). A module of "
             "your own with the same names may compute something else; --model-class chooses",
         )
     elif not best.architecture.is_named:
-        notes.add("assumption", f"the class is {name}, going by the tensors' names alone; --model-class chooses")
+        notes.add(
+            "assumption",
+            "class-assumed",
+            f"the class is {name}, going by the tensors' names alone; --model-class chooses",
+        )
     elif named not in (name, None):
-        notes.add("correction", f"architectures {named} -> {name}")
+        notes.add("correction", "class-corrected", f"architectures {named} -> {name}")
     others = [fit.architecture.class_name for fit in fits if fit is not best and fit.rank == best.rank]
     rivals = [other for other in others if not other.endswith("ForMultipleChoice")]
     if rivals and best.architecture is not first:
-        notes.add("warning", f"the tensors fit {some(rivals)} as well as {name}; --model-class chooses")
+        notes.add(
+            "warning", "class-ambiguous", f"the tensors fit {some(rivals)} as well as {name}; --model-class chooses"
+        )
     if best.other_models and best.checkpoint.select is None:
-        notes.add("note", f"took the main model; --select takes {some(best.other_models.values())}")
-    for note in best.renamed.notes:
-        notes.add(note.kind, note.text)
+        notes.add("note", "other-models", f"took the main model; --select takes {some(best.other_models.values())}")
+    notes.extend(best.renamed.notes)

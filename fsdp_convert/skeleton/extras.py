@@ -58,10 +58,15 @@ def find_extras(fit: Fit, strays: dict[str, Lazy], outside: dict[str, Lazy], not
         stem = re.sub(r"[^\w-]", "_", name.partition(".")[0])[:100] or "_"
         files.setdefault(f"{EXTRA_FOLDER}{stem}.safetensors", {})[name] = tensor
     if named:
-        notes.add("warning", f"{some(named, 3)}: no place in {fit.architecture.class_name}, so written under extra/")
+        notes.add(
+            "warning",
+            "extra-tensors",
+            f"{some(named, 3)}: no place in {fit.architecture.class_name}, so written under extra/",
+        )
     if fit.architecture.chain and (action := fit.architecture.chain.assumed):
         notes.add(
             "warning" if named else "assumption",
+            "pipeline-assumed",
             f"this was a SentenceTransformer, but no modules.json lists its modules, so the output will {action}, as "
             "the library does by default. If it had other modules, save it untrained and pass that folder as --base",
         )
@@ -87,6 +92,8 @@ def _module_weights(fit: Fit, module: str, folder: str, trained: dict[str, Lazy]
                 "of the save, pass --frozen-from-base. Otherwise use another step."
             )
         notes.add(
-            "assumption", f"{folder} was not trained, since the checkpoint lacks {some(absent)}; the base's is used"
+            "assumption",
+            "module-from-base",
+            f"{folder} was not trained, since the checkpoint lacks {some(absent)}; the base's is used",
         )
     return start | trained

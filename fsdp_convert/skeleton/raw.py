@@ -19,9 +19,17 @@ def raw_skeleton(checkpoint: Checkpoint, notes: Notes) -> Skeleton:
     prefix = sections.pop() if len(sections) == 1 else ""
     weights = {key.removeprefix(prefix): tensor for key, tensor in chosen.items()}
     if has_flat_parameters(weights):
-        notes.add("warning", "the tensors are FSDP's flat parameters, which only --base can cut back into named ones")
+        notes.add(
+            "warning",
+            "flat-parameters",
+            "the tensors are FSDP's flat parameters, which only --base can cut back into named ones",
+        )
     if not checkpoint.contents.has_whole_shapes:
-        notes.add("warning", "these files store no whole shapes, so without --base a lost last rank cannot be noticed")
+        notes.add(
+            "warning",
+            "no-whole-shapes",
+            "these files store no whole shapes, so without --base a lost last rank cannot be noticed",
+        )
     architecture = Raw({}, "", checkpoint.name, stored_shapes={name: tensor.shape for name, tensor in weights.items()})
     return Skeleton((checkpoint,), architecture, Base.absent(checkpoint), prefix, weights, fates, notes)
 

@@ -83,7 +83,9 @@ class Skeleton:
         fates.add(self.assembly.tensors(), Reason.DUPLICATE)
         architecture, weights = settle_ties(self.architecture, weights, fates, self.notes)
         if self.carried:
-            self.notes.add("note", f"carried over, though the class does not load them: {some(self.carried, 2)}")
+            self.notes.add(
+                "note", "carried-over", f"carried over, though the class does not load them: {some(self.carried, 2)}"
+            )
         fates = Fates(self.fates | fates)
         return replace(self, architecture=architecture, weights=weights, fates=fates, adapter=None, unmerged=self)
 
@@ -114,13 +116,19 @@ def build_skeleton(
             outside = without_peft(outside, adapter.name, fates)
     else:
         if base.is_quantized:
-            notes.add("correction", "quantization_config is dropped, since the checkpoint's weights are not quantised")
+            notes.add(
+                "correction",
+                "quantization-config-dropped",
+                "quantization_config is dropped, since the checkpoint's weights are not quantised",
+            )
         architecture, weights = settle_ties(architecture, accounting.full_weights(fit, notes), fates, notes)
     carried = accounting.carried_tensors(fit, strays, Notes() if adapter else notes)
     strays = {name: tensor for name, tensor in strays.items() if name not in carried}
     accounting.refuse_strays(fit, strays)
     if base.fault:
-        notes.add("warning", f"the base's weights are not consulted for names and dtypes: {base.fault}")
+        notes.add(
+            "warning", "base-unreadable", f"the base's weights are not consulted for names and dtypes: {base.fault}"
+        )
     return Skeleton(
         sources=(checkpoint,),
         architecture=architecture,

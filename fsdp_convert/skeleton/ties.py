@@ -22,10 +22,11 @@ def settle_ties(
     if not broken:
         return architecture, weights
     if untied := architecture.untied():
-        notes.add("correction", f"tie_word_embeddings true -> false ({broken[0]})")
+        notes.add("correction", "untied", f"tie_word_embeddings true -> false ({broken[0]})")
         return untied, weights
     notes.add(
         "warning",
+        "tie-broken",
         f"{broken[0]}, so both are written. tie_word_embeddings stays as it is, because it also changes how this "
         "model computes: transformers 5 keeps the two apart, but other software may tie them again",
     )

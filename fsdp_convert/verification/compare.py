@@ -51,13 +51,14 @@ class Findings:
             reason = (
                 "rounding removed the whole update; --dtype float32 keeps it" if self.update else "nothing was trained"
             )
-            notes.add("warning", f"the output equals the base: {reason}")
+            notes.add("warning", "equals-base", f"the output equals the base: {reason}")
         detail = f"training moved the weights by {_percent(self.update, self.base)} of their norm"
         if self.error and self.update and self.rounded_to:
             detail += f"; the cast's error is {_percent(self.error, self.update)} of that update"
             if self.moved and self.error > self.update / 4:
                 notes.add(
                     "warning",
+                    "update-rounded-away",
                     f"rounding to {dtype_name(self.rounded_to)} swamps the update: its error is "
                     f"{_percent(self.error, self.update)} of what training changed. --dtype float32 keeps it",
                 )

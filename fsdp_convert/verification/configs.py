@@ -32,4 +32,6 @@ def check_configs(written: Assembly, trained: Assembly, notes: Notes) -> None:
                 f"{wanted.get(name)}. Correct that field, or convert again."
             )
     if changes := config_changes(written, trained):
-        notes.add("warning", f"the output's config is not the one that was trained with: {some(changes)}")
+        notes.add(
+            "warning", "config-differs", f"the output's config is not the one that was trained with: {some(changes)}"
+        )

@@ -40,6 +40,7 @@ def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, runner: 
             how = "worse than" if result.loss > result.chance else "near"
             expected.notes.add(
                 "warning",
+                "high-loss",
                 f"the loss on a fixed text is {result.loss:.1f}, {how} chance ({result.chance:.1f}), though {reason}. "
                 "Check --base, the tokenizer and the tensors' names",
             )
@@ -102,6 +103,7 @@ def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: i
     if not is_same and pad not in (None, own):
         runner.notes.add(
             "warning",
+            "padding-mismatch",
             f"padding changes the classifier's result: its tokenizer pads with id {pad}, and config.json has "
             f"pad_token_id {own}. Set both to the token that training padded with",
         )

@@ -71,10 +71,15 @@ def warn_of_dead_adapter(tensors: dict[str, Lazy], notes: Notes) -> None:
             partly.append(name)
     if dead:
         effect = "the adapter changes nothing" if len(dead) == len(ups) else "those modules were not trained"
-        notes.add("warning", f"lora_B is all zero in {len(dead)} of {len(ups)} modules ({some(dead, 1)}): {effect}")
+        notes.add(
+            "warning",
+            "untrained-adapter",
+            f"lora_B is all zero in {len(dead)} of {len(ups)} modules ({some(dead, 1)}): {effect}",
+        )
     if partly:
         notes.add(
             "warning",
+            "adapter-rows-untrained",
             f"lora_B is zero in whole ranks' rows in {counted(len(partly), 'module')} ({some(partly, 1)}): "
             "those ranks' training was lost before the save, or never happened",
         )

@@ -53,7 +53,9 @@ def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleto
     try:
         trial = _try(folder, architecture)
     except _CannotTry as error:
-        notes.add("note", f"the tokenizer was not tried, since it cannot be loaded here ({error})")
+        notes.add(
+            "note", "tokenizer-not-tried", f"the tokenizer was not tried, since it cannot be loaded here ({error})"
+        )
         return [], None
     inherited: Collection[str] = ()
     if trial.faults and not base.is_own_config and has_tokenizer(base.folder):
@@ -61,9 +63,9 @@ def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleto
             inherited = _try(base.folder, architecture.as_base(base.plain_config)).faults.keys() - {_EMPTY}
     for fault, detail in trial.faults.items():
         if fault in inherited:
-            notes.add("note", f"like the base's, the output's tokenizer {fault}{detail}")
+            notes.add("note", "base-tokenizer-fault", f"like the base's, the output's tokenizer {fault}{detail}")
         else:
-            notes.add("warning", f"the output's tokenizer {fault}{detail}. {_ADVICE}")
+            notes.add("warning", "tokenizer-fault", f"the output's tokenizer {fault}{detail}. {_ADVICE}")
     return [] if trial.faults else [Check("tokenizer", "passed", "tokenizer")], trial.pad
 
 

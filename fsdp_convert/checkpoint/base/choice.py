@@ -60,14 +60,14 @@ class Bases:
             try:
                 base = self.open(self._nearby(named.name, checkpoint.place), options.base_revision, options.subfolder)
                 source = "the run's model card" if named.place.name == "README.md" else "the checkpoint"
-                notes.add("note", f"the base is {base.name}, as {source} records")
+                notes.add("note", "base-recorded", f"the base is {base.name}, as {source} records")
                 return base
             except ModelError as error:
                 failure = f" The base that it names cannot be opened: {error}"
         if own:
             if named:  # a card or a trainer's settings are not part of the model, which is whole without them
                 kind: NoteKind = "note" if named.place.name.endswith((".md", ".yaml")) else "warning"
-                notes.add(kind, f"the checkpoint's own config is used.{failure}")
+                notes.add(kind, "own-config", f"the checkpoint's own config is used.{failure}")
             return Base(own, checkpoint.name, is_own_config=True)
         raise ModelError(
             f"{checkpoint.place} holds no config, so the model cannot be rebuilt from it alone.{failure} Pass --base "
@@ -89,12 +89,17 @@ class Bases:
             return
         text = f"{named.place.name} names {named.name} as the base"
         if not adapter_names(list(checkpoint.tensors)):
-            notes.add("note", f"{text}; the config and the other files are those of --base {base.name}")
+            notes.add(
+                "note", "other-base-named", f"{text}; the config and the other files are those of --base {base.name}"
+            )
         elif is_same is None:
-            notes.add("assumption", f"{text}, and --base {base.name} is taken to be the same model")
+            notes.add(
+                "assumption", "base-assumed-same", f"{text}, and --base {base.name} is taken to be the same model"
+            )
         else:
             notes.add(
                 "warning",
+                "other-base-named",
                 f"{text}, but --base {base.name} is another model. An adapter works only on the weights that it was "
                 "trained on",
             )

@@ -36,6 +36,7 @@ def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
     if pauses[first] > max(_ORDINARY_PAUSE + size / _SLOWEST_COPY, _PACE_FACTOR * pace):
         notes.add(
             "warning",
+            "late-shards",
             f"{some(file.name for file in late)} in {late[0].parent} {'were' if late[1:] else 'was'} written "
             f"{pauses[first] / 60:,.0f} minutes after the checkpoint's other files. If a later save into this folder "
             "was interrupted, the weights are a mix of two steps: use another step. A copy that was paused leaves "

@@ -56,6 +56,7 @@ def note_train_mode(part: Contents, notes: Notes) -> None:
     if any(mode is True for mode in modes):
         notes.add(
             "warning",
+            "schedule-free",
             "the schedule-free optimizer was in train mode at this save, so these are the weights at which it takes "
             "gradients, and not the averaged ones that it evaluates with. The model will usually be somewhat worse "
             "than the run's evaluations showed. To get those weights, resume, call optimizer.eval() and save again",
@@ -113,14 +114,20 @@ def note_step_counts(parts: list[Contents], updates: int | None, notes: Notes) -
         listed = some(f"step {count} in {some((file.name for file in own), 2)}" for count, own in by_save.items())
         notes.add(
             "warning",
+            "mixed-optimizer-steps",
             f"the optimizer's files in {latest.parent} come from different saves ({listed}), so the weights may "
             "be a mix of two steps too. Copy the checkpoint again, or use another step",
         )
     elif updates is not None and highest > updates + 1:  # torch makes an empty update to set up the optimizer's state
         notes.add(
             "warning",
+            "optimizer-ahead",
             f"the checkpoint is of step {updates}, but the optimizer in {latest} has made {highest} updates, so "
             "some files come from a later save. Copy the checkpoint again, or use another step",
         )
     elif updates is not None and highest < updates:
-        notes.add("note", f"the optimizer has made {highest} updates by step {updates}: it skipped some, or restarted")
+        notes.add(
+            "note",
+            "optimizer-behind",
+            f"the optimizer has made {highest} updates by step {updates}: it skipped some, or restarted",
+        )

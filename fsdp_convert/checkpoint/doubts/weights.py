@@ -16,7 +16,7 @@ def check_objects(contents: Contents, weights: list[str], roles: dict[str, Reaso
         if not weights or ("." in str(path[-1]) and path[:-1] in nests and not key.endswith("._extra_state")):
             raise unsupported(contents.place, key, kind)
         if key not in roles:
-            notes.add("note", f"{key} is an object of {kind}, not a tensor, and was left unread")
+            notes.add("note", "object-unread", f"{key} is an object of {kind}, not a tensor, and was left unread")
 
 
 def check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> None:
@@ -24,6 +24,7 @@ def check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> Non
     if any("flat_param" in key for key in weights):
         notes.add(
             "assumption",
+            "flat-order-assumed",
             "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
             "that it did in training; the forward check's loss shows whether it does",
         )
@@ -34,4 +35,8 @@ def check_unsharded(contents: Contents, weights: list[str], notes: Notes) -> Non
             "not say where it belongs. Save again with torch.distributed.checkpoint, or without to_local()."
         )
     if divergent := sorted(contents.divergent.intersection(weights)):
-        notes.add("warning", f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used")
+        notes.add(
+            "warning",
+            "ranks-differ",
+            f"{some(divergent)}: not sharded, yet different on each rank; rank 0's values are used",
+        )

@@ -180,7 +180,7 @@ def choose_model(step: Place, models: list[Model], label: str | None, notes: Not
             "Pass one of them, or its name as --select."
         )
     if others and chosen is models[0]:
-        notes.add("note", f"took model {labels[0]}; --select {' or '.join(labels[1:])} takes another")
+        notes.add("note", "other-models", f"took model {labels[0]}; --select {' or '.join(labels[1:])} takes another")
     if label is None and (chosen.standing is Standing.SECONDARY or (labels[0].isdigit() and labels[0] != "0")):
-        notes.add("warning", f"{step} lacks a main model, so its model {labels[0]} is taken")
+        notes.add("warning", "no-main-model", f"{step} lacks a main model, so its model {labels[0]} is taken")
     return chosen, [model.layout.label for model in others if model.standing is not Standing.COPY]

@@ -116,7 +116,11 @@ def _search(folder: Place, wants_run: bool, notes: Notes, depth: int) -> tuple[l
         # What a script saves at its end may be one rank's piece of the model, so the run's checkpoints come first.
         if is_numbered or not any(step.models for step in steps):
             return [own], False
-        notes.add("warning", f"{folder} also has weights of its own, maybe later ones; for those, pass their file")
+        notes.add(
+            "warning",
+            "run-has-weights",
+            f"{folder} also has weights of its own, maybe later ones; for those, pass their file",
+        )
     if steps:
         notes += remarks
         return steps, True
@@ -175,5 +179,5 @@ def _search_below(outer: Step, wants_run: bool, notes: Notes, depth: int) -> tup
         return None
     notes += remarks[places[0].name]
     if copies:
-        notes.add("note", f"took the checkpoints in {places[0]}; for {some(copies)}, pass its path")
+        notes.add("note", "other-runs", f"took the checkpoints in {places[0]}; for {some(copies)}, pass its path")
     return inner[places[0].name]

@@ -28,14 +28,22 @@ def list_steps(folder: Place, notes: Notes) -> list[Step]:
     steps = []
     for step in named:
         if original := _exported_from(step, names):
-            notes.add("note", f"{step.place.name} is not taken for a step, as {original} is; for it, pass its path")
+            notes.add(
+                "note",
+                "not-a-step",
+                f"{step.place.name} is not taken for a step, as {original} is; for it, pass its path",
+            )
         elif step.progress.unit or _is_dated_checkpoint(step):
             steps.append(step)
     unpacked = {step.progress for step in steps}
     archives = [Step(folder / name) for name in folder.files() if is_archive(name) and progress_of(name)]
     steps += [archive for archive in archives if archive.progress not in unpacked]
     if unnumbered := [name for name in _entries(folder) if _UNNUMBERED.fullmatch(name) and not progress_of(name)]:
-        notes.add("note", f"{some(unnumbered)}: no step in the name. To take one as the last, pass its path")
+        notes.add(
+            "note",
+            "unnumbered-step",
+            f"{some(unnumbered)}: no step in the name. To take one as the last, pass its path",
+        )
     by_epoch = all(step.progress.epoch is not None for step in steps if step.progress.step is not None)
     return sorted(steps, key=lambda step: _order(step, by_epoch))
 
@@ -83,11 +91,12 @@ def note_rivals(step: Step, others: list[Step], notes: Notes) -> None:
     if rivals := [other.place.name for other in reversed(others) if _may_be_later(other, step)]:
         notes.add(
             "warning",
+            "last-step-unclear",
             f"took {step.place.name}, but the names do not show that it is later than {some(rivals)}. "
             "To take one of those, pass its path",
         )
     elif twins := [other.place.name for other in others if other.progress == step.progress]:
-        notes.add("note", f"took {step.place.name}; for {some(twins)}, pass its path")
+        notes.add("note", "same-step-twice", f"took {step.place.name}; for {some(twins)}, pass its path")
 
 
 def note_final_saves(step: Step, notes: Notes) -> None:
@@ -95,7 +104,11 @@ def note_final_saves(step: Step, notes: Notes) -> None:
     finals = [other for other in unnumbered_steps(step.place.parent) if "best" not in other.name.lower()]
     reached = {other.place.name: trainer_state(other.place).get("global_step", math.inf) for other in finals}
     if later := [name for name, number in reached.items() if number > (step.number or 0)]:
-        notes.add("warning", f"took {step.place.name}, but {some(later)} may be later. To take that, pass its path")
+        notes.add(
+            "warning",
+            "last-step-unclear",
+            f"took {step.place.name}, but {some(later)} may be later. To take that, pass its path",
+        )
 
 
 def numbered_step(run: Place, steps: list[Step], number: int, notes: Notes) -> Step:

@@ -50,6 +50,7 @@ def best_step(steps: list[Step], notes: Notes) -> int:
     if later := [step.name for step in steps if (step.number or 0) > judged and _is_whole(step)]:
         notes.add(
             "warning",
+            "best-step-stale",
             f"step {best} was the best up to step {judged}, but {some(later)} may be better: the trainer_state.json "
             "there is damaged, absent or names no best step. Pass --step with a number to choose",
         )

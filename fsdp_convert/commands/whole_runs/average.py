@@ -57,7 +57,9 @@ def _skeletons(choices: list[Choice], options: AverageOptions, run: Run) -> list
 
 def _note_rounding(plan: Plan) -> None:
     if plan.dtype in HALVES and not plan.is_rounded and len(plan.skeleton.sources) > 1:
-        plan.skeleton.notes.add("note", "the mean is rounded to 16 bits (--dtype float32 keeps it whole)")
+        plan.skeleton.notes.add(
+            "note", "mean-rounded", "the mean is rounded to 16 bits (--dtype float32 keeps it whole)"
+        )
 
 
 def _choices(path: StrPath, options: AverageOptions, run: Run) -> Iterator[Choice]:
@@ -79,7 +81,9 @@ def _last_steps(path: StrPath, count: int, options: AverageOptions, run: Run) ->
         if choices or not isinstance(choice.outcome, CheckpointError):
             choices.insert(0, choice)
         else:
-            notes.add("warning", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}")
+            notes.add(
+                "warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}"
+            )
     if len(choices) < count:
         held = f" ({some(choice.name for choice in choices)})" if choices else ""
         raise CheckpointError(

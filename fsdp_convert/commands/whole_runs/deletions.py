@@ -40,11 +40,17 @@ def verify_run(folder: Place, outputs: list[Place], against: StrPath, options: V
         reports.append(report)
         verdicts.append(replace(verdict, loses=report.only_in_checkpoint, reason=reason))
     if left and options.steps() in (None, "all"):
-        notes.add("note", f"{some(left)}: not one step of this run as it is now, so checked by checksums alone")
+        notes.add(
+            "note",
+            "output-without-step",
+            f"{some(left)}: not one step of this run as it is now, so checked by checksums alone",
+        )
         reports += [check_alone(output, options) for output in left.values() if RECORD in output.entries]
     if safe := [verdict for verdict in verdicts if not verdict.reason]:
         notes.add(
-            "note", "only the model is compared: a step's scheduler, random state, logs and other files go with it"
+            "note",
+            "state-goes-with-step",
+            "only the model is compared: a step's scheduler, random state, logs and other files go with it",
         )
     return VerifyReport(
         output=str(folder),

@@ -39,12 +39,11 @@ def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -
         changes = measure(pairs.values(), options.threads, run)
         for checkpoint in (first, second):
             checkpoint.place.store.check_unchanged()
-    for note in (note for choice in choices for note in choice.notes if note.kind in ("warning", "assumption")):
-        notes.add(note.kind, note.text)
+    notes.extend(note for choice in choices for note in choice.notes if note.kind in ("warning", "assumption"))
     reshaped = {name: [list(a.shape), list(b.shape)] for name, (a, b) in shared.items() if a.shape != b.shape}
     moved = [change for change in changes.values() if change.largest]
     if moved and all(change.is_rounding for change in moved):
-        notes.add("note", "the values differ only by rounding to the narrower dtype")
+        notes.add("note", "rounding-only", "the values differ only by rounding to the narrower dtype")
     return DiffReport(
         first=describe(first),
         second=describe(second),
@@ -93,7 +92,11 @@ def _skeletons(
         if options.merge and any(is_peft_key(name) for checkpoint in checkpoints for name in checkpoint.tensors):
             raise ModelError("--merge needs the model that the adapters were trained on. Pass it as --base.")
         if not options.raw:
-            notes.add("note", "neither side has a config and no --base is given, so tensors go by their stored names")
+            notes.add(
+                "note",
+                "stored-names",
+                "neither side has a config and no --base is given, so tensors go by their stored names",
+            )
         configs = [checkpoint.records.json("adapter_config.json", in_run_folder=True) for checkpoint in checkpoints]
         if all(configs):
             _note_scales(configs[0], configs[1], notes)
@@ -126,7 +129,11 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
     if first.adapter and second.adapter and not options.merge:
         if first.adapter.guessed_alpha is None and second.adapter.guessed_alpha is None:
             _note_scales(first.adapter.config, second.adapter.config, notes)
-        notes.add("note", "the adapters' own tensors are compared; --merge compares the models that they make")
+        notes.add(
+            "note",
+            "adapters-compared",
+            "the adapters' own tensors are compared; --merge compares the models that they make",
+        )
         frozen = [*first.adapter.changed, *second.adapter.changed]
         states = [
             adapter.tensors | {name: adapter.weights[name] for name in frozen if name in adapter.weights}
@@ -166,4 +173,6 @@ def _note_scales(first: Mapping[str, object], second: Mapping[str, object], note
 def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:
     if changed:
         listed = some(f"{name} {brief(old)} -> {brief(new)}" for name, old, new in changed)
-        notes.add("note", f"the configs differ, so equal weights would not make equal models: {listed}")
+        notes.add(
+            "note", "config-differs", f"the configs differ, so equal weights would not make equal models: {listed}"
+        )

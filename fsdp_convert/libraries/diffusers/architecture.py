@@ -121,7 +121,11 @@ def _with_channels(architecture: Own, before: int, after: int, shapes: dict[str,
             result = replace(architecture, config=architecture.config | changed)
             with suppress(ModelError):
                 if _misshapen(result, shapes) < _misshapen(architecture, shapes):
-                    notes.add("correction", f"{key} {old} -> {changed[key]} (the checkpoint's layers have that many)")
+                    notes.add(
+                        "correction",
+                        "config-corrected",
+                        f"{key} {old} -> {changed[key]} (the checkpoint's layers have that many)",
+                    )
                     return result
     return architecture
 
@@ -140,5 +144,7 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
         return
     changes = list(differences(start.parsed_config, trained.parsed_config))
     for path, old, new in changes:
-        notes.add("correction", f"{path[0]} {brief(old)} -> {brief(new)} (the checkpoint's own config)")
+        notes.add(
+            "correction", "config-corrected", f"{path[0]} {brief(old)} -> {brief(new)} (the checkpoint's own config)"
+        )
     yield replace(start, config=start.config | {path[0]: trained.parsed_config[path[0]] for path, _, _ in changes})

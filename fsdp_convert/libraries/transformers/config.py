@@ -70,13 +70,21 @@ def adopt_own_config(base: Own, own: Json, notes: Notes) -> Own:
             "training started from as --base."
         )
     if ours.model_type != theirs.model_type:
-        notes.add("correction", f"model_type {theirs.model_type} -> {ours.model_type} (the checkpoint's own config)")
+        notes.add(
+            "correction",
+            "config-corrected",
+            f"model_type {theirs.model_type} -> {ours.model_type} (the checkpoint's own config)",
+        )
         return trained
     wanted, document = ours.to_dict(), copy.deepcopy(base.config)
     for path, old, new in differences(theirs.to_dict(), wanted):
         _assign(document, path, new)
         if path[-1] != "label2id":
-            notes.add("correction", f"{'.'.join(path)} {brief(old)} -> {brief(new)} (the checkpoint's own config)")
+            notes.add(
+                "correction",
+                "config-corrected",
+                f"{'.'.join(path)} {brief(old)} -> {brief(new)} (the checkpoint's own config)",
+            )
     if document != base.config and _major_version(own) > installed("transformers")[:1]:
         return trained  # a field that the newer version renamed would be corrected to its default
     corrected = replace(base, config=document)

@@ -52,6 +52,7 @@ def check_installed_release(model: TransformersModel, checkpoint: Checkpoint, ba
     if ignored := model.ignored_fields:
         notes.add(
             "warning",
+            "newer-config",
             f"the config was saved by transformers 5, and the installed transformers loads it with another "
             f"{some(ignored)}. The output keeps that config, so it needs the major version that training ran with",
         )

@@ -28,7 +28,7 @@ def with_vocabulary(architecture: Own, shapes: dict[str, Shape], notes: Notes) -
     if result.config.get("decoder_vocab_size") == old:
         result = with_text_field(result, "decoder_vocab_size", new)
     change = "larger" if new > old else "smaller"
-    notes.add("correction", f"vocab_size {old} -> {new} (the checkpoint's embeddings are {change})")
+    notes.add("correction", "vocab-size", f"vocab_size {old} -> {new} (the checkpoint's embeddings are {change})")
     return result
 
 
@@ -37,6 +37,8 @@ def with_label_count(architecture: Own, shapes: dict[str, Shape], notes: Notes) 
         if before == getattr(architecture.settings, "num_labels", None):
             result = with_labels(architecture, after)
             if result.shapes[name][0] == after:
-                notes.add("correction", f"{after} labels (the rows of {name}); their names are not stored")
+                notes.add(
+                    "correction", "label-count", f"{after} labels (the rows of {name}); their names are not stored"
+                )
                 return result
     return architecture

@@ -25,7 +25,9 @@ def generation_config(skeleton: Skeleton, eos: int | None) -> dict[str, Any]:
     if added and not document:
         document = {key: value for key in _OTHER_TOKENS if (value := getattr(text, key, None)) is not None}
     if added:
-        skeleton.notes.add("correction", f"stop tokens {stops} -> {added + stops} (the eos that was trained with)")
+        skeleton.notes.add(
+            "correction", "stop-tokens", f"stop tokens {stops} -> {added + stops} (the eos that was trained with)"
+        )
     if added or (document and own and _EOS not in document):
         document[_EOS] = added + stops
     if skeleton.is_resized and (rows := skeleton.architecture.vocabulary):
@@ -34,7 +36,9 @@ def generation_config(skeleton: Skeleton, eos: int | None) -> dict[str, Any]:
         }
         if beyond := [key for key, ids in tokens.items() if any(isinstance(n, int) and n >= rows for n in ids)]:
             skeleton.notes.add(
-                "warning", f"generation_config.json has {some(beyond)} beyond the {rows} rows of the resized embeddings"
+                "warning",
+                "token-out-of-range",
+                f"generation_config.json has {some(beyond)} beyond the {rows} rows of the resized embeddings",
             )
     return document
 

@@ -28,11 +28,11 @@ def inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> F
     if skeleton.architecture.reads_text:
         small = _small_enough(skeleton, [path for path in listed(base.folder, Kind.OTHER) if path not in taken])
         if others := read_files(base.folder, small, notes):
-            notes.add("note", f"also copied from the base: {some(others, 8)}")
+            notes.add("note", "files-copied", f"also copied from the base: {some(others, 8)}")
         files |= others
     paths = listed(base.folder, *(kind for kind in Kind if kind not in (Kind.REPLACED, Kind.TOKENIZER_SETTINGS)))
     if left := [path for path in paths if path not in taken and path not in files]:
-        notes.add("note", f"not copied from the base: {some(_without_numbers(left), 12)}")
+        notes.add("note", "files-not-copied", f"not copied from the base: {some(_without_numbers(left), 12)}")
     return files
 
 
@@ -58,7 +58,9 @@ def report_base_tensors(skeleton: Skeleton) -> None:
     """Say what becomes of the base's tensors, where that is more than being replaced by trained ones."""
     base = skeleton.base
     if skeleton.unmerged and base.is_quantized and base.tensors:
-        skeleton.notes.add("note", f"the base's {base.weights.scheme} weights are dequantised into a plain model")
+        skeleton.notes.add(
+            "note", "dequantised", f"the base's {base.weights.scheme} weights are dequantised into a plain model"
+        )
     _name_left_out(skeleton)
     if untrained := {name: t.shape for name, t in skeleton.carried.items() if t is base.tensors.get(name)}:
         _check_carried(skeleton, untrained)
@@ -74,11 +76,16 @@ def _name_left_out(skeleton: Skeleton) -> None:
     if weights.obstacle and architecture.generates and declared:
         skeleton.notes.add(
             "warning",
+            "quantised-layers-dropped",
             f"the config has {declared[0]}, but the quantised base's {some(left, 2)} cannot be carried over. Pass the "
             "unquantised model as --base to keep them",
         )
     else:
-        skeleton.notes.add("note", f"the base's {some(left, 2)}: no place in {architecture.class_name}, so left out")
+        skeleton.notes.add(
+            "note",
+            "base-tensors-dropped",
+            f"the base's {some(left, 2)}: no place in {architecture.class_name}, so left out",
+        )
 
 
 def _check_carried(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
@@ -88,11 +95,14 @@ def _check_carried(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
     if skeleton.is_resized and (stale := [name for name, shape in shapes.items() if old.vocabulary in shape[:1]]):
         skeleton.notes.add(
             "warning",
+            "carried-vocabulary-stale",
             f"{some(stale, 2)} come from the base and have its {old.vocabulary} rows, but the vocabulary now has "
             f"{new.vocabulary}. Software that loads them, as for multi-token prediction, cannot use them",
         )
     before, after = (getattr(each.text_settings, "num_hidden_layers", None) for each in (old, new))
     if before != after and (stale := [name for name in shapes if f"layers.{before}." in name]):
         skeleton.notes.add(
-            "warning", f"{some(stale, 2)} come from the base and follow its {before} layers, but there are now {after}"
+            "warning",
+            "carried-layers-stale",
+            f"{some(stale, 2)} come from the base and follow its {before} layers, but there are now {after}",
         )

@@ -80,7 +80,11 @@ def read_files(folder: Place, paths: list[str], notes: Notes) -> Files:
     for path in paths:
         data = (folder / path).read()
         if data.startswith(_LFS_POINTER):
-            notes.add("warning", f"{folder / path} is a Git LFS pointer, and is left out. `git lfs pull` fetches it")
+            notes.add(
+                "warning",
+                "lfs-pointer",
+                f"{folder / path} is a Git LFS pointer, and is left out. `git lfs pull` fetches it",
+            )
         else:
             files[path] = data.removeprefix(codecs.BOM_UTF8) if path.endswith(".json") else data
     return files

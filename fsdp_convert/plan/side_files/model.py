@@ -67,6 +67,7 @@ def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:
         if changed := [".".join(path) for path, _, _ in found if path[-1] in _INPUT_FIELDS]:
             notes.add(
                 "warning",
+                "processor-from-base",
                 f"training changed {some(changed)}, but the only processor is the base's. Pass --tokenizer with the "
                 "folder of the processor that was trained with",
             )
@@ -83,11 +84,16 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
     would_change = pad == tokenizer.token_id("eos_token") and skeleton.checkpoint.records.config_folder()
     if pad is None or would_change or (rows and pad >= rows):
         skeleton.notes.add(
-            "warning" if tokenizer.files else "note",  # with no tokenizer, nothing says that texts were ever padded
+            "warning" if tokenizer.files else "note",
+            "no-pad-token",  # with no tokenizer, nothing says that texts were ever padded
             "config.json has no pad_token_id, so the classifier takes only one text at a time. Set it to the id that "
             "training padded with",
         )
         return config
-    skeleton.notes.add("assumption", f"pad_token_id is the tokenizer's, {pad}; a classifier needs one for batches")
+    skeleton.notes.add(
+        "assumption",
+        "pad-token-from-tokenizer",
+        f"pad_token_id is the tokenizer's, {pad}; a classifier needs one for batches",
+    )
     nested = {"text_config": config["text_config"] | {"pad_token_id": pad}} if config.get("text_config") else {}
     return config | nested | {"pad_token_id": pad}

@@ -67,6 +67,7 @@ class TokenizerChoice:
         if source is None and skeleton.is_resized:
             notes.add(
                 "warning",
+                "resized-with-base-tokenizer",
                 "the embeddings were resized, but the only tokenizer is the base's. If tokens were added, pass "
                 "--tokenizer with the one that was trained with",
             )
@@ -102,6 +103,7 @@ class TokenizerChoice:
                 nearer.files = found.of_kind(Kind.TOKENIZER_SETTINGS) | nearer.files
                 notes.add(
                     "warning",
+                    "tokenizer-incomplete",
                     f"the tokenizer in {folder} lacks its vocabulary, which is taken from the run or the base if they "
                     "have one. Tokens that training added may be lost: copy it again, or pass --tokenizer",
                 )
@@ -127,10 +129,14 @@ class TokenizerChoice:
         if wanted and own.pieces and own.pieces == self.base.pieces:
             own.files |= wanted
             if CONFIG in wanted:
-                self.skeleton.notes.add("assumption", f"{source} has no {CONFIG}, so the base's still holds")
+                self.skeleton.notes.add(
+                    "assumption", "tokenizer-config-from-base", f"{source} has no {CONFIG}, so the base's still holds"
+                )
         elif CONFIG in wanted:
             self.skeleton.notes.add(
-                "warning", f"the tokenizer in {source} has no {CONFIG}, so its special tokens are not known"
+                "warning",
+                "no-tokenizer-config",
+                f"the tokenizer in {source} has no {CONFIG}, so its special tokens are not known",
             )
 
     def _add_base_templates(self, own: SavedTokenizer) -> None:
@@ -142,12 +148,19 @@ class TokenizerChoice:
     def _check(self, tokenizer: SavedTokenizer, *, is_trained: bool) -> None:
         notes, rows = self.skeleton.notes, self.skeleton.architecture.vocabulary
         if not tokenizer.of_kind(*_TOKENIZER):
-            notes.add("note", "no tokenizer was found, in the checkpoint or the base; --tokenizer adds one")
+            notes.add(
+                "note", "no-tokenizer", "no tokenizer was found, in the checkpoint or the base; --tokenizer adds one"
+            )
         elif not self._is_whole(tokenizer):
-            notes.add("warning", "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer")
+            notes.add(
+                "warning",
+                "no-vocabulary",
+                "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer",
+            )
         if is_trained and rows and (needed := tokenizer.size) > rows and needed > self.base.size:
             notes.add(
                 "warning",
+                "tokenizer-too-large",
                 f"the tokenizer has {needed} tokens, but the embeddings have {rows} rows. If they were resized for "
                 "training, the new rows were frozen and not saved. Otherwise pass the right one as --tokenizer",
             )
@@ -168,6 +181,7 @@ class TokenizerChoice:
             is_likely_ours = source is None and any(folder in inside for folder in unused)
             self.skeleton.notes.add(
                 "warning" if is_likely_ours else "note",
+                "unused-tokenizer",
                 f"the tokenizer or chat template in {some(unused)} is not used; --tokenizer takes it",
             )
 

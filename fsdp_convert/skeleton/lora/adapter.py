@@ -150,6 +150,7 @@ def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str
     if settings.config is None:
         notes.add(
             "assumption",
+            "plain-lora-assumed",
             "plain LoRA: the shards cannot show rsLoRA, alpha_pattern or a PiSSA-like start (--adapter-config can)",
         )
     if settings.alpha is not None or not settings.is_lora:
@@ -159,6 +160,7 @@ def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str
         ratio, remedy = "r", "Convert again with --lora-alpha"
     notes.add(
         "warning",
+        "alpha-guessed",
         f"lora_alpha is not stored in the checkpoint, so it is GUESSED as {config['lora_alpha']} ({ratio}). The "
         f"weights are exact, but a wrong alpha scales their effect wrongly. {remedy}; "
         "fsdp_convert.SaveConfigCallback stores it in future runs",
@@ -172,17 +174,21 @@ def _report_base(
     """Say how far the base is known to be the adapter's, and return the frozen weights in which it is not."""
     base, changed = stored.fit.base, frozen.changed
     if stored.packed:
-        notes.add("note", "the frozen weights in the checkpoint are quantised, so the base's are used")
+        notes.add(
+            "note", "frozen-quantised", "the frozen weights in the checkpoint are quantised, so the base's are used"
+        )
     if not stored.holds_base or not base.tensors:
         lacking = "the base has no" if stored.holds_base else "the checkpoint has no frozen"
         notes.add(
             "assumption",
+            "adapter-base-assumed",
             f"{base.name} is the model that the adapter was trained on (after SFT, not the pretrained one); "
             f"it could not be checked, as {lacking} weights",
         )
     elif drops_frozen and not base.is_downloaded:
         notes.add(
             "assumption",
+            "frozen-unchecked",
             f"the checkpoint's frozen weights are those of {base.name}. They are unchecked but for the start of "
             f"{counted(frozen.compared, 'tensor')}; after `hf download {base.name}` all are compared",
         )
@@ -190,11 +196,16 @@ def _report_base(
         return []
     only_adapted = all(name.removesuffix(".weight") in stored.modules for name in changed)
     if only_adapted and _REPEATABLE.fullmatch(start):
-        notes.add("note", f"{start} changed the adapted layers' frozen weights; PEFT repeats that on loading")
+        notes.add(
+            "note",
+            "initialiser-changed-base",
+            f"{start} changed the adapted layers' frozen weights; PEFT repeats that on loading",
+        )
         return []
     hint = " Only adapted layers differ, as after PiSSA, OLoRA or an earlier merge." if only_adapted else ""
     notes.add(
         "warning",
+        "frozen-differ",
         f"the frozen weights in the checkpoint differ from those of {base.name} ({len(changed)} of "
         f"{frozen.compared} compared, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
         "alone works only on the model that it was trained on, which is not this base",
@@ -207,18 +218,21 @@ def _report_losses(stored: StoredAdapter, lost: list[str], start: str, notes: No
     if lost and stored.fit.base.tensors:
         notes.add(
             "warning",
+            "new-weights-unsaved",
             f"{some(lost)} were new or resized for training, but frozen and not saved. Loading the adapter "
             "makes them up at random again",
         )
     if unsaved := unsaved_names(stored):
         notes.add(
             "warning",
+            "trained-weights-unsaved",
             f"{some(unsaved)} were trained, as the optimizer's state shows, but not saved: their training is LOST, "
             "and the base's values stand in. PEFT saves such parameters only if `modules_to_save` lists them",
         )
     if start and not _REPEATABLE.fullmatch(start):
         notes.add(
             "warning",
+            "initialiser-unrepeatable",
             f"the initialiser {start} changed the base in a way that cannot be repeated exactly, and the checkpoint "
             "does not hold the changed weights. The adapter is exact only on that changed (residual) model",
         )

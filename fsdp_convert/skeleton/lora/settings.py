@@ -43,7 +43,9 @@ def choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | N
         raise ModelError(f"The checkpoint holds several adapters: {some(candidates)}. Pass --adapter-name.")
     name = candidates[0] if len(candidates) == 1 else "default"
     if len(stored) > 1 and not wanted:
-        notes.add("note", f"took the adapter {name}; --adapter-name takes {some(set(stored) - {name})}")
+        notes.add(
+            "note", "other-adapters", f"took the adapter {name}; --adapter-name takes {some(set(stored) - {name})}"
+        )
     return name, name
 
 
@@ -62,7 +64,9 @@ def find_settings(
             and None not in (other, settings.alpha)
         ):
             notes.add(
-                "warning", f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
+                "warning",
+                "alpha-conflict",
+                f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}",
             )
     elif saved:
         settings = _read_config(saved)

@@ -69,7 +69,9 @@ def _apply_built_in(tensors: dict[str, Named], renaming: Renaming) -> dict[str, 
         if is_side_module and not any(family.suits(target) for family in naming.families):
             continue
         done = [(name, named) for name, named in tensors.items() if named.is_renamed]
-        renaming.notes.add("note", f"converted from {naming.name}'s names and layout for {target.model_type}")
+        renaming.notes.add(
+            "note", "names-mapped", f"converted from {naming.name}'s names and layout for {target.model_type}"
+        )
         return by_name([*done, *renaming.apply(naming, prefixes, rest).items()])
     return tensors
 
@@ -79,12 +81,14 @@ def _report_unused_rows(naming: Naming, renaming: Renaming) -> None:
     rows = [*family.rows, *naming.rows]
     for table in (*family.then, *naming.then):
         if renaming.used_rows.isdisjoint(built_in(table).all_rows()):
-            renaming.notes.add("warning", f"{naming.name} asks for {table}, which matches no tensor and did nothing")
+            renaming.notes.add(
+                "warning", "unused-table", f"{naming.name} asks for {table}, which matches no tensor and did nothing"
+            )
     if unused := [row.sources[0].text for row in rows if row not in renaming.used_rows]:
         # A row with steps that misses its tensors can leave them with the right names and the wrong layout.
         matters = len(unused) == len(rows) or any(row.steps and row not in renaming.used_rows for row in rows)
         text = f"no tensor matches {counted(len(unused), 'row')} of {naming.name}: {some(unused)}"
-        renaming.notes.add("warning" if matters else "note", text)
+        renaming.notes.add("warning" if matters else "note", "unused-rows", text)
 
 
 def _refuse_unknown(keys: list[str], renaming: Renaming) -> None:

@@ -38,10 +38,15 @@ def find_layer_state(tensors: dict[str, Lazy], claimed: Iterable[str], notes: No
     quantised = _quantised_modules(tensors, owners)
     found = {key: match for key, match in found.items() if key not in owners or kind_of(owners[key]) not in quantised}
     if buffers := [key for key in found if key in owners]:
-        notes.add("note", f"left out the quantisers' state ({some(buffers, 2)}); the weights are not quantised")
+        notes.add(
+            "note",
+            "quantiser-state-skipped",
+            f"left out the quantisers' state ({some(buffers, 2)}); the weights are not quantised",
+        )
     if biases := [key for key, match in found.items() if match["bias"] and tensors[key].read().any()]:
         notes.add(
             "warning",
+            "routing-bias-skipped",
             f"{some(biases, 2)}: training added this routing bias to the experts' scores, and the model class has no "
             "place for it. Without it some tokens go to other experts, so the output differs from the trained model",
         )

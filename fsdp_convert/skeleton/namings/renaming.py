@@ -54,7 +54,7 @@ class Renaming:
         """Apply a table, and then the tables that it names, to the model under each prefix."""
         family, longest_first = naming.family(self.target), sorted(prefixes, key=len, reverse=True)
         if family.warning:
-            self.notes.add("warning", family.warning)
+            self.notes.add("warning", "untested-family", family.warning)
         models: dict[str | None, dict[str, Named]] = defaultdict(dict)
         for name, named in tensors.items():
             models[next((prefix for prefix in longest_first if name.startswith(prefix)), None)][name] = named

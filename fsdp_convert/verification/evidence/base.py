@@ -26,7 +26,7 @@ def check_against_base(skeleton: Skeleton) -> list[Check]:
     try:
         sample = sample_base(skeleton)
     except BaseUnreadable as error:
-        notes.add("note", f"not compared with the base, whose weights cannot be read: {error}")
+        notes.add("note", "base-unreadable", f"not compared with the base, whose weights cannot be read: {error}")
         return []
     by_file = grouped(sample, lambda window: window.file)
     strays = [windows for windows in by_file.values() if not any(window.is_in_place for window in windows)]
@@ -36,9 +36,15 @@ def check_against_base(skeleton: Skeleton) -> list[Check]:
         if skeleton.trained.adapter or not _report_unlike(sample, skeleton):  # frozen weights have their own check
             return [Check("base", "passed", f"{counted(len(by_file), 'file')} like the base")]
     elif sample and not skeleton.trained.adapter:
-        notes.add("note", f"the weights are unlike {base.name}'s, as if trained from scratch or from another base")
+        notes.add(
+            "note",
+            "unrelated-to-base",
+            f"the weights are unlike {base.name}'s, as if trained from scratch or from another base",
+        )
     elif not skeleton.trained.adapter:
-        notes.add("note", "no base weights to compare with, so misplaced shards or rows would go unnoticed")
+        notes.add(
+            "note", "no-base-weights", "no base weights to compare with, so misplaced shards or rows would go unnoticed"
+        )
     return []
 
 
@@ -120,7 +126,7 @@ def _report_foreign(strays: list[list[Window]], skeleton: Skeleton) -> None:
     )
     if foreign:
         raise CheckpointError(f"The {finding}. They are damaged, or come from another run or rank. {_COPY_AGAIN}")
-    skeleton.notes.add("warning", f"the {finding}: the file may be misplaced")
+    skeleton.notes.add("warning", "misplaced-shard", f"the {finding}: the file may be misplaced")
 
 
 def _is_often_replaced(name: str, skeleton: Skeleton) -> bool:
@@ -150,11 +156,12 @@ def _report_unlike(sample: list[Window], skeleton: Skeleton) -> bool:
             unlike.update(window.name for window in windows)
     names = [name for name in skeleton.trained.weights if name in unlike]
     if heads := [name for name in names if _is_often_replaced(name, skeleton)]:
-        skeleton.notes.add("note", f"{some(heads, 2)}: unlike the base's, as after a new initialisation")
+        skeleton.notes.add("note", "new-head", f"{some(heads, 2)}: unlike the base's, as after a new initialisation")
     if body := [name for name in names if name not in heads]:
         first_of_kind = {kind_of(name): name for name in reversed(body)}.values()
         skeleton.notes.add(
             "warning",
+            "unlike-base",
             f"{len(body)} of {len(by_name)} sampled tensors are unlike those of {skeleton.base.name}, though the rest "
             f"are like them: {some(dict.fromkeys([*reversed(first_of_kind), *body]), 6)}. Unless training initialised "
             "them again, their rows are in another order or their names are mixed up, and the model is wrong",

@@ -40,7 +40,11 @@ def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> No
             "written, or use another step."
         )
     also = f", as do {some(' and '.join(file.name for file in more[:2]) for more, _ in others)}" * bool(others)
-    notes.add("warning", f"{finding}{also}. If one rank's file was copied over another's, the model is wrong")
+    notes.add(
+        "warning",
+        "duplicate-shards",
+        f"{finding}{also}. If one rank's file was copied over another's, the model is wrong",
+    )
 
 
 def _with_equal_chunks(tensors: list[Stored], file_count: int) -> list[Twins]:

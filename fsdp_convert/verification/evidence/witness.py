@@ -32,7 +32,9 @@ def find_witness(skeleton: Skeleton) -> Witness | None:
     try:
         witness = Witness.from_bytes(file.read())
     except Exception as error:
-        skeleton.notes.add("warning", f"{file} is damaged ({cause(error)}), so the live model's output is unknown")
+        skeleton.notes.add(
+            "warning", "witness-damaged", f"{file} is damaged ({cause(error)}), so the live model's output is unknown"
+        )
         return None
     if len(skeleton.sources) > 1 or checkpoint.select or not checkpoint.records.is_main_model:
         reason = "describes the model that was live, and not this one"
@@ -42,7 +44,7 @@ def find_witness(skeleton: Skeleton) -> Witness | None:
         reason = "comes from a quantised model, whose output differs too much for a comparison"
     else:
         return witness
-    skeleton.notes.add("note", f"{file.name} is not used, since it {reason}")
+    skeleton.notes.add("note", "witness-unused", f"{file.name} is not used, since it {reason}")
     return None
 
 
@@ -68,7 +70,11 @@ def check_witness(witness: Witness, written: Assembly, expected: Skeleton, runne
     if runner.device != "cpu" and torch.cuda.is_available():  # a mismatch counts only if the CPU repeats it
         return check_witness(witness, written, expected, Runner(Group(), "cpu", runner.notes))
     if witness.class_name != written.architecture.class_name:
-        expected.notes.add("warning", f"the live model was a {witness.class_name}, and gave another output than this")
+        expected.notes.add(
+            "warning",
+            "witness-of-other-class",
+            f"the live model was a {witness.class_name}, and gave another output than this",
+        )
         return []
     suspects = "lora_alpha, the base that the adapter was trained on, " * bool(expected.trained.adapter)
     raise VerificationError(
