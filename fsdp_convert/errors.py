@@ -17,6 +17,15 @@ class ModelError(ConversionError):
     """The base cannot be read, or the checkpoint's tensors do not make a model or adapter with it."""
 
 
+class MissingOption(ModelError):
+    """No file tells something that the result depends on. On a terminal, the command line asks for it."""
+
+    def __init__(self, message: str, option: str = "", question: str = "") -> None:
+        super().__init__(message)
+        self.option = option  # as Python spells it, such as `lora_alpha`
+        self.question = question
+
+
 class OutputError(ConversionError):
     """The destination cannot be written, or must not be replaced."""
 
