@@ -162,11 +162,6 @@ def _expected(folder: Place, trained: Skeleton, options: VerifyOptions) -> Skele
         if not trained.adapter:
             raise VerificationError(f"{folder} is an adapter, but {place} holds a full model. Check both paths.")
         return trained
-    if trained.adapter and trained.adapter.guessed_alpha is not None:
-        raise VerificationError(
-            f"{folder} is a merge, which cannot be checked without the adapter's lora_alpha, and {place} does not "
-            "store that. Pass --lora-alpha or --adapter-config."
-        )
     expected = merged(trained, options.threads) if trained.adapter else trained
     if (folder / "config.json").is_file() and not expected.base.tensors:
         # With no base to list them, weights that the class does not load (MTP layers) must not count as strays.

@@ -96,7 +96,6 @@ def make_record(
         model_class=skeleton.architecture.class_name or None,
         dtype=dtype_name(plan.dtype) if plan.dtype else None,
         options=recorded_options(options),
-        guessed_lora_alpha=skeleton.adapter.guessed_alpha if skeleton.adapter else None,
         files={path: file_entry(size, checksums[path]) for path, size in plan.file_sizes().items()},
         notes=[published(note) for note in skeleton.notes],
         checks=[published(check) for check in checks if check.name != "prompt"],
