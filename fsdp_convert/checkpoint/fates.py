@@ -12,8 +12,10 @@ class Reason(Enum):
 
     OPTIMIZER = "optimizer state"
     TRAINING_STATE = "training state"
+    TRAINER_MATRIX = "a matrix among the training state, such as a callback's copy of the weights"
     LAYER_STATE = "a trainer's own state inside a layer"
     COMPUTED = "a buffer that the model computes for itself"
+    NO_EFFECT = "a marker, or a counter or bias that is all zero"
     DUPLICATE = "held by another tensor"
     FROZEN = "a frozen weight, as in the base"
     FROZEN_CHANGED = "a frozen weight that differs from the base's"
@@ -25,9 +27,14 @@ class Reason(Enum):
     SUPERSEDED = "an integer buffer, which an average takes from its last checkpoint"
     NOT_SELECTED = "not selected"
 
+    @property
+    def keeps_step(self) -> bool:
+        """Whether the step must not be deleted, since nothing shows that the tensor can be done without."""
+        return self not in (Reason.TRAINING_STATE, *_RECOVERABLE)
+
 
 # The output, the base or the config still has these values. The optimizer's state is reported as a whole.
-_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.DUPLICATE, Reason.FROZEN, Reason.QUANTISED)
+_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.NO_EFFECT, Reason.DUPLICATE, Reason.FROZEN, Reason.QUANTISED)
 
 
 class Fate(NamedTuple):

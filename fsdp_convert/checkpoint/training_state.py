@@ -4,6 +4,7 @@ import re
 
 from fsdp_convert.checkpoint.fates import Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath
+from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Unreadable
 
 _SUFFIX = r"(_\d+|_states?|_state_dict)?"
@@ -43,8 +44,13 @@ def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> Reason | N
             return Reason.OPTIMIZER
         is_scaler = _SCALER.fullmatch(name) and ".".join([*path[: depth + 1], "growth_factor"]) in contents.values
         if _TRAINING_STATE.fullmatch(name) or is_scaler or (_COUNTER.fullmatch(name) and not inner):
-            return Reason.TRAINING_STATE
+            return Reason.TRAINER_MATRIX if _is_matrix(contents.tensors.get(key)) else Reason.TRAINING_STATE
     return None
+
+
+def _is_matrix(tensor: Lazy | None) -> bool:
+    """Schedulers, samplers and random generators keep no such tensor, so it may be a weight."""
+    return tensor is not None and tensor.dtype.is_floating_point and len(tensor.shape) > 1
 
 
 def state_roles(contents: Contents) -> dict[str, Reason]:
