@@ -11,7 +11,7 @@ PACKAGE = Path(fsdp_convert.__file__).parent
 # From the lowest to the highest. Each may import from itself and from those before it.
 LAYERS = [
     *("version", "errors", "messages", "reports", "options"),
-    *("storage", "tensors", "ranks", "checkpoint", "libraries", "skeleton", "plan", "engine", "verification"),
+    *("storage", "tensors", "checkpoint", "ranks", "libraries", "skeleton", "plan", "engine", "verification"),
     *("resume", "publish", "commands", "callback", "api", "cli", "__init__", "__main__"),
 ]
 MODEL_LIBRARIES = {"transformers", "peft", "accelerate", "diffusers", "sentence_transformers"}

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, SIDE_FOLDERS, is_scratch, is_secondary
 from fsdp_convert.checkpoint.layouts.folder import find_layouts, is_export, loose_files
-from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, SIDE_FOLDERS, is_scratch, is_secondary
 from fsdp_convert.checkpoint.layouts.tree import Model, Standing, is_trainers_name, is_within, parents_within, relative
 from fsdp_convert.checkpoint.records import Records, has_model_config
 from fsdp_convert.checkpoint.steps.names import progress_of

@@ -29,6 +29,11 @@ class Trainer:
     state: tuple[str, ...] = ()  # patterns for files and folders of training state
     base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
     counts_updates: bool = False  # its step number is the number of the optimizer's updates
+    # How it shows that a save has finished.
+    unfinished_marker: str = ""  # a file that lies in a step for as long as it is being saved
+    done_marker: str = ""  # a file that it adds to a finished step. A step that shows its signs must have this.
+    tracker: str = ""  # a file in the run folder with the number of the last finished step
+    last_file: str = ""  # a pattern for what it writes last into a step, which resuming needs and converting does not
 
 
 _TITAN_EMBEDDING = r"tok_embeddings\.weight"
@@ -36,13 +41,16 @@ _TITAN_EMBEDDING = r"tok_embeddings\.weight"
 TRANSFORMERS_TRAINER = Trainer(
     "Trainer",
     (Sign(files=(r"trainer_state\.json",)),),
-    state=("training_args.*",),
+    state=("training_args.*", r"trainer_state\.json"),
     counts_updates=True,
+    unfinished_marker="checkpoint-is-incomplete.txt",
+    last_file=r"trainer_state\.json",
 )
 ACCELERATE = Trainer(
     "accelerate",
     (Sign(files=(r"pytorch_model_fsdp.*|pytorch_model_\d+/.*|random_states_\d+\.pkl|optimizer\.bin",)),),
     state=("random_states.*", "custom_checkpoint_.*", "dl_state.*"),
+    last_file=r"random_states_0\.pkl",
 )
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
@@ -57,6 +65,17 @@ TRAINERS = (
         copies=("huggingface", "lora_adapter"),
         side_folders=("huggingface",),
         state=(r"data\.pt",),
+        tracker="latest_checkpointed_iteration.txt",
+        last_file=r"data\.pt",
+    ),
+    Trainer(
+        "LLaMA-Factory",
+        (Sign(files=(r"metadata\.json", "model/.*"), in_own_step=True),),
+        step_name=r"checkpoint-(?P<step>\d+)",
+        models=("model",),
+        copies=("hf_model",),
+        side_folders=("hf_model",),
+        done_marker="CHECKPOINT_COMPLETE",
     ),
     Trainer(
         "llama-cookbook",
@@ -73,6 +92,7 @@ TRAINERS = (
         "Lightning",
         (Sign(files=(r"meta\.pt", r"\.metadata")), Sign(keys=("pytorch-lightning_version",))),
         state=(r"meta\.pt",),
+        last_file=r"meta\.pt",
     ),
     Trainer(
         "Composer",
@@ -110,6 +130,7 @@ TRAINERS = (
         copies=("consolidated",),
         side_folders=(".hf_metadata", "consolidated"),
         base_fields=(("config.yaml", "model.pretrained_model_name_or_path"),),
+        unfinished_marker=".incomplete",
     ),
     Trainer(
         "VeOmni",
@@ -123,6 +144,7 @@ TRAINERS = (
         "Lingua",
         (Sign(files=(r"params\.json", r"train_state_\d+\.json")),),
         counts_updates=True,
+        last_file=r"train_state_0+\.json",
     ),
     Trainer(
         "prime-rl",
@@ -153,6 +175,11 @@ TRAINERS = (
         copies=("sharded",),
         state=("train_state.*",),
         counts_updates=True,
+    ),
+    Trainer(
+        "Modalities",
+        (Sign(in_own_step=True),),
+        step_name=r"eid_.*-seen_steps_(?P<step>\d+)-seen_tokens_.*",
     ),
     Trainer(
         "Ray Train",

@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fsdp_convert.checkpoint.layouts import WEIGHTS_FILE
+from fsdp_convert.checkpoint.file_names import ENTRY_POINTS, PRETRAINED_FILE, FileKind, file_kind, read_by_loaders
 from fsdp_convert.errors import OutputError, VerificationError
 from fsdp_convert.messages import size_text
-from fsdp_convert.publish.model_files import ENTRY_POINTS, read_by_loaders
 from fsdp_convert.publish.record import RECORD, file_fault, read_record
 from fsdp_convert.storage.store import Place
 
 WORK_SUFFIX = ".fsdp-convert"
 _RENAMED = ".replaced"
 _TRAINING_OR_HISTORY = re.compile(
-    r".*\.distcp|shard-\d+-model-.*|.*_rank_?\d+\.(pt|bin)|pytorch_model_fsdp.*|optimizer(_\d+)?(\.pt|\.bin)?"
-    r"|(pytorch_model_|checkpoint-|global_step_)\d+|trainer_state\.json|\.git"
+    r"pytorch_model_fsdp.*|optimizer(_\d+)?(\.pt|\.bin)?|(pytorch_model_|checkpoint-|global_step_)\d+"
+    r"|trainer_state\.json|\.git"
 )
 
 
@@ -154,7 +153,7 @@ def _recorded_files(folder: Place) -> set[str]:
 
 def _is_model(names: list[str]) -> bool:
     has_config = any(name in ENTRY_POINTS and name != RECORD for name in names)
-    return has_config and any(map(WEIGHTS_FILE.fullmatch, names))
+    return has_config and any(map(PRETRAINED_FILE.fullmatch, names))
 
 
 def _more_than_a_model(others: set[str], recorded: set[str]) -> Iterator[str]:
@@ -162,6 +161,8 @@ def _more_than_a_model(others: set[str], recorded: set[str]) -> Iterator[str]:
     folders: defaultdict[PurePosixPath, list[str]] = defaultdict(list)
     for path in map(PurePosixPath, sorted(others)):
         yield from (str(part) for part in [*path.parents[::-1], path] if _TRAINING_OR_HISTORY.fullmatch(part.name))
+        if file_kind(path.name) is FileKind.SHARD:
+            yield str(path)
         folders[path.parent].append(path.name)
     ours = {PurePosixPath(), *(PurePosixPath(name).parent for name in recorded)}
     yield from (

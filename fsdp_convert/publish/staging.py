@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from fsdp_convert.checkpoint.file_names import in_arrival_order
 from fsdp_convert.errors import ConversionError, OutputError
 from fsdp_convert.messages import counted, some
-from fsdp_convert.publish.model_files import in_arrival_order
 from fsdp_convert.publish.protection import Replacement, files_under
 from fsdp_convert.publish.record import RECORD, Record, file_entry, file_fault, file_faults
 from fsdp_convert.storage.store import Place

@@ -1,7 +1,6 @@
 """Each rank's service of its own node's files to the other ranks."""
 
 import os
-import re
 import socket
 import threading
 from collections.abc import Callable
@@ -11,13 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER, WEIGHT_SUFFIXES
 from fsdp_convert.ranks.exchange import Exchange
 from fsdp_convert.ranks.monitor import Monitor
 from fsdp_convert.storage.remote import absolute, is_url
 from fsdp_convert.storage.store import LocalStore, Stamp
 
-_FILE = re.compile(r".*\.(distcp|metadata|bin|pth?|safetensors|json)")
-_PART = re.compile(r"(pytorch_model(_fsdp)?|optimizer)_\d+")
 _NODES_AT_ONCE = 32
 
 
@@ -122,8 +120,10 @@ def _root(checkpoint: str | None) -> str:
     if checkpoint is None or is_url(checkpoint):
         return ""
     path = Path(absolute(checkpoint))
-    path = path.parent if _FILE.fullmatch(path.name) or path.is_file() else path
-    return str(path.parent if _PART.fullmatch(path.name) else path)
+    is_file = path.name.endswith((*WEIGHT_SUFFIXES, ".distcp", ".metadata", ".json")) or path.is_file()
+    path = path.parent if is_file else path
+    is_part = MODEL_FOLDER.fullmatch(path.name) or OPTIMIZER_FOLDER.fullmatch(path.name)
+    return str(path.parent if is_part else path)
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -1,11 +1,11 @@
 """The output's tokenizer, tried as its user will use it."""
 
-import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind, file_kind
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.libraries.architecture import Architecture
@@ -16,7 +16,7 @@ from fsdp_convert.storage.local_use import local_folder
 from fsdp_convert.storage.store import Place
 
 _SIGNS = ("tokenizer_config.json", "tokenizer.json")
-_NEEDED = re.compile(r".*(token|vocab|merges|template).*|(generation_)?config\.json|.*\.(model|spm|py)")
+_NEEDED = (*TOKENIZER_KINDS, FileKind.CONFIG, FileKind.CODE, FileKind.UNKNOWN)
 _ADVICE = "Pass --tokenizer with the one that was trained with"
 _EMPTY = "has no vocabulary"
 _LOSES_TEXT = "does not give back the text that it encodes"
@@ -38,7 +38,7 @@ def has_tokenizer(folder: Place) -> bool:
 @contextmanager
 def tokenizer_folder(folder: Place) -> Iterator[Path]:
     """A folder on this machine with the tokenizer's files, for the libraries that read only such folders."""
-    with local_folder(folder, filter(_NEEDED.fullmatch, folder.files())) as path:
+    with local_folder(folder, [name for name in folder.files() if file_kind(name) in _NEEDED]) as path:
         yield path
 
 

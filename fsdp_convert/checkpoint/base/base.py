@@ -1,7 +1,6 @@
 """The model that training started from, as a local folder or a Hub repo."""
 
 import posixpath
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -9,8 +8,9 @@ from typing import Any
 
 from fsdp_convert.checkpoint.base.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.formats.damage import read_json
-from fsdp_convert.checkpoint.layouts import WEIGHTS_FILE, Layout, pretrained_weights, read_files
+from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
 from fsdp_convert.checkpoint.records import card_fields
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import some
@@ -20,10 +20,6 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
-_VARIANT = re.compile(
-    r"(?P<stem>model|(diffusion_)?pytorch_model)(-\d+-of-\d+)?\.(?P<variant>\w+)(-\d+-of-\d+)?"
-    r"\.(?P<suffix>safetensors|bin)"
-)
 _MAX_SUBFOLDERS = 32
 
 
@@ -38,9 +34,10 @@ def _weight_layout(folder: Place) -> Layout | None:
     if layout := next(pretrained_weights(folder), None):
         return layout
     variants: dict[tuple[bool, str, str], list[Place]] = {}
-    for name in folder.files():
-        if match := _VARIANT.fullmatch(name):
-            variants.setdefault((match["suffix"] == "bin", match["variant"], match["stem"]), []).append(folder / name)
+    for match in filter(None, map(PRETRAINED_FILE.fullmatch, folder.files())):
+        if match["variant"] and match["stem"] in MODEL_STEMS and not match["index"]:
+            form = (match["suffix"] == "bin", match["variant"], match["stem"])
+            variants.setdefault(form, []).append(folder / match[0])
     return Layout("0", folder, partial(read_files, variants[min(variants)]), True) if variants else None
 
 
@@ -150,7 +147,7 @@ class Base:
     @property
     def weight_file_names(self) -> list[str]:
         """The files that a loader takes for its weights, with their index, and no other format or variant."""
-        matches = [match for name in self.folder.files() if (match := WEIGHTS_FILE.fullmatch(name))]
+        matches = [match for name in self.folder.files() if (match := PRETRAINED_FILE.fullmatch(name))]
         forms = {match[0]: (bool(match["variant"]), ".safetensors" not in match[0]) for match in matches}
         return [name for name, form in forms.items() if form == min(forms.values())]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, may_hold_weights
 from fsdp_convert.checkpoint.formats.dcp import is_dcp, read_dcp
 from fsdp_convert.checkpoint.formats.safetensors_files import RANK_FILE, read_safetensors
 from fsdp_convert.checkpoint.formats.torch_files import read_torch_files
@@ -19,7 +20,6 @@ from fsdp_convert.checkpoint.layouts.file_sets import (
     read_indexed,
     read_numbered,
 )
-from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, is_weights
 from fsdp_convert.storage.store import Place
 
 _ANY_RANK_FILE = r".*rank[-_]?"
@@ -103,7 +103,7 @@ def is_export(folder: Place) -> bool:
 
 def loose_files(folder: Place) -> dict[str, Reader]:
     """Files under a script's own names that can hold a model. A set such as `ckpt_rank_R.pt` goes by its first file."""
-    names = [name for name in folder.files() if is_weights(name)]
+    names = [name for name in folder.files() if may_hold_weights(name)]
     if numbers_are_ranks(folder):
         names = [name for name in names if not re.fullmatch(r"model_\d+\.pt", name)]
     readers: dict[str, Reader] = {name: partial(read_files, [folder / name]) for name in names}

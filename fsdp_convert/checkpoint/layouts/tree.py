@@ -7,11 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 
-from fsdp_convert.checkpoint.formats.contents import Contents
-from fsdp_convert.checkpoint.layouts.file_sets import matches, read_files
-from fsdp_convert.checkpoint.layouts.folder import Layout, find_layouts, is_export, loose_files
-from fsdp_convert.checkpoint.layouts.modules import module_folders, read_modules
-from fsdp_convert.checkpoint.layouts.names import (
+from fsdp_convert.checkpoint.file_names import (
     COPIES,
     MAIN_MODELS,
     MODEL_FOLDER,
@@ -19,9 +15,12 @@ from fsdp_convert.checkpoint.layouts.names import (
     is_scratch,
     is_secondary,
     is_state,
-    laid_out_index,
-    stem,
 )
+from fsdp_convert.checkpoint.formats.contents import Contents
+from fsdp_convert.checkpoint.layouts.file_sets import matches, read_files
+from fsdp_convert.checkpoint.layouts.folder import Layout, find_layouts, is_export, loose_files
+from fsdp_convert.checkpoint.layouts.modules import module_folders, read_modules
+from fsdp_convert.checkpoint.layouts.names import laid_out_index, stem
 from fsdp_convert.checkpoint.training_state import holds_weights
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some

@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
-from fsdp_convert.checkpoint.layouts.names import is_scratch
+from fsdp_convert.checkpoint.file_names import is_scratch
 from fsdp_convert.checkpoint.trainers import TRAINERS
 
 _DATE = re.compile(

@@ -2,10 +2,7 @@
 
 import re
 
-from fsdp_convert.checkpoint.layouts.file_sets import numbers_are_ranks
-from fsdp_convert.checkpoint.layouts.folder import find_layouts, loose_files
-from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_files, refuse_foreign_names
-from fsdp_convert.checkpoint.layouts.names import (
+from fsdp_convert.checkpoint.file_names import (
     COPIES,
     MODEL_FOLDER,
     OPTIMIZER_FOLDER,
@@ -14,9 +11,12 @@ from fsdp_convert.checkpoint.layouts.names import (
     is_archive,
     is_scratch,
     is_state,
-    is_weights,
-    laid_out_index,
+    may_hold_weights,
 )
+from fsdp_convert.checkpoint.layouts.file_sets import numbers_are_ranks
+from fsdp_convert.checkpoint.layouts.folder import find_layouts, loose_files
+from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_files, refuse_foreign_names
+from fsdp_convert.checkpoint.layouts.names import laid_out_index
 from fsdp_convert.checkpoint.layouts.tree import Standing, is_trainers_name, is_within, parents_within
 from fsdp_convert.checkpoint.steps.names import progress_of
 from fsdp_convert.checkpoint.steps.run_folder import list_steps
@@ -57,11 +57,11 @@ def _step_of_file(file: Place) -> Step:
     folder, index = file.parent, laid_out_index(file.name)
     refuse_foreign_names(file, [file.name, folder.name])
     labels = [layout.label for layout in find_layouts(folder)]
-    if is_weights(file.name) and file.name.startswith("model_") and numbers_are_ranks(folder):
+    if may_hold_weights(file.name) and file.name.startswith("model_") and numbers_are_ranks(folder):
         index = "0"
     if index in labels:
         return (_step_around(folder) if index == "0" else None) or Step(folder, index)
-    if is_weights(file.name):
+    if may_hold_weights(file.name):
         is_only_model = progress_of(folder.name) and [model.place for model in Step(folder).models] == [file]
         return Step(folder if is_only_model else file)
     if is_archive(file.name):

@@ -4,8 +4,8 @@ import math
 import re
 from typing import Any
 
+from fsdp_convert.checkpoint.file_names import is_archive, is_secondary
 from fsdp_convert.checkpoint.layouts.folder import is_export, loose_files
-from fsdp_convert.checkpoint.layouts.names import is_archive, is_secondary
 from fsdp_convert.checkpoint.steps.names import progress_of
 from fsdp_convert.checkpoint.steps.step import Step
 from fsdp_convert.checkpoint.steps.trainer_state import trainer_state

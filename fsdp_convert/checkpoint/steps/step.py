@@ -1,15 +1,28 @@
 """One checkpoint of a run, as its folder's listing shows it."""
 
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from fsdp_convert.checkpoint.formats.damage import Unfinished
+from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, is_archive
+from fsdp_convert.checkpoint.formats.damage import Unfinished, read_json
 from fsdp_convert.checkpoint.layouts.folder import file_layout
 from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_files
-from fsdp_convert.checkpoint.layouts.names import MODEL_FOLDER, is_archive
-from fsdp_convert.checkpoint.layouts.tree import Model, Standing, find_models, walk
+from fsdp_convert.checkpoint.layouts.tree import Model, Standing, find_models, relative, walk
 from fsdp_convert.checkpoint.steps.names import Progress, progress_of
+from fsdp_convert.checkpoint.trainers import TRAINERS, detect_trainer
+from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import Place
+
+_LAST_FILE = re.compile("|".join(trainer.last_file for trainer in TRAINERS if trainer.last_file))
+
+
+def _is_written(file: Place) -> bool:
+    with suppress(CheckpointError):
+        return file.size > 0 and (not file.name.endswith(".json") or bool(read_json(file)))
+    return False
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,26 @@ class Step:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files())
+
+    def why_unfinished(self, like: Iterable["Step"] = ()) -> str | None:
+        """The sign by which its trainer shows that its save did not finish, if there is one. Its weights may be whole.
+
+        `like` are other steps of the run. To be resumed from, it needs each trainer's last file that they have.
+        """
+        folder, files = self.place, [relative(file, self.place) for file in self.files()]
+        for trainer in TRAINERS:
+            if trainer.unfinished_marker in folder.entries:
+                return f"it holds {trainer.unfinished_marker}"
+            if trainer.tracker in folder.parent.entries and self.number is not None:
+                finished = (folder.parent / trainer.tracker).read().strip()
+                if finished.isdigit() and int(finished) < self.number:
+                    return f"{trainer.tracker} names step {int(finished)} as the last finished one"
+        if (own := detect_trainer(self.name, files, ())) and own.done_marker and own.done_marker not in files:
+            return f"it lacks {own.done_marker}"
+        for name in {name for other in like for name in other.place.entries if _LAST_FILE.fullmatch(name)}:
+            if not _is_written(folder / name):
+                return f"its {name} is absent or cut short"
+        return None
 
     def require_models(self) -> list[Model]:
         """Its models, or the reason why it has none."""

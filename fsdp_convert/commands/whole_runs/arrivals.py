@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import size_text
-from fsdp_convert.publish.model_files import read_by_loaders
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 

@@ -2,35 +2,42 @@
 
 import re
 
+from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, FileKind
 from fsdp_convert.messages import some
-from fsdp_convert.plan.side_files.kinds import Files, Kind, listed, read_files
+from fsdp_convert.plan.side_files.kinds import Files, listed, read_files
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.boxes import Shape
 
 _MAX_OTHER_BYTES = 32 << 20  # of all the files that no rule knows
 _MAX_OTHER_FILES = 32
 _TENSOR_FILE = re.compile(r".*\.(bin|pt|pth|npz|npy|pkl)")
+# The output has its own of these, or they describe only the base, so they are not named as left out.
+_REPLACED = (FileKind.CONFIG, FileKind.DESCRIPTION, FileKind.HIDDEN, FileKind.TOKENIZER_SETTINGS)
+_UNNAMED_FOLDER = re.compile("|".join([r"\..*|__pycache__|\d+_\w+", *LOADED_FOLDERS]))
 _MTP_COUNT = re.compile(r"(num_)?(nextn|mtp)_\w*layers|num_mtp_modules")
 
 
 def inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> Files:
     """The base's licence, and the files that a loader may need besides those that are `made` for the output."""
     base, notes = skeleton.base, skeleton.notes
-    files = read_files(base.repo, listed(base.repo, Kind.LICENCE), notes)
+    files = read_files(base.repo, listed(base.repo, FileKind.LICENCE), notes)
     if base.subfolder:
-        files |= read_files(base.folder, listed(base.folder, Kind.LICENCE), notes)
+        files |= read_files(base.folder, listed(base.folder, FileKind.LICENCE), notes)
+    code = listed(base.folder, FileKind.CODE)
     if with_code:
-        files |= read_files(base.folder, listed(base.folder, Kind.CODE), notes)
+        files |= read_files(base.folder, [path for path in code if "/" not in path], notes)
     if base.is_own_config:
         return files
     taken = {*made, *files, *skeleton.extras.files, *base.weight_file_names}
     taken |= {f"{path.partition('/')[0]}/" for path in taken if "/" in path}
     if skeleton.architecture.reads_text:
-        small = _small_enough(skeleton, [path for path in listed(base.folder, Kind.OTHER) if path not in taken])
+        unknown = [*listed(base.folder, FileKind.UNKNOWN, FileKind.TORCH_FILE), *(path for path in code if "/" in path)]
+        small = _small_enough(skeleton, [path for path in unknown if path not in taken])
         if others := read_files(base.folder, small, notes):
             notes.add("note", "files-copied", f"also copied from the base: {some(others, 8)}")
         files |= others
-    paths = listed(base.folder, *(kind for kind in Kind if kind not in (Kind.REPLACED, Kind.TOKENIZER_SETTINGS)))
+    paths = listed(base.folder, *(kind for kind in FileKind if kind not in _REPLACED))
+    paths += [f"{name}/" for name in base.folder.folders() if not _UNNAMED_FOLDER.fullmatch(name)]
     if left := [path for path in paths if path not in taken and path not in files]:
         notes.add("note", "files-not-copied", f"not copied from the base: {some(_without_numbers(left), 12)}")
     return files

@@ -1,59 +1,15 @@
-"""What each file of a model's folder is, by one table of names, and how the files of a kind are read."""
+"""Listing and reading the files that lie beside a model's weights."""
 
 import codecs
 import json
-import re
-from enum import Enum, auto
 from typing import Any
 
-from fsdp_convert.checkpoint.base.quantisation import DECLARING_FILES
+from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, FileKind, file_kind
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 
 Files = dict[str, bytes]  # by their paths in the output
-
-
-class Kind(Enum):
-    VOCABULARY = auto()
-    VOCABULARY_AID = auto()  # such as merges, which are of no use without their vocabulary
-    TOKENIZER_SETTINGS = auto()
-    TEMPLATE = auto()
-    PROCESSOR = auto()
-    LICENCE = auto()
-    CODE = auto()  # copied only if a config refers to code
-    REPLACED = auto()  # the output has its own, or it describes only the base; not worth a mention
-    STALE = auto()  # never copied, and named as left out
-    OTHER = auto()  # copied from the base if it is small, since a loader may need it
-
-
-# The first pattern that matches a whole path decides. A folder's path ends in a slash.
-_RULES = (
-    (Kind.VOCABULARY, r"(tokenizer|tekken)\.json|(tokenizer|spiece|spm\w*|sentencepiece(\.bpe)?)\.model(\.v\d+)?"),
-    (Kind.VOCABULARY, r"[^/]*\.(spm|tiktoken|tokenizer)|tiktoken\.model|([^/]*_)?vocab(-\w+)?\.(json|txt)|dict\.txt"),
-    (Kind.VOCABULARY_AID, r"merges\.txt|bpe\.codes|(normalizer|byte_maps|emoji|word_(shape|pronunciation))\.json"),
-    (Kind.TOKENIZER_SETTINGS, r"(tokenizer_config|special_tokens_map|added_tokens)\.json"),
-    (Kind.TEMPLATE, r"chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"),
-    (Kind.PROCESSOR, r"(\w*processor|audio_tokenizer)_config\.json"),
-    (Kind.LICENCE, r"(?i:(\w+[_-])?(LICEN[CS]E|NOTICE|USE_POLICY|COPYING)[\w.-]*)"),
-    (Kind.OTHER, r"custom_generate/[^/]+\.(py|txt)"),
-    (Kind.CODE, r"[^/]*\.py"),
-    (Kind.REPLACED, r"\..*|__pycache__/|README\.md|(config|generation_config|conversion)\.json"),
-    (Kind.REPLACED, "|".join(map(re.escape, DECLARING_FILES))),
-    # sentence-transformers' files come from the architecture, if that is what was trained.
-    (Kind.REPLACED, r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|\d+_\w+/"),
-    # The untrained weights in other formats and variants, with their configs.
-    (Kind.STALE, r".*\.(safetensors|gguf|ggml|onnx\w*|onnx\.data|h5|keras|msgpack|ot|tflite|nemo|ckpt|distcp|mlmodel)"),
-    (Kind.STALE, r"(\w*model|consolidated|checkpoint|weights|adapter)\b.*\.(bin|pt|pth|npz|xml)|.*\.index\..*json"),
-    (Kind.STALE, r"openvino_.*|(params|adapter_config|model_index)\.json|base_model\.txt"),
-    # The records of the run that made the base.
-    (Kind.STALE, r"(optim|(lr_)?scheduler|scaler|rng_|random_states|train(ing|er)?_|eval_|events\.out|witness).*"),
-    (Kind.STALE, r".*results\.json|latest|.*\.(log|out|jsonl|csv|parquet|arrow|chk|env|pem|key)"),
-    # Documents, examples and scripts, and all other folders.
-    (Kind.STALE, r"(?i:.*\.(md|rst|pdf|html|ipynb|sh|png|jpe?g|gif|svg|webp|mp4|zip|tar|gz))|.*/.*"),
-)
-_PATTERNS = [(kind, re.compile(pattern, re.DOTALL)) for kind, pattern in _RULES]
-_LOADED_FOLDERS = ("additional_chat_templates", "custom_generate")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -62,16 +18,10 @@ def json_bytes(document: Any) -> bytes:
     return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
-def kind_of(path: str) -> Kind:
-    return next((kind for kind, pattern in _PATTERNS if pattern.fullmatch(path)), Kind.OTHER)
-
-
-def listed(folder: Place, *kinds: Kind) -> list[str]:
+def listed(folder: Place, *kinds: FileKind) -> list[str]:
     """The paths of these kinds in a folder. Only the subfolders that transformers reads are entered."""
-    paths = folder.files()
-    for name in folder.folders():
-        paths += [f"{name}/{file}" for file in (folder / name).files()] if name in _LOADED_FOLDERS else [f"{name}/"]
-    return [path for path in paths if kind_of(path) in kinds]
+    inner = [f"{name}/{file}" for name in LOADED_FOLDERS if name in folder.entries for file in (folder / name).files()]
+    return [path for path in [*folder.files(), *inner] if file_kind(path) in kinds]
 
 
 def read_files(folder: Place, paths: list[str], notes: Notes) -> Files:

@@ -2,13 +2,14 @@
 
 import torch
 
+from fsdp_convert.checkpoint.file_names import FileKind
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.differences import differences
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
 from fsdp_convert.plan.side_files.generation import generation_config
 from fsdp_convert.plan.side_files.inherited import inherited_files, report_base_tensors
-from fsdp_convert.plan.side_files.kinds import Files, Kind, json_bytes, listed, read_files, read_from_run
+from fsdp_convert.plan.side_files.kinds import Files, json_bytes, listed, read_files, read_from_run
 from fsdp_convert.plan.side_files.saved_tokenizer import SavedTokenizer
 from fsdp_convert.plan.side_files.tokenizer import TokenizerChoice
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -50,11 +51,11 @@ def model_files(skeleton: Skeleton, tokenizer: StrPath | None, dtype: torch.dtyp
 def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:
     """Each file comes from the first that has it of --tokenizer, the checkpoint and the base."""
     base, checkpoint, notes = skeleton.base, skeleton.checkpoint, skeleton.notes
-    own = read_files(given, listed(given, Kind.PROCESSOR), notes) if given else {}
+    own = read_files(given, listed(given, FileKind.PROCESSOR), notes) if given else {}
     for folder in checkpoint.records.side_folders():
-        paths = [path for path in listed(folder, Kind.PROCESSOR) if path not in own]
+        paths = [path for path in listed(folder, FileKind.PROCESSOR) if path not in own]
         own |= read_from_run(folder, paths, checkpoint.place, notes)
-    old = read_files(base.folder, [path for path in listed(base.folder, Kind.PROCESSOR) if path not in own], notes)
+    old = read_files(base.folder, [path for path in listed(base.folder, FileKind.PROCESSOR) if path not in own], notes)
     saved = SavedTokenizer(old | own)
     if "processor_config.json" in old:
         outer = saved.document("processor_config.json")

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.errors import ModelError
-from fsdp_convert.plan.side_files.kinds import Files, Kind, json_bytes, kind_of
+from fsdp_convert.plan.side_files.kinds import Files, json_bytes
 
 Json = dict[str, Any]
 
@@ -21,8 +22,8 @@ class SavedTokenizer:
     files: Files
     _parsed: dict[bytes, Json] = field(default_factory=dict)  # a tokenizer.json can take a second to parse
 
-    def of_kind(self, *kinds: Kind) -> Files:
-        return {name: data for name, data in self.files.items() if kind_of(name) in kinds}
+    def of_kind(self, *kinds: FileKind) -> Files:
+        return {name: data for name, data in self.files.items() if file_kind(name) in kinds}
 
     def document(self, name: str) -> Json:
         """A JSON file's content, which is empty if the file is absent."""

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fsdp_convert.checkpoint.base import open_repo
+from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind
 from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.checkpoint.layouts.tree import is_within
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
-from fsdp_convert.plan.side_files.kinds import Files, Kind, listed, read_files, read_from_run
+from fsdp_convert.plan.side_files.kinds import Files, listed, read_files, read_from_run
 from fsdp_convert.plan.side_files.saved_tokenizer import CONFIG, FAST, SavedTokenizer
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import LocalStore, Place
 
-_TOKENIZER = (Kind.VOCABULARY, Kind.VOCABULARY_AID, Kind.TOKENIZER_SETTINGS)
-_KINDS = (*_TOKENIZER, Kind.TEMPLATE)
+_TOKENIZER = (FileKind.VOCABULARY, FileKind.VOCABULARY_AID, FileKind.TOKENIZER_SETTINGS)
 _NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia)Tokenizer")
 _COMPARED_BYTES = 1 << 20  # larger files of equal size are taken to be equal
 
@@ -29,7 +29,7 @@ def tokenizer_files(skeleton: Skeleton, given: StrPath | None, *, from_base: boo
 
 
 def _has_tokenizer(folder: Place) -> bool:
-    return CONFIG in folder.entries or bool(listed(folder, Kind.VOCABULARY))
+    return CONFIG in folder.entries or bool(listed(folder, FileKind.VOCABULARY))
 
 
 @dataclass
@@ -56,7 +56,7 @@ class TokenizerChoice:
         if self.skeleton.base.is_own_config:  # that folder is the checkpoint's, and is read as such
             return SavedTokenizer({})
         folder = self.base_folder
-        return SavedTokenizer(read_files(folder, listed(folder, *_KINDS), self._base_faults))
+        return SavedTokenizer(read_files(folder, listed(folder, *TOKENIZER_KINDS), self._base_faults))
 
     def choose(self, *, from_base: bool = True) -> SavedTokenizer:
         skeleton, notes = self.skeleton, self.skeleton.notes
@@ -87,20 +87,20 @@ class TokenizerChoice:
         checkpoint, notes = self.skeleton.checkpoint, self.skeleton.notes
         nearer, has_template = SavedTokenizer({}), False
         for folder in [self.given] if self.given else checkpoint.records.side_folders():
-            paths = listed(folder, *_KINDS)
+            paths = listed(folder, *TOKENIZER_KINDS)
             found = SavedTokenizer(
                 read_files(folder, paths, notes)
                 if self.given
                 else read_from_run(folder, paths, checkpoint.place, notes)
             )
             if not has_template:
-                nearer.files |= found.of_kind(Kind.TEMPLATE)
-                has_template = bool(nearer.of_kind(Kind.TEMPLATE)) or "chat_template" in found.document(CONFIG)
+                nearer.files |= found.of_kind(FileKind.TEMPLATE)
+                has_template = bool(nearer.of_kind(FileKind.TEMPLATE)) or "chat_template" in found.document(CONFIG)
             if self._is_whole(found):
                 found.files = found.of_kind(*_TOKENIZER) | nearer.files
                 return found, folder
             if _has_tokenizer(folder):
-                nearer.files = found.of_kind(Kind.TOKENIZER_SETTINGS) | nearer.files
+                nearer.files = found.of_kind(FileKind.TOKENIZER_SETTINGS) | nearer.files
                 notes.add(
                     "warning",
                     "tokenizer-incomplete",
@@ -110,20 +110,20 @@ class TokenizerChoice:
         return nearer, None
 
     def _is_whole(self, tokenizer: SavedTokenizer) -> bool:
-        vocabulary = tokenizer.of_kind(Kind.VOCABULARY)
+        vocabulary = tokenizer.of_kind(FileKind.VOCABULARY)
         if vocabulary.keys() == {"vocab.json"} and "merges.txt" in self.base_folder.entries:
             return "merges.txt" in tokenizer.files
         if vocabulary:
             return True
         config = tokenizer.document(CONFIG)
-        has_own_code = "auto_map" in config and not listed(self.base_folder, Kind.VOCABULARY)
+        has_own_code = "auto_map" in config and not listed(self.base_folder, FileKind.VOCABULARY)
         return has_own_code or bool(_NEEDS_NO_VOCABULARY.fullmatch(str(config.get("tokenizer_class"))))
 
     def _complete(self, own: SavedTokenizer, source: Place) -> None:
         """Add the base's files for the same vocabulary: transformers 5 saves none that slow tokenizers read."""
-        has_settings = bool(own.of_kind(Kind.TOKENIZER_SETTINGS))
-        wanted = self.base.of_kind(Kind.VOCABULARY, Kind.VOCABULARY_AID)
-        wanted |= {} if has_settings else self.base.of_kind(Kind.TOKENIZER_SETTINGS)
+        has_settings = bool(own.of_kind(FileKind.TOKENIZER_SETTINGS))
+        wanted = self.base.of_kind(FileKind.VOCABULARY, FileKind.VOCABULARY_AID)
+        wanted |= {} if has_settings else self.base.of_kind(FileKind.TOKENIZER_SETTINGS)
         # These two list the added tokens too, and would outrank the trained files.
         wanted = {name: data for name, data in wanted.items() if name not in (*own.files, FAST, "tekken.json")}
         if wanted and own.pieces and own.pieces == self.base.pieces:
@@ -142,8 +142,8 @@ class TokenizerChoice:
     def _add_base_templates(self, own: SavedTokenizer) -> None:
         """The base's template files are added unless they would hide a template that training changed."""
         inline, old = own.document(CONFIG).get("chat_template"), self.base.document(CONFIG).get("chat_template")
-        if not own.of_kind(Kind.TEMPLATE) and inline in (None, old):
-            own.files |= self.base.of_kind(Kind.TEMPLATE)
+        if not own.of_kind(FileKind.TEMPLATE) and inline in (None, old):
+            own.files |= self.base.of_kind(FileKind.TEMPLATE)
 
     def _check(self, tokenizer: SavedTokenizer, *, is_trained: bool) -> None:
         notes, rows = self.skeleton.notes, self.skeleton.architecture.vocabulary
@@ -197,4 +197,4 @@ def _holds_only(folder: Place, files: Files) -> bool:
             )
         return False
 
-    return all(map(is_known, listed(folder, Kind.VOCABULARY, Kind.TOKENIZER_SETTINGS, Kind.TEMPLATE)))
+    return all(map(is_known, listed(folder, FileKind.VOCABULARY, FileKind.TOKENIZER_SETTINGS, FileKind.TEMPLATE)))

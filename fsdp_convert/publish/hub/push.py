@@ -10,13 +10,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
+from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.errors import HubError, VerificationError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
 from fsdp_convert.publish.hub.card import CARD, model_cards
 from fsdp_convert.publish.hub.faults import NEW_TOKEN, censored, explain, with_retries
 from fsdp_convert.publish.hub.files import uploads
-from fsdp_convert.publish.model_files import read_by_loaders
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
 from fsdp_convert.storage.local_use import open_file
 from fsdp_convert.storage.remote import open_place
