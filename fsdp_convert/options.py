@@ -1,10 +1,10 @@
-"""The options of each verb, validated once. Python and the command line share them."""
+"""The options of each verb. Each is declared once, for Python, the command line, `--config` and `conversion.json`."""
 
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from fsdp_convert.errors import UsageError
@@ -12,70 +12,132 @@ from fsdp_convert.reports import Report
 
 StrPath = str | os.PathLike[str]
 DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
-DTYPES = ("auto", "keep", "bfloat16", "float16", "float32")
-SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-DEVICES = ("auto", "cpu", "cuda")
 LEVELS = ("tensors", "forward", "full")
-TARGETS = ("trainer", "accelerate", "fsdp")
-ABOUT_AN_ADAPTER = ("lora_alpha", "adapter_config", "adapter_name")
-ABOUT_THE_MODEL = (
-    "base",
-    "base_revision",
-    "subfolder",
-    "model_class",
-    "names",
-    "frozen_from_base",
-    "trust_remote_code",
-)
+SKIPPABLE_CHECKS = ("base",)
+
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
-def _one_of(flag: str, value: Any, choices: Sequence[str]) -> None:
-    if value is not None and value not in choices:
-        raise UsageError(f"{flag} is {value!r}, and must be one of {', '.join(choices)}.")
+@dataclass(frozen=True)
+class Option:
+    """One option. With no `metavar` and no `choices`, it is a switch."""
+
+    help: str | None  # None keeps it off the command line
+    metavar: str | None = None
+    default: Any = None
+    type: Callable[[str], Any] = str
+    choices: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # its spellings, if they are not simply its name
+    repeats: bool = False  # it may be given several times
+    is_path: bool = False  # it names an input: a file, a folder or a Hub repo
+    affects: Literal["output", "checks", "nothing"] = "output"
+    about: Literal["model", "adapter", None] = None  # what the checkpoint must hold for it to apply
+    exclusive: str | None = None  # options with the same word here exclude each other
+
+    def spellings(self, name: str) -> tuple[str, ...]:
+        return self.flags or (f"--{name.replace('_', '-')}",)
 
 
-def _check_threads(threads: int | None) -> None:
-    if threads is not None and threads < 1:
-        raise UsageError(f"--threads is {threads}, and must be at least 1.")
+def _declare(option: Option) -> Any:
+    return field(default=option.default, metadata={"option": option})
 
 
-def _settle_dtype(options: "LoadOptions | ConvertOptions") -> None:
-    """Keep the long name, so that `bf16` and `bfloat16` are the same conversion to `--skip-existing`."""
-    object.__setattr__(options, "dtype", SHORT_DTYPES.get(options.dtype, options.dtype))
-    _one_of("--dtype", options.dtype, DTYPES)
+def _option(help: str | None, metavar: str | None = None, **settings: Any) -> Any:
+    return _declare(Option(help, metavar, **settings))
 
 
-def _exclusive(**given: Any) -> None:
-    flags = [f"--{name.replace('_', '-')}" for name, value in given.items() if value]
-    if len(flags) > 1:
-        raise UsageError(f"{' and '.join(flags)} exclude each other. Pass only one of them.")
+def _switch(help: str | None, **settings: Any) -> Any:
+    return _declare(Option(help, default=False, **settings))
+
+
+def declared(kind: "type[SourceOptions] | SourceOptions") -> dict[str, Option]:
+    return {item.name: item.metadata["option"] for item in fields(kind)}
+
+
+# Those that verbs share although neither's class derives from the other's.
+_MERGE = Option("Take the full model, with the adapter merged in.", default=False, exclusive="form")
+_RAW = Option("Take the tensors under their stored names, with no base.", default=False, exclusive="form")
+_THREADS = Option("Reads in flight.  [default: as the storage needs]", "N", type=int, affects="nothing")
+_PROMPT = Option("Also print a short greedy continuation.", "TEXT", affects="checks")
+_DTYPE = Option(
+    "auto narrows float32 to the base's; keep is exact.",
+    "auto|keep|bf16|fp16|fp32",
+    default="auto",
+    choices=("auto", "keep", *_SHORT_DTYPES.values(), *_SHORT_DTYPES),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
     """Which model to take from a checkpoint, and what its shards cannot tell."""
 
-    base: StrPath | None = None
-    base_revision: str | None = None
-    step: int | str | Sequence[int] | None = None
-    select: str | int | None = None
-    model_class: str | None = None
-    adapter_name: str | None = None
-    lora_alpha: float | None = None
-    adapter_config: StrPath | None = None
-    trust_remote_code: bool = False
-    subfolder: str | None = None
-    names: StrPath | None = None
-    frozen_from_base: bool = False
+    base: StrPath | None = _option("The model that training started from.", "ID|DIR", is_path=True, about="model")
+    base_revision: str | None = _option("Its branch, tag or commit on the Hub.", "R", about="model")
+    subfolder: str | None = _option("Its part, such as unet.  [default: the one that fits]", "NAME", about="model")
+    step: int | str | Sequence[int] | None = _option(
+        "Which checkpoints of a run folder.  [default: last]",
+        "N[,N...]|last|best|all",
+        affects="nothing",
+        exclusive="steps",
+    )
+    select: str | int | None = _option("Which model, where there are several: ema, or 1.", "NAME")
+    model_class: str | None = _option("The model's class.  [default: the one that fits]", "NAME", about="model")
+    adapter_name: str | None = _option("Which adapter, where there are several.", "N", about="adapter")
+    lora_alpha: float | None = _option(
+        "The adapter's alpha, which shards do not store.", "A", type=float, about="adapter"
+    )
+    adapter_config: StrPath | None = _option(
+        "The adapter_config.json of the training run.", "FILE", is_path=True, about="adapter"
+    )
+    names: StrPath | None = _option(
+        "YAML that maps a trainer's own tensor names to the model's.", "FILE", is_path=True, about="model"
+    )
+    frozen_from_base: bool = _switch("Take the parameters that the checkpoint lacks from the base.", about="model")
+    trust_remote_code: bool = _switch("Run the base repo's own Python files.", about="model")
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value == "":  # as a path it would mean the current folder
-                raise UsageError(f"--{name.replace('_', '-')} is empty. Is a shell variable unset?")
+        taken: dict[str, str] = {}
+        for name, value in self.given().items():
+            option = declared(self)[name]
+            if option.exclusive and (other := taken.setdefault(option.exclusive, name)) != name:
+                raise UsageError(f"{self.flag(other)} and {self.flag(name)} exclude each other. Pass only one of them.")
+            object.__setattr__(self, name, self._validated(name, value, option))
         self.steps()
-        if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
-            raise UsageError(f"--lora-alpha is {self.lora_alpha}, and must be a positive number.")
+
+    def _validated(self, name: str, value: Any, option: Option) -> Any:
+        """The value in one spelling, so that `bf16` and `bfloat16` are the same conversion to --skip-existing."""
+        if value == "":  # as a path it would mean the current folder
+            raise UsageError(f"{self.flag(name)} is empty. Is a shell variable unset?")
+        values = list(value) if option.repeats and not isinstance(value, str) else [value]
+        for one in values:
+            if option.choices and one not in option.choices:
+                raise UsageError(f"{self.flag(name)} is {one!r}, and must be one of {', '.join(option.choices)}.")
+        if option.type is int and value < 1:
+            raise UsageError(f"{self.flag(name)} is {value}, and must be at least 1.")
+        if name == "lora_alpha" and not 0 < value < math.inf:
+            raise UsageError(f"--lora-alpha is {value}, and must be a positive number.")
+        if option is _DTYPE:
+            return _SHORT_DTYPES.get(value, value)
+        return tuple(sorted(set(values))) if option.repeats else value
+
+    @classmethod
+    def flag(cls, name: str) -> str:
+        """An option as the command line spells it."""
+        return declared(cls)[name].spellings(name)[-1]
+
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        values = {name: getattr(self, name) for name in declared(self)}
+        return {name: values[name] for name, option in declared(self).items() if values[name] != option.default}
+
+    def affecting_output(self) -> dict[str, Any]:
+        """The given options that can change a byte of the output."""
+        return {name: value for name, value in self.given().items() if declared(self)[name].affects == "output"}
+
+    def paths(self) -> dict[str, StrPath]:
+        """The given options that name an input."""
+        return {name: value for name, value in self.given().items() if declared(self)[name].is_path}
 
     def steps(self) -> str | tuple[int, ...] | None:
         """`last`, `best`, `all`, or the step numbers in ascending order."""
@@ -98,69 +160,100 @@ class SourceOptions:
         return steps == "all" or (isinstance(steps, tuple) and len(steps) > 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions(SourceOptions):
-    threads: int | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    strict: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _one_of("--device", self.device, DEVICES)
-        _check_threads(self.threads)
+ABOUT_THE_MODEL = tuple(name for name, option in declared(SourceOptions).items() if option.about == "model")
+ABOUT_AN_ADAPTER = tuple(name for name, option in declared(SourceOptions).items() if option.about == "adapter")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(RunOptions):
-    merge: bool = False
-    dtype: DType = "auto"
-    distributed: bool | None = None  # by default, whether torchrun started this process
+class CheckOptions(SourceOptions):
+    """Those of every verb that reads the weights and checks them."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _settle_dtype(self)
+    threads: int | None = _declare(_THREADS)
+    device: Literal["auto", "cpu", "cuda"] = _option(
+        "Where verification runs the model.", default="auto", choices=("auto", "cpu", "cuda"), affects="nothing"
+    )
+    strict: bool = _switch("Refuse on any warning, and any check that cannot run.", affects="checks")
+    skip_check: str | Sequence[str] = _option(
+        "Go on although this statistical check refuses.",
+        default=(),
+        choices=SKIPPABLE_CHECKS,
+        repeats=True,
+        affects="checks",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyOptions(RunOptions):
-    against: StrPath | None = None
-    prompt: str | None = None
+class LoadOptions(CheckOptions):
+    merge: bool = _declare(_MERGE)
+    dtype: DType = _declare(_DTYPE)
+    distributed: bool | None = _option(None)  # by default, whether torchrun started this process
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputOptions(RunOptions):
-    output: StrPath | None = None
-    overwrite: bool = False
-    skip_existing: bool = False
-    tokenizer: StrPath | None = None
-    dry_run: bool = False
-    distributed: bool = False  # every rank of a torchrun job makes the call, and they share the work
+class VerifyOptions(CheckOptions):
+    against: StrPath | None = _option("Compare every tensor, and the logits, with this checkpoint.", "CKPT")
+    prompt: str | None = _declare(_PROMPT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(CheckOptions):
+    """Those of every verb that writes."""
+
+    output: StrPath | None = _option(
+        "Where to write. With several steps, one folder each inside it.",
+        "DIR|URL",
+        flags=("-o", "--output"),
+        affects="nothing",
+    )
+    overwrite: bool = _switch("Replace an existing output, once the new one is verified.", affects="nothing")
+    skip_existing: bool = _switch("Keep an output that is this checkpoint with these options.", affects="nothing")
+    tokenizer: StrPath | None = _option(
+        "The one to ship.  [default: the checkpoint's, else the base's]", "ID|DIR", is_path=True
+    )
+    dry_run: bool = _switch("Plan and print, but write nothing.", affects="nothing")
+    distributed: bool = _switch(None, affects="nothing")  # every rank of a torchrun job calls, and they share the work
+
+    @property
+    def verifies_in_one_pass(self) -> bool:
+        """Whether the checks read the written weights once, in order, so that they can follow the writer."""
+        return False
+
+
+PRIVATE = Option("For a new repo.  [default: private]", flags=("--private/--public",), affects="nothing")
+BRANCH = Option("The branch to push to. Several steps each get their own.", "B", affects="nothing")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions(OutputOptions):
-    peft: bool = False
-    merge: bool = False
-    raw: bool = False
-    dtype: DType = "auto"
-    max_shard_size: int | str = "5GB"
-    verify: Literal["tensors", "forward", "full"] | None = None
-    prompt: str | None = None
-    push_to_hub: str | None = None
-    private: bool | None = None
-    branch: str | None = None
+    peft: bool = _switch(
+        "Write the adapter. That is the default if there is one; with this, none is an error.",
+        affects="checks",
+        exclusive="form",
+    )
+    merge: bool = _declare(_MERGE)
+    raw: bool = _declare(_RAW)
+    dtype: DType = _declare(_DTYPE)
+    max_shard_size: int | str = _option("Of each weights file.  [default: 5GB]", "SIZE", default="5GB")
+    verify: Literal["tensors", "forward", "full"] | None = _option(
+        "How far.  [default: forward; tensors for an adapter]", choices=LEVELS, affects="checks"
+    )
+    prompt: str | None = _declare(_PROMPT)
+    push_to_hub: str | None = _option("Upload the verified output.", "REPO", affects="nothing")
+    private: bool | None = _declare(PRIVATE)
+    branch: str | None = _declare(BRANCH)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _settle_dtype(self)
-        _one_of("--verify", self.verify, LEVELS)
-        _exclusive(peft=self.peft, merge=self.merge, raw=self.raw)
-        _exclusive(prompt=self.prompt, raw=self.raw)
         self.shard_bytes()
-        if self.prompt and self.verify == "tensors":
-            raise UsageError("--prompt runs the model, which --verify tensors does not. Drop one of them.")
+        if self.prompt and (self.raw or self.verify == "tensors"):
+            other = "--raw" if self.raw else "--verify tensors"
+            raise UsageError(f"--prompt runs the model, which {other} does not. Drop one of them.")
         if self.branch and not self.push_to_hub:
             raise UsageError("--branch names a branch of the repo given by --push-to-hub. Pass that too.")
+
+    @property
+    def verifies_in_one_pass(self) -> bool:
+        return self.verify != "full" and not self.prompt
 
     def shard_bytes(self) -> int:
         match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([KMGT]?)(I?)B?", str(self.max_shard_size).strip().upper())
@@ -172,14 +265,17 @@ class ConvertOptions(OutputOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class AverageOptions(ConvertOptions):
-    last: int | None = None
-    weights: str | Sequence[float] | None = None
+    last: int | None = _option(
+        "The last N whole steps of a run folder.", "N", type=int, affects="nothing", exclusive="steps"
+    )
+    weights: str | Sequence[float] | None = _option(
+        "One for each checkpoint; they are normalised.  [default: equal]", "W,W..."
+    )
 
     def __post_init__(self) -> None:
+        if self.weights is not None and not isinstance(self.weights, str):
+            object.__setattr__(self, "weights", tuple(self.weights))  # an array cannot be compared with the default
         super().__post_init__()
-        _exclusive(step=self.step is not None, last=self.last is not None)
-        if self.last is not None and self.last < 1:
-            raise UsageError(f"--last is {self.last}, and must be at least 1.")
         self.given_weights()
 
     @property
@@ -204,8 +300,10 @@ class AverageOptions(ConvertOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class WatchOptions(ConvertOptions):
-    idle_timeout: float | None = None  # in seconds; None waits for ever
-    on_report: Callable[[Report], object] | None = None  # called as each step is done
+    idle_timeout: float | None = _option(
+        "End after this long with nothing new.  [default: never]", "SECONDS", type=float, affects="nothing"
+    )
+    on_report: Callable[[Report], object] | None = _option(None, affects="nothing")  # called as each step is done
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -221,14 +319,12 @@ class WatchOptions(ConvertOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DiffOptions(SourceOptions):
-    merge: bool = False
-    raw: bool = False
-    threads: int | None = None
+    merge: bool = _declare(_MERGE)
+    raw: bool = _declare(_RAW)
+    threads: int | None = _declare(_THREADS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _exclusive(merge=self.merge, raw=self.raw)
-        _check_threads(self.threads)
         steps = self.steps_as_given()
         if steps == "all" or (isinstance(steps, tuple) and len(steps) > 2):
             raise UsageError(f"--step is {self.step!r}, and diff takes one step, or one for each side: 500,1000.")
@@ -236,10 +332,8 @@ class DiffOptions(SourceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeOptions(OutputOptions):
-    target: Literal["trainer", "accelerate", "fsdp"] | None = None
-    weights_only: bool = False
-    raw: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _one_of("--for", self.target, TARGETS)
+    target: Literal["trainer", "accelerate", "fsdp"] | None = _option(
+        "What will load it.  [default: what wrote it]", choices=("trainer", "accelerate", "fsdp"), flags=("--for",)
+    )
+    weights_only: bool = _switch("Go on without the optimizer's state.")
+    raw: bool = _declare(_RAW)

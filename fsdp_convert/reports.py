@@ -24,7 +24,7 @@ class Check:
     """A check that passed or could not run. One that fails raises `VerificationError` instead."""
 
     name: str
-    status: Literal["passed", "not run"]
+    status: Literal["passed", "not run", "not applicable"]
     detail: str
 
 

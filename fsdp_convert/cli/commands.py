@@ -2,56 +2,96 @@
 
 import difflib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from inspect import unwrap
 from pathlib import Path
 from typing import Any
 
 import click
-from click import option
 from click.core import ParameterSource
 
 from fsdp_convert import api
-from fsdp_convert.cli.config_file import with_flags_winning
+from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
-from fsdp_convert.cli.flags import (
-    CONVERT,
-    DEVICE,
-    DISPLAY,
-    OUTPUT,
-    PUSH,
-    SHOW_VERSION,
-    SOURCE,
-    STRICT,
-    THREADS,
-    flag,
-    with_options,
-)
 from fsdp_convert.cli.process import is_first_rank, run, start
-from fsdp_convert.cli.wrapping import Command, HelpContext
 from fsdp_convert.options import (
-    TARGETS,
+    BRANCH,
+    PRIVATE,
     AverageOptions,
     ConvertOptions,
     DiffOptions,
+    Option,
+    OutputOptions,
     ResumeOptions,
     SourceOptions,
     VerifyOptions,
     WatchOptions,
+    declared,
 )
 from fsdp_convert.ranks.launch import under_torchrun
+from fsdp_convert.version import VERSION
 
-_FORMS = ("peft", "merge", "raw")
 _DISPLAY_FLAGS = ("--json", "-q", "--quiet", "-v", "--verbose")  # which may come before the command
+_SHOW_VERSION = click.version_option(VERSION, prog_name="fsdp-convert")
+_LIST_TENSORS = click.option("--tensors", is_flag=True, help="List every tensor.")
+_COMMON = (
+    click.option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        callback=read_config,
+        is_eager=True,
+        expose_value=False,
+        help="These options from a YAML file; flags win.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each output, and nothing else."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
+    click.option("-v", "--verbose", is_flag=True, help="Print each stage, and tracebacks."),
+    _SHOW_VERSION,
+)
+
+
+def _as_flag(name: str, option: Option) -> Callable[[Any], Any]:
+    flag = partial(click.option, *option.spellings(name), name, default=option.default, help=option.help)
+    if not option.metavar and not option.choices:
+        return flag(is_flag=True)
+    kind = click.Choice(option.choices, case_sensitive=False) if option.choices else option.type
+    return flag(type=kind, metavar=option.metavar, multiple=option.repeats)
+
+
+def _taking(options: dict[str, Option]) -> Callable[[Any], Any]:
+    """Give a command these options, and those that all commands have."""
+
+    def decorate(command: Any) -> Any:
+        for add in reversed([*(_as_flag(name, option) for name, option in options.items() if option.help), *_COMMON]):
+            command = add(command)
+        return command
+
+    return decorate
 
 
 def _display(given: dict[str, Any]) -> Display:
     return Display(**{name: given.pop(name) for name in ("as_json", "quiet", "verbose", "tensors") if name in given})
 
 
+def _call(verb: Callable[..., Any], operands: list[Any], kind: type[SourceOptions], given: dict[str, Any]) -> None:
+    """Run one of the functions of `api`, and exit."""
+    display = _display(given)
+    run(partial(_work, unwrap(verb), operands, kind, with_flags_winning(given, declared(kind)), display), display)
+
+
+def _work(
+    verb: Callable[..., Any], operands: list[Any], kind: type[SourceOptions], given: dict[str, Any], display: Display
+) -> None:
+    """Ranks share a verb that writes, which reports each output as it is done. The first runs any other alone."""
+    if issubclass(kind, OutputOptions):
+        verb(*operands, kind(**given, distributed=under_torchrun()), display)
+    elif is_first_rank():
+        display.finished(verb(*operands, kind(**given), display))
+
+
 class _Commands(click.Group):
     """`convert` is the command where no other is named."""
-
-    command_class, context_class = Command, HelpContext
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = next((at for at, word in enumerate(args) if word not in _DISPLAY_FLAGS), 0)
@@ -73,7 +113,7 @@ class _Commands(click.Group):
 @click.group(
     "fsdp-convert", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@SHOW_VERSION
+@_SHOW_VERSION
 def commands() -> None:
     """Turn FSDP shards into a Hugging Face model or LoRA adapter.
 
@@ -97,54 +137,34 @@ def _with_output(given: dict[str, Any]) -> dict[str, Any]:
     return given | {"output": output}
 
 
-def _write(paths: Sequence[str], kind: type[ConvertOptions] | type[ResumeOptions], given: dict[str, Any]) -> None:
-    display = _display(given)
-    run(lambda: api.write(paths, kind(**given, distributed=under_torchrun()), display), display)
-
-
-def _examine(paths: Sequence[str], kind: type[SourceOptions], given: dict[str, Any]) -> None:
-    display = _display(given)
-    run(lambda: display.finished(api.examine(paths, kind(**given), display)) if is_first_rank() else None, display)
-
-
 @commands.command()
 @click.argument("checkpoint", metavar="CKPT")
 @click.argument("out", required=False)
-@with_options(*CONVERT)
+@_taking(declared(ConvertOptions))
 def convert(checkpoint: str, **given: Any) -> None:
     """Write a checkpoint as a model or adapter.
 
     CKPT is a run folder, a checkpoint folder, its shards' folder or any file in it, here or in object storage.
     The output is hf-<checkpoint folder> unless OUT or -o names another.
     """
-    _write([checkpoint], ConvertOptions, with_flags_winning(_with_output(given), _FORMS))
+    _call(api.convert_steps, [checkpoint], ConvertOptions, _with_output(given))
 
 
 @commands.command()
 @click.argument("checkpoints", metavar="CKPT...", nargs=-1, required=True)
-@with_options(
-    option("--last", type=int, metavar="N", help="The last N whole steps of a run folder."),
-    option("--weights", metavar="W,W...", help="One for each checkpoint; they are normalised.  [default: equal]"),
-    *CONVERT,
-)
+@_taking(declared(AverageOptions))
 def average(checkpoints: tuple[str, ...], **given: Any) -> None:
     """Write the weighted mean of several checkpoints.
 
     Pass the checkpoints, or a run folder with --step or --last. Adapters need --merge.
     The output is hf-average unless -o names another.
     """
-    given = with_flags_winning(with_flags_winning(given, _FORMS), ("step", "last"))
-    _write(checkpoints, AverageOptions, given | {name: None for name in ("step", "last") if given[name] is False})
+    _call(api.average, [checkpoints], AverageOptions, given)
 
 
 @commands.command()
 @click.argument("run_folder", metavar="RUN")
-@with_options(
-    option(
-        "--idle-timeout", type=float, metavar="SECONDS", help="End after this long with nothing new.  [default: never]"
-    ),
-    *CONVERT,
-)
+@_taking(declared(WatchOptions))
 def watch(run_folder: str, **given: Any) -> None:
     """Convert each step of a running job as it is saved.
 
@@ -152,79 +172,59 @@ def watch(run_folder: str, **given: Any) -> None:
     """
     # The thread that opens new steps would otherwise wait 5 ms for the interpreter after each of its system calls.
     sys.setswitchinterval(1e-4)
-    _write([run_folder], WatchOptions, with_flags_winning(given, _FORMS))
+    _call(api.watch, [run_folder], WatchOptions, given)
 
 
 @commands.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@with_options(
-    *SOURCE,
-    flag("--merge", help="Compare the models that two adapters make, and not their factors."),
-    flag("--raw", help="Compare the tensors under their stored names, with no base."),
-    THREADS,
-    flag("--tensors", help="List every tensor."),
-    *DISPLAY,
-)
+@_LIST_TENSORS
+@_taking(declared(DiffOptions))
 def diff(first: str, second: str, **given: Any) -> None:
     """Say whether and where two models' weights differ.
 
     A and B are checkpoints or model folders. The exit status is 0 whether or not they differ.
     """
-    _examine([first, second], DiffOptions, with_flags_winning(given, ("merge", "raw")))
+    _call(api.diff, [first, second], DiffOptions, given)
 
 
 @commands.command()
 @click.argument("checkpoint", metavar="CKPT")
-@with_options(*SOURCE, flag("--tensors", help="List every tensor."), *DISPLAY)
+@_LIST_TENSORS
+@_taking(declared(SourceOptions))
 def inspect(checkpoint: str, **given: Any) -> None:
     """Say what a folder is, if it is whole, and what to run."""
-    _examine([checkpoint], SourceOptions, given)
+    _call(api.inspect, [checkpoint], SourceOptions, given)
 
 
 @commands.command()
 @click.argument("output", metavar="OUT")
-@with_options(
-    option("--against", metavar="CKPT", help="Compare every tensor, and the logits, with this checkpoint."),
-    *SOURCE,
-    option("--prompt", metavar="TEXT", help="With --against, also print a short greedy continuation."),
-    DEVICE,
-    STRICT,
-    *DISPLAY,
-)
+@_taking(declared(VerifyOptions))
 def verify(output: str, **given: Any) -> None:
     """Check an output against its checksums or its checkpoint.
 
     OUT may also be the folder that --step all or watch wrote into. With --against RUN, this then lists the steps
     that are safe to delete. Nothing is deleted.
     """
-    _examine([output], VerifyOptions, given)
+    _call(api.verify, [output], VerifyOptions, given)
 
 
 @commands.command("prepare-resume")
 @click.argument("checkpoint", metavar="CKPT")
 @click.argument("out", required=False)
-@with_options(
-    option("--for", "target", type=click.Choice(TARGETS), help="What will load it.  [default: what wrote it]"),
-    flag("--raw", help="Keep the module's own names, with no base."),
-    flag("--weights-only", help="Go on without the optimizer's state."),
-    *SOURCE,
-    *OUTPUT,
-    STRICT,
-    *DISPLAY,
-)
+@_taking(declared(ResumeOptions))
 def prepare_resume(checkpoint: str, **given: Any) -> None:
     """Write a checkpoint that other hardware can continue from.
 
     The output is resume/<checkpoint folder> unless OUT or -o names another.
     """
-    _write([checkpoint], ResumeOptions, _with_output(given))
+    _call(api.prepare_resume_steps, [checkpoint], ResumeOptions, _with_output(given))
 
 
 @commands.command()
 @click.argument("output", metavar="OUT")
 @click.argument("repo")
-@with_options(*PUSH, *DISPLAY)
+@_taking({"private": PRIVATE, "branch": BRANCH})
 def push(output: str, repo: str, **given: Any) -> None:
     """Upload a converted folder to the Hub, as one commit."""
     display = _display(given)

@@ -9,6 +9,7 @@ import yaml
 from click.core import ParameterSource
 
 from fsdp_convert.messages import size_text
+from fsdp_convert.options import Option
 
 _UNSET = ("", "~", "null")
 _MOST_BYTES = 200_000
@@ -30,12 +31,15 @@ def read_config(context: click.Context, _: click.Parameter, path: Path | None) -
         raise click.UsageError(f"{path}: {error}", context) from error
 
 
-def with_flags_winning(given: dict[str, Any], exclusive: tuple[str, ...]) -> dict[str, Any]:
-    """Of switches that exclude each other, one on the command line turns off those from the file."""
+def with_flags_winning(given: dict[str, Any], options: dict[str, Option]) -> dict[str, Any]:
+    """Of options that exclude each other, one on the command line turns off those from the file."""
     source = click.get_current_context().get_parameter_source
-    from_file = [name for name in exclusive if source(name) is ParameterSource.DEFAULT_MAP]
-    is_overruled = any(source(name) is ParameterSource.COMMANDLINE for name in exclusive)
-    return given | dict.fromkeys(from_file if is_overruled else (), False)
+    typed = {option.exclusive for name, option in options.items() if source(name) is ParameterSource.COMMANDLINE}
+    return given | {
+        name: option.default
+        for name, option in options.items()
+        if option.exclusive and option.exclusive in typed and source(name) is ParameterSource.DEFAULT_MAP
+    }
 
 
 def _entries(path: Path) -> tuple[tuple[Any, Any], ...]:
@@ -78,13 +82,14 @@ def _defaults(entries: tuple[tuple[str, Any], ...], context: click.Context) -> d
 
 def _value(given: Any, option: click.Parameter, is_opposite: bool) -> Any:
     """A list may stand for several arguments, or for a value that the command line writes with commas."""
-    takes_list = option.nargs != 1 or "," in (option.metavar or "")
+    takes_several = option.nargs != 1 or option.multiple
+    takes_list = takes_several or "," in (option.metavar or "")
     items = given if takes_list and isinstance(given, list) else [given]
     if not all(isinstance(item, str) for item in items):
         raise click.BadParameter(f"it takes a single value{', or a list of them' * takes_list}.")
     if (text := ",".join(items)) in _UNSET:
         return None
-    if option.nargs != 1:
+    if takes_several:
         return items
     value = option.type.convert(text, option, None)
     return not value if is_opposite else value

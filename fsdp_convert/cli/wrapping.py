@@ -3,14 +3,11 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterable
 from typing import IO
-
-import click
 
 _NARROWEST = 40
 _QUOTED = re.compile(r"`[^`]*`")
-_FIXED_SPACE, _FIXED_HYPHEN = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode reserves for a program's own use
+_FIXED_SPACE = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
 
 
 def wrapped(text: str, stream: IO[str] | None, *, indent: int = 0, starts_at: int = 0) -> str:
@@ -24,25 +21,3 @@ def wrapped(text: str, stream: IO[str] | None, *, indent: int = 0, starts_at: in
     wrapper = textwrap.TextWrapper(width, " " * starts_at, " " * indent, break_long_words=False, break_on_hyphens=False)
     lines = (_QUOTED.sub(lambda match: match[0].replace(" ", _FIXED_SPACE), line) for line in text.split("\n"))
     return "\n".join(wrapper.fill(line)[starts_at:] for line in lines).replace(_FIXED_SPACE, " ")
-
-
-class _HelpFormatter(click.HelpFormatter):
-    """click's own breaks lines at hyphens, and cuts words where the column of options leaves too little room."""
-
-    def write_text(self, text: str) -> None:
-        super().write_text(text.replace("-", _FIXED_HYPHEN))
-
-    def write_dl(self, rows: Iterable[tuple[str, str]], col_max: int = 30, col_spacing: int = 2) -> None:
-        fixed = [(term, text.replace("-", _FIXED_HYPHEN)) for term, text in rows]
-        super().write_dl(fixed, min(col_max, self.width - _NARROWEST), col_spacing)
-
-    def getvalue(self) -> str:
-        return super().getvalue().replace(_FIXED_HYPHEN, "-")
-
-
-class HelpContext(click.Context):
-    formatter_class = _HelpFormatter
-
-
-class Command(click.Command):
-    context_class = HelpContext

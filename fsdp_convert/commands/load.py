@@ -17,8 +17,9 @@ from fsdp_convert.reports import enforce_strict
 from fsdp_convert.verification.levels import check_source
 
 
-def load(path: StrPath, options: LoadOptions, run: Run) -> None:
+def load(path: StrPath, options: LoadOptions, group: Group) -> None:
     """Leave the model in each rank's `group.kept`."""
+    run = Run(group)
     choice = run.only_choice(path, options)
     with choice.checkpoint() as checkpoint:
         skeleton = run.skeleton(checkpoint, options, choice.notes)

@@ -2,29 +2,31 @@
 
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.commands.idle_options import report_idle_options
-from fsdp_convert.commands.produce import produce
+from fsdp_convert.commands.pipeline import each_step, produce, up_to_date
 from fsdp_convert.commands.run import Run
-from fsdp_convert.commands.steps import each_step, output_of, unless_up_to_date
 from fsdp_convert.options import ResumeOptions, StrPath
-from fsdp_convert.publish.destination import Destination
-from fsdp_convert.reports import Report
+from fsdp_convert.plan.plan import Plan
+from fsdp_convert.publish.destination import open_destination
+from fsdp_convert.ranks.group import Group
+from fsdp_convert.reports import Check, Report
 from fsdp_convert.resume.check import check_resume
 from fsdp_convert.resume.plan import plan_resume
+from fsdp_convert.storage.store import Place
 
 
 def prepare_steps(path: StrPath, options: ResumeOptions, run: Run) -> list[Report]:
-    def write(choice: Choice, output: str) -> Report:
-        return _prepare(choice, output, options, run)
-
-    return each_step(run.choices(path, options), lambda name: output_of(name, options, "resume"), write, options, run)
+    return each_step(_prepare, path, "resume/{}", options, run)
 
 
 def _prepare(choice: Choice, output: str, options: ResumeOptions, run: Run) -> Report:
-    def write(destination: Destination) -> Report:
-        skeleton = run.skeleton(choice.checkpoint(), options, choice.notes, raw=options.raw, drops_frozen=True)
+    with choice.checkpoint() as checkpoint:
+        destination = open_destination(output, [checkpoint], options)
+        if report := up_to_date([choice], destination, options):
+            return report
+        skeleton = run.skeleton(checkpoint, options, choice.notes, raw=options.raw, drops_frozen=True)
         report_idle_options(skeleton, options)
-        plan = plan_resume(skeleton, options)
-        return produce(plan, destination, lambda folder: [check_resume(folder, skeleton)], options, run)
+        return produce(plan_resume(skeleton, options), destination, _verify, options, run)
 
-    with choice.checkpoint():
-        return unless_up_to_date([choice], output, options, write)
+
+def _verify(plan: Plan, folder: Place, group: Group, options: ResumeOptions) -> list[Check]:
+    return [check_resume(folder, plan.skeleton)]

@@ -1,16 +1,18 @@
 """What the verbs share: the `Run`, and the way from a path to a checkpoint and its skeleton."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints, open_checkpoint
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.errors import CheckpointError, UsageError
-from fsdp_convert.options import ResumeOptions, SourceOptions, StrPath
+from fsdp_convert.options import OutputOptions, ResumeOptions, SourceOptions, StrPath
 from fsdp_convert.ranks.group import Group
+from fsdp_convert.ranks.launch import lead
 from fsdp_convert.reports import Notes, Progress, Source
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
@@ -18,6 +20,10 @@ from fsdp_convert.storage.remote import absolute, is_url, open_place
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import main_dtype
+
+Operand = TypeVar("Operand", bound=StrPath | list[StrPath])
+Options = TypeVar("Options", bound=OutputOptions)
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -50,8 +56,7 @@ class Run:
 
     def _given(self, options: SourceOptions) -> list[Place]:
         """The paths in other options, which must not be named as unused when they lie beside a step."""
-        paths = (options.base, options.adapter_config, getattr(options, "tokenizer", None))
-        return [self.place(path) for path in paths if path is not None]
+        return [self.place(path) for path in options.paths().values()]
 
     def only_choice(self, path: StrPath, options: SourceOptions) -> Choice:
         if options.several_steps:
@@ -83,7 +88,21 @@ class Run:
         return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen)
 
 
-def common_folder(paths: Sequence[StrPath]) -> StrPath:
+def on_first_rank(
+    command: Callable[[Operand, Options, Run], Result], operand: Operand, options: Options, progress: Progress
+) -> Result:
+    """Run a command. Under torchrun the other ranks serve the first, and all return its result or raise its error."""
+    work = partial(_start, command, operand, options, progress)
+    return lead(_common_folder(operand if isinstance(operand, list) else [operand]), options.distributed, work)[0]
+
+
+def _start(
+    command: Callable[..., Result], operand: object, options: object, progress: Progress, group: Group
+) -> Result:
+    return command(operand, options, Run(group, progress))
+
+
+def _common_folder(paths: list[StrPath]) -> StrPath:
     """The path whose files each rank offers to the others, which must cover all the local checkpoints."""
     local = [absolute(text) for path in paths if not is_url(text := os.fspath(path))]
     return os.path.commonpath(local) if local and len(paths) > 1 else paths[0]

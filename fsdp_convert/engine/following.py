@@ -3,18 +3,15 @@
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import contextmanager, suppress
 
 from fsdp_convert.errors import OutputError
 from fsdp_convert.plan.plan import Sink
 from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.storage.store import Listing, LocalStore, Place, Stamp, Store, scatter
 
-Written = TypeVar("Written")
-Found = TypeVar("Found")
 Listener = Callable[[str, int, int], None]  # is told a file's name, and the start and end of bytes that are now in it
 COMPLETE = 1 << 63  # the end that is told for a finished file, whose header is written last
 
@@ -126,25 +123,24 @@ class _Follower(LocalStore):
                 os.posix_fadvise(descriptor.number, 0, file.evicted, os.POSIX_FADV_DONTNEED)
 
 
-def follow(
-    folder: Place, sinks: Sequence[Sink], write: Callable[[Group, Listener], Written], read: Callable[[Place], Found]
-) -> tuple[Written, Found]:
-    """Call `write` in the background, and `read` on the folder that it fills.
+@contextmanager
+def following(folder: Place, sinks: Sequence[Sink], write: Callable[[Group, Listener], None]) -> Iterator[Place]:
+    """Call `write` in the background, and give the folder that it fills, in which a read waits for its bytes.
 
     If both fail, the writer's error is raised: a failed checksum explains whatever the reader met.
     """
     store, group = _Follower(folder.path, sinks), Group()
     with ThreadPoolExecutor(1) as background:
         try:
-            writing = background.submit(write, group, store.add)
-            writing.add_done_callback(lambda _: store.end())
+            writer = background.submit(write, group, store.add)
+            writer.add_done_callback(lambda _: store.end())
             try:
-                found = read(Place(store, folder.path))
+                yield Place(store, folder.path)
                 store.finish()
             except Exception:
-                writing.result()
+                writer.result()
                 raise
-            return writing.result(), found
+            writer.result()
         finally:
             group.stopping.set()
             background.shutdown()

@@ -17,23 +17,24 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.engine.files import SinkFile
-from fsdp_convert.engine.following import COMPLETE, Found, Listener, follow
+from fsdp_convert.engine.following import COMPLETE, Listener, following
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.ranks.group import Group, Stopped
-from fsdp_convert.storage.store import Place
+from fsdp_convert.reports import Progress
+from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.boxes import Box, dot, row_major
 from fsdp_convert.tensors.dtypes import empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 
-Progress = Callable[[int, int], None]  # bytes written, of how many
-
 
 class Target(Protocol):
     """Where the files go. Each rank gets a copy."""
 
+    label: str  # the output, as the user named it
+    folder: Place
     local_files: int | None  # how many files may be in the workspace at once, if they only pass through it
 
     def is_visible(self) -> bool: ...
@@ -218,7 +219,7 @@ def _showing(progress: Progress, total: int, group: Group) -> Iterator[None]:
     def show() -> None:
         count = 0
         while not done.wait(0.1):
-            progress(count := min(total, count + group.take_progress()), total)
+            progress.progress(count := min(total, count + group.take_progress()), total)
 
     ticker = threading.Thread(target=show, daemon=True)
     ticker.start()
@@ -227,41 +228,61 @@ def _showing(progress: Progress, total: int, group: Group) -> Iterator[None]:
     finally:
         done.set()
         ticker.join()
-    progress(total, total)
+    progress.progress(total, total)
 
 
 def _write_sinks(
-    plan: Plan, target: Target, threads: int | None, progress: Progress, group: Group, listener: Listener
-) -> Written:
+    plan: Plan,
+    target: Target,
+    threads: int | None,
+    progress: Progress,
+    written: Written,
+    group: Group,
+    listener: Listener,
+) -> None:
     """Ranks that do not see the target only serve their shards to those that do."""
     writers = [rank for rank, sees in enumerate(group.run(_sees, target)) if sees or rank == 0]
-    shares, written = deal(plan.sinks, writers), Written()
+    shares = deal(plan.sinks, writers)
     with _showing(progress, sum(tensor.nbytes for tensor in plan.tensors()), group):
         parts = [shares.get(rank, []) for rank in range(group.size)]
         for share in group.scatter(_write_share, parts, target, threads, listener):
             written.checksums |= share.checksums
             written.chunks += share.chunks
             written.reused += share.reused
-    written.checksums |= {path: crc32(data) for path, data in plan.side_files.items()}
-    return written
 
 
-def _write_side_files(plan: Plan, target: Target) -> None:
+@contextmanager
+def write(
+    plan: Plan, target: Target, group: Group, threads: int | None, progress: Progress, *, read_once: bool
+) -> Iterator[tuple[Place, Written]]:
+    """Write every file of the plan, and give the folder to read them from. `Written` is whole when the block ends.
+
+    A block that reads the weights only once runs beside the writer, where one process writes to a file system.
+    """
+    written = Written({path: crc32(data) for path, data in plan.side_files.items()})
+    write_sinks = partial(_write_sinks, plan, target, threads, progress, written)
     for path, data in plan.side_files.items():
         target.write(path, data)
-
-
-def write(plan: Plan, target: Target, group: Group, threads: int | None, progress: Progress) -> Written:
-    """Write every file of the plan."""
-    _write_side_files(plan, target)
     with alone_quietly():
-        return _write_sinks(plan, target, threads, progress, group, _unheard)
+        if read_once and target.local_files is None and group.control is None:
+            progress.stage(f"writing and verifying {target.label}")
+            reading = following(target.folder, plan.sinks, write_sinks)
+        else:
+            progress.stage(f"writing {target.label}")
+            write_sinks(group, _unheard)
+            reading = reading_back(target.folder, group, progress)
+        with reading as folder:
+            yield folder, written
 
 
-def write_and_read(
-    plan: Plan, target: Target, folder: Place, threads: int | None, progress: Progress, read: Callable[[Place], Found]
-) -> tuple[Written, Found]:
-    """Write every file of the plan from this process alone, while `read` follows in the target's local `folder`."""
-    _write_side_files(plan, target)
-    with alone_quietly():
-        return follow(folder, plan.sinks, partial(_write_sinks, plan, target, threads, progress), read)
+@contextmanager
+def reading_back(folder: Place, group: Group, progress: Progress) -> Iterator[Place]:
+    """A finished folder as it is now. No rank keeps a file of it open, since SMB would then refuse to rename it."""
+    progress.stage("verifying")
+    store = (group.store if folder.local else folder.store).snapshot()
+    yield Place(store, folder.path)
+    group.run(_close_files, store)
+
+
+def _close_files(group: Group, store: Store) -> None:
+    store.close_files()

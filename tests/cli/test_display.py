@@ -3,7 +3,6 @@
 import fcntl
 import os
 import pty
-import re
 import struct
 import sys
 import termios
@@ -12,7 +11,6 @@ from functools import partial
 
 import pytest
 
-from fsdp_convert.cli.commands import commands
 from fsdp_convert.cli.display import Display
 
 ESCAPE = "\x1b]0;title\x07"
@@ -93,13 +91,3 @@ def fill_the_disk():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_report_that_cannot_be_written_is_an_error(cli, case):
     cli("inspect", case("llama-full").checkpoint, "--json", before=fill_the_disk).refused("stdout", "No space left")
-
-
-@pytest.mark.parametrize("verb", ["", *commands.commands])
-def test_help_has_the_same_words_at_any_width(cli, monkeypatch, verb):
-    def words(columns):
-        monkeypatch.setenv("COLUMNS", str(columns))
-        text = cli.inline(*verb.split(), "--help").succeeded().stdout
-        return re.sub(r"Commands:.*?\n\n", "", text, flags=re.S).split()  # click shortens that list to fit
-
-    assert all(words(columns) == words(200) for columns in range(50, 110, 7))

@@ -15,9 +15,7 @@ import pytest
 import torch
 
 import fsdp_convert
-from fsdp_convert.commands import convert as converting
-from fsdp_convert.commands import produce
-from fsdp_convert.engine import writer
+from fsdp_convert.commands import pipeline
 from fsdp_convert.engine.files import SinkFile
 from fsdp_convert.errors import CheckpointError, OutputError
 from fsdp_convert.publish import folder as folders
@@ -146,10 +144,10 @@ def _replace(trained):
 
 
 MOMENTS = {
-    "planning": (converting, "wanted_skeleton"),
-    "before writing": (writer, "_write_side_files"),
+    "planning": (pipeline, "wanted_skeleton"),
+    "before writing": (pipeline, "write"),
     "writing": (SinkFile, "write"),
-    "verifying": (produce, "report_checksums"),
+    "verifying": (pipeline, "report_checksums"),
 }
 
 

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import Choice
-from fsdp_convert.commands.convert import check_push, pushed, wanted_skeleton
-from fsdp_convert.commands.produce import produce_model
+from fsdp_convert.commands.pipeline import check_push, output_of, produce, pushed, up_to_date, wanted_skeleton
 from fsdp_convert.commands.run import Run, describe
-from fsdp_convert.commands.steps import output_of, unless_up_to_date
 from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import AverageOptions, StrPath
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
-from fsdp_convert.publish.destination import Destination
+from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.reports import Notes, Report
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import HALVES
+from fsdp_convert.verification.levels import verify_output
 
 
 def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: Run) -> Report:
@@ -37,12 +36,12 @@ def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: 
 
 
 def _write(choices: list[Choice], weights: Sequence[float], options: AverageOptions, run: Run) -> Report:
-    def write(destination: Destination) -> Report:
-        plan = make_plan(average_skeletons(_skeletons(choices, options, run), weights), options)
-        _note_rounding(plan)
-        return produce_model(plan, destination, options, run)
-
-    return unless_up_to_date(choices, output_of("hf-average", options), options, write)
+    destination = open_destination(output_of("hf-average", options), [one.checkpoint() for one in choices], options)
+    if report := up_to_date(choices, destination, options):
+        return report
+    plan = make_plan(average_skeletons(_skeletons(choices, options, run), weights), options)
+    _note_rounding(plan)
+    return produce(plan, destination, verify_output, options, run)
 
 
 def _skeletons(choices: list[Choice], options: AverageOptions, run: Run) -> list[Skeleton]:

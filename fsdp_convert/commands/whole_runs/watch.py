@@ -9,9 +9,8 @@ from itertools import pairwise
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.checkpoint.formats.damage import Unfinished
 from fsdp_convert.checkpoint.steps import Step, step_number
-from fsdp_convert.commands.convert import check_push, convert, pushed
+from fsdp_convert.commands.pipeline import check_push, convert, output_of, pushed
 from fsdp_convert.commands.run import Run
-from fsdp_convert.commands.steps import output_of
 from fsdp_convert.commands.whole_runs.arrivals import POLL_SECONDS, Arrival, Arrivals
 from fsdp_convert.errors import CheckpointError, ConversionError
 from fsdp_convert.messages import cause, some
