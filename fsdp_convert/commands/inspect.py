@@ -12,8 +12,8 @@ import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, is_peft_key, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, first_elements
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import optimizer_folder
+from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settings
 from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.commands.idle_options import note_idle, report_idle_options
 from fsdp_convert.commands.run import Run, describe
@@ -22,6 +22,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes
+from fsdp_convert.skeleton.skeleton import build_skeleton
 from fsdp_convert.tensors.dtypes import dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
@@ -62,22 +63,20 @@ def _optimizer(checkpoint: Checkpoint, notes: Notes) -> tuple[dict[str, Any] | N
     return {"size": size, "slots": kinds, "groups": groups}, [name for name in slots if isinstance(name, str)]
 
 
-def _adapters(checkpoint: Checkpoint, trained: list[str]) -> list[dict[str, Any]]:
-    adapters = []
-    for name, modules in sort_tensors(checkpoint.tensors).lora.items():
-        name = name if name != UNNAMED else next(iter(adapter_names(trained)), "") or "default"
-        place = checkpoint.records.adapter_config(name) or checkpoint.records.find("lora_train_meta.json")
-        downs = [
-            parts[key] for parts in modules.values() for key in ("lora_A.weight", "lora_embedding_A") if key in parts
-        ]
-        adapters.append(
-            {
-                "name": name,
-                "ranks": sorted({tensor.shape[0] for tensor in downs if tensor.shape}),
-                "targets": sorted({plain_name(module).rpartition(".")[2] for module in modules}),
-                "lora_alpha": read_json(place).get("lora_alpha") if place else None,
-            }
-        )
+def _adapters(checkpoint: Checkpoint, trained: list[str], options: SourceOptions, notes: Notes) -> list[dict[str, Any]]:
+    adapters, stored = [], sort_tensors(checkpoint.tensors).lora
+    for key, modules in stored.items():
+        name = key if key != UNNAMED else next(iter(adapter_names(trained)), "") or "default"
+        is_alone = len(stored) == 1
+        is_meant = is_alone or name == (options.adapter_name or "default")
+        told = options if is_meant else replace(options, lora_alpha=None, adapter_config=None)
+        try:
+            alpha = find_lora_settings(checkpoint.records, name, modules, told, notes, is_alone=is_alone).alpha
+        except ModelError as error:
+            notes.add("warning", "adapter-settings", str(error))
+            alpha = None
+        targets = sorted({plain_name(module).rpartition(".")[2] for module in modules})
+        adapters.append({"name": name, "ranks": factor_ranks(modules), "targets": targets, "lora_alpha": alpha})
     return adapters
 
 
@@ -167,7 +166,7 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
         models=_models(checkpoint),
         parameters=sum(tensor.numel for tensor in distinct),
         dtypes=dict(sizes.most_common()),
-        adapters=_adapters(checkpoint, trained),
+        adapters=_adapters(checkpoint, trained, options, notes),
         optimizer=optimizer,
         tensors={
             name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "chunks": len(tensor.indices)}
@@ -203,7 +202,8 @@ def _with_base(
 ) -> tuple[InspectReport, list[str]]:
     """What differs from the base, and the tied names that the checkpoint leaves out."""
     try:
-        skeleton = run.skeleton(checkpoint, options, notes)
+        base = run.bases.find(checkpoint, options, notes)
+        skeleton = build_skeleton(checkpoint, base, options, notes, needs_alpha=False)
     except (ModelError, CheckpointError) as error:
         return replace(report, problem=str(error)), []
     report_idle_options(skeleton, options)

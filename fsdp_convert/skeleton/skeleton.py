@@ -91,11 +91,18 @@ class Skeleton:
 
 
 def build_skeleton(
-    checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes, *, drops_frozen: bool = False
+    checkpoint: Checkpoint,
+    base: Base,
+    options: SourceOptions,
+    notes: Notes,
+    *,
+    drops_frozen: bool = False,
+    needs_alpha: bool = True,
 ) -> Skeleton:
     """Find the class that was trained, correct its config, and account for every parameter and stored tensor.
 
     `drops_frozen` says that an adapter is kept without its frozen weights, so they are compared whole with the base's.
+    Without `needs_alpha`, an adapter's config may lack its alpha. That suits only commands that never apply it.
     """
     fit = choose_class(checkpoint, base, options, notes)
     base, before = fit.base, fit.architecture.as_base(fit.base.plain_config).vocabulary
@@ -109,7 +116,9 @@ def build_skeleton(
     if fit.is_peft:
         from fsdp_convert.skeleton.lora.adapter import recover_adapter  # peft takes long to import
 
-        adapter = recover_adapter(fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen)
+        adapter = recover_adapter(
+            fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen, needs_alpha=needs_alpha
+        )
         weights, strays, own = adapter.weights, adapter.strays, set(adapter.tensors.values())
         outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in fates}
         if peft_root(fit.prefix) not in (None, fit.prefix):

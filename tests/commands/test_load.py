@@ -97,13 +97,6 @@ def test_an_adapter_on_a_16_bit_base_is_not_rounded(case):
     assert model(IDS).logits.isfinite().all()
 
 
-def test_a_guessed_alpha_is_warned_of_and_never_merged(case):
-    with pytest.warns(UserWarning, match="alpha"):
-        load(case("neox-lora-train"), lora_alpha=None)
-    with pytest.raises(ConversionError, match="alpha"):
-        load(case("neox-lora-train"), lora_alpha=None, merge=True)
-
-
 def test_the_generation_config_is_the_bases(case, tmp_path):
     trained = case("llama-full").copy(tmp_path)
     (trained.base / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.6}))

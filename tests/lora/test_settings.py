@@ -6,13 +6,14 @@ from pathlib import Path
 import peft
 import pytest
 
-from fsdp_convert import ConversionError
+import fsdp_convert
+from fsdp_convert import ConversionError, ModelError
 from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
 from tests.training.versions import needs
 
 
-def _edit(folder, **fields):
-    file = Path(folder, "adapter_config.json")
+def _edit(folder, name="adapter_config.json", **fields):
+    file = Path(folder, name)
     config = json.loads(file.read_text()) | fields
     file.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
     return file
@@ -39,46 +40,65 @@ def test_the_inferred_config_is_minimal_and_names_the_task_and_base(start, name,
     assert config["base_model_name_or_path"] == str(run.base)
 
 
-def test_a_guessed_alpha_is_announced_and_never_merged_until_it_is_settled(start):
+def test_an_unknown_alpha_is_refused_by_every_command_that_would_apply_it(start):
     run = start()
     checkpoint = run.save()
-    guess = run.convert(checkpoint, lora_alpha=None)
-    assert all(words in notes(guess) for words in ("GUESSED as 8", '"lora_alpha"', "SaveConfigCallback"))
-    with pytest.raises(AssertionError, match="not close"):
-        run.assert_adapter(guess)
-
-    folder = Path(guess.output)
-    again = Path(run.convert(folder).output)
-    for source, options in [
-        (checkpoint, {"merge": True}),
-        (checkpoint, {"strict": True}),
-        (checkpoint, {"merge": True, "adapter_config": folder}),
-        (folder, {"merge": True}),
-        (again, {"merge": True}),
+    for command, options in [
+        (fsdp_convert.convert, {"output": run.folder / "out"}),
+        (fsdp_convert.convert, {"output": run.folder / "out", "merge": True}),
+        (fsdp_convert.prepare_resume, {"output": run.folder / "out", "weights_only": True}),
+        (fsdp_convert.load_model, {}),
     ]:
-        with pytest.raises(ConversionError, match="lora_alpha is not stored"):
-            run.convert(source, lora_alpha=None, **options)
+        with pytest.raises(ModelError, match="--lora-alpha"):
+            command(checkpoint, base=run.base, **options)
+    assert not (run.folder / "out").exists()
 
+
+def test_commands_that_never_apply_the_alpha_do_not_need_it(start):
+    run = start()
+    first, second = run.save(), run.save()
+    report = fsdp_convert.inspect(first, base=run.base)
+    assert (report.problem, report.adapters[0]["lora_alpha"]) == (None, None)
+    assert fsdp_convert.diff(first, second, base=run.base).identical
+
+
+def test_an_alpha_that_an_old_release_made_up_is_not_merged_until_it_is_corrected(start):
+    run = start()
+    folder = Path(run.convert(run.save(), lora_alpha=8).output)
+    _edit(folder, "conversion.json", guessed_lora_alpha=8)
+    with pytest.raises(ModelError, match="--lora-alpha"):
+        run.convert(folder, merge=True)
     run.assert_merged(run.convert(folder, merge=True, lora_alpha=ALPHA))
     _edit(folder, lora_alpha=ALPHA)
-    run.assert_adapter(guess)
+    fsdp_convert.verify(folder, strict=True)
     run.assert_merged(run.convert(folder, merge=True))
 
 
-def test_correcting_a_guess_also_corrects_fused_experts(start):
-    run = start("experts-all-linear")
-    guess = run.convert(run.save(), lora_alpha=None)
-    _edit(guess.output, lora_alpha=ALPHA)
-    run.assert_adapter(guess)
-
-
-def test_a_config_without_an_alpha_does_not_get_pefts_default(start):
+@pytest.mark.parametrize("alpha", [..., None])
+def test_a_config_without_an_alpha_does_not_get_pefts_default(start, alpha):
     run = start("rslora")
     checkpoint = run.save(config=True)
-    _edit(checkpoint, lora_alpha=...)
-    with pytest.raises(ConversionError, match="lora_alpha is not stored"):
-        run.convert(checkpoint, merge=True)
+    _edit(checkpoint, lora_alpha=alpha)
+    with pytest.raises(ModelError, match="--lora-alpha"):
+        run.convert(checkpoint)
     run.assert_merged(run.convert(checkpoint, merge=True, lora_alpha=ALPHA))
+
+
+@pytest.mark.parametrize("fields", [{"r": "4", "lora_alpha": " 12.0", "use_rslora": "false"}, {"r": 4.0}])
+def test_a_configs_values_may_be_spelt_in_another_type(start, fields):
+    run = start()
+    _edit(checkpoint := run.save(config=True), **fields)
+    run.assert_adapter(run.convert(checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("r", None), ("r", 4.5), ("r", True), ("lora_alpha", "twelve"), ("use_rslora", "perhaps")]
+)
+def test_a_configs_senseless_value_is_named(start, field, value):
+    run = start()
+    _edit(checkpoint := run.save(config=True), **{field: value})
+    with pytest.raises(ModelError, match=f"adapter_config.json.* {field} {value!r}"):
+        run.convert(checkpoint)
 
 
 def test_a_config_in_the_run_folder_is_found(start, tmp_path):
@@ -184,5 +204,5 @@ def test_several_adapters_with_no_sign_of_which_need_a_name_that_exists(start):
 def test_one_adapters_alpha_is_not_taken_for_anothers(start):
     run = start()
     run.model.add_adapter("reference", lora(lora_alpha=3)())
-    with pytest.raises(ConversionError, match="lora_alpha is not stored"):
+    with pytest.raises(ConversionError, match="--lora-alpha"):
         run.convert(run.save("with-base", config=True), adapter_name="reference", merge=True)

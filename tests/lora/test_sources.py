@@ -109,12 +109,6 @@ def test_load_model_gives_a_peft_model_or_its_merge(start, name, style):
     run.assert_same_outputs(merged)
 
 
-def test_load_model_warns_of_a_guessed_alpha(start):
-    run = start()
-    with pytest.warns(UserWarning, match="GUESSED"):
-        fsdp_convert.load_model(run.save(), base=run.base, device="cpu")
-
-
 @pytest.mark.parametrize("flag", ["peft", "merge"])
 def test_adapter_flags_on_a_full_model_are_refused(start, flag):
     run = start()

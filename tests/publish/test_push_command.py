@@ -1,6 +1,5 @@
 """`--push-to-hub` and `push`, from a checkpoint to a model loaded from the stand-in Hub."""
 
-import json
 import shlex
 from pathlib import Path
 
@@ -72,16 +71,3 @@ def test_a_failed_upload_names_the_command_that_finishes_it(case, cli, hub):
 def test_a_dry_run_publishes_nothing(case, cli, hub):
     cli.inline(*case("llama-full").arguments(), "--push-to-hub", REPO, "--dry-run").succeeded()
     assert not hub.repos
-
-
-def test_a_guessed_alpha_is_published_only_once_corrected(case, cli, hub, tmp_path):
-    trained = case("neox-lora-train")
-    words = [trained.checkpoint, "--base", trained.base, "-o", "out"]
-    cli.inline(*words, "--push-to-hub", REPO).refused("alpha")
-    cli.inline(*words).succeeded()
-    cli.inline("push", "out", REPO).refused("alpha")
-    assert not hub.repos
-    config = tmp_path / "out/adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 24}))
-    cli.inline("push", "out", REPO).succeeded()
-    assert_same_adapter(trained, download())

@@ -103,8 +103,11 @@ def _skeletons(
         skeletons = [raw_skeleton(choice.checkpoint(), choice.notes) for choice in choices]
     else:
         run.progress.stage("rebuilding the models")
+        merges = options.merge or not all(any(map(is_peft_key, each.checkpoint().tensors)) for each in choices)
         skeletons = [
-            build_skeleton(choice.checkpoint(), base or fallback, options, choice.notes, drops_frozen=True)
+            build_skeleton(
+                choice.checkpoint(), base or fallback, options, choice.notes, drops_frozen=True, needs_alpha=merges
+            )
             for choice, base in zip(choices, own)
         ]
     notes.extend(idle_notes(max(skeletons, key=lambda side: bool(side.adapter)), options))
@@ -127,7 +130,7 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
     """Each side's tensors. Two adapters are compared as they are, and one is merged to be compared with a model."""
     first, second = skeletons
     if first.adapter and second.adapter and not options.merge:
-        if first.adapter.guessed_alpha is None and second.adapter.guessed_alpha is None:
+        if ("lora_alpha" in first.adapter.config) == ("lora_alpha" in second.adapter.config):
             _note_scales(first.adapter.config, second.adapter.config, notes)
         notes.add(
             "note",

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import UNNAMED
+from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.checkpoint.lora_settings import find_lora_settings
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
@@ -14,10 +15,9 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.accounting import check_shapes
 from fsdp_convert.skeleton.fit import Fit
-from fsdp_convert.skeleton.lora.file import fit_adapter_file
-from fsdp_convert.skeleton.lora.frozen import FrozenWeights, compare_with_base, unsaved_names
+from fsdp_convert.skeleton.lora.file import fit_adapter_file, require_inferable
+from fsdp_convert.skeleton.lora.frozen import compare_with_base, unsaved_names
 from fsdp_convert.skeleton.lora.prompt import prompt_names, prompt_tensors
-from fsdp_convert.skeleton.lora.settings import Settings, choose_adapter, find_settings
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, read_adapter
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -36,7 +36,6 @@ class Adapter:
     weights: dict[str, Lazy]  # the base model's, as far as the checkpoint and the base hold them
     changed: list[str]  # those of them that were frozen, yet are not the base's that users will load the adapter on
     lost: list[str]  # the base model's parameters that neither holds
-    guessed_alpha: float | None
     needs_initialiser: bool  # the base's weights are right only once the adapter's initialiser has changed them
     strays: dict[str, Lazy]
 
@@ -51,17 +50,9 @@ class Adapter:
             return f"LoRA initialised with {self.config['init_lora_weights']}"
         return merge.why_not_streamed(self.model, self.config)
 
-    def require_known_alpha(self, consequence: str) -> None:
-        if self.guessed_alpha is not None:
-            raise ModelError(
-                f"The adapter's lora_alpha is not stored in the checkpoint, and {consequence}. Pass --lora-alpha with "
-                "the value from the training script, or --adapter-config. (fsdp_convert.SaveConfigCallback stores it.)"
-            )
-
     def require_mergeable(self) -> None:
         if self.is_prompt:
             raise ModelError("A learnt prompt changes no weights, so there is nothing to merge. Drop --merge.")
-        self.require_known_alpha("a merge with a guessed one could not be undone")
         refuse_unknown_variants(self.config)
         if self.needs_initialiser and _DATA_DRIVEN.fullmatch(start := _initialiser(self.config)):
             raise ModelError(
@@ -71,40 +62,71 @@ class Adapter:
             )
 
 
-def recover_adapter(fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, drops_frozen: bool) -> Adapter:
+def recover_adapter(
+    fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, drops_frozen: bool, needs_alpha: bool
+) -> Adapter:
     """Work out the adapter's file from the stored tensors, and add the fates of those that it leaves out."""
     trained = fit.trained
-    key, name = choose_adapter(
+    key, name = _choose_adapter(
         prompt_names(fit) if fit.is_prompt else sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes
     )
-    settings = find_settings(fit.checkpoint, name, fit.options, notes, is_alone=len(fit.sorted.lora) < 2)
+    modules, is_alone = fit.sorted.lora.get(key, {}), len(fit.sorted.lora) < 2
+    settings = find_lora_settings(fit.checkpoint.records, name, modules, fit.options, notes, is_alone=is_alone)
     stored = read_adapter(fit, key, name, trained, is_resized)
     check_shapes(fit, stored.held | stored.copies)
-    frozen = compare_with_base(stored, (settings.config or {}).get("bias", "none"), whole=drops_frozen)
-    prompt = prompt_tensors(fit, name, settings.config, fates) if fit.is_prompt else {}
-    file = fit_adapter_file(stored, settings, frozen.saved_with_adapter, prompt)
-    weights, lost = _base_weights(stored, file.model)
-    _add_fates(stored, key, frozen, fates)
+    if not settings.is_whole_config:
+        require_inferable(stored)
+    if needs_alpha:
+        settings.require_alpha(fit.checkpoint.place)
+    stored = compare_with_base(stored, settings.fields.get("bias", "none"), whole=drops_frozen)
+    prompt = prompt_tensors(fit, name, settings.fields, fates) if fit.is_prompt else {}
+    config, tensors, model = fit_adapter_file(stored, settings, prompt)
+    weights, lost = _base_weights(stored, model)
+    _add_fates(stored, key, fates)
 
-    start = _initialiser(file.config)
+    start = _initialiser(config)
     changes_base = any(kind.fullmatch(start) for kind in (_REPEATABLE, _APPROXIMATE, _DATA_DRIVEN))
     needs_initialiser = changes_base and (not stored.holds_base or bool(stored.packed))
-    guessed_alpha = _report_settings(stored, settings, file.config, notes)
-    changed = _report_base(stored, frozen, start, drops_frozen, notes)
+    if settings.origin is None:
+        notes.add(
+            "assumption",
+            "plain-lora-assumed",
+            "plain LoRA: the shards cannot show rsLoRA, alpha_pattern or a PiSSA-like start (--adapter-config can)",
+        )
+    changed = _report_base(stored, start, drops_frozen, notes)
     _report_losses(stored, lost, start if needs_initialiser else "", notes)
     base_name = None if fit.base.is_own_config else fit.base.name
     return Adapter(
         name=name,
-        config=file.config | {"base_model_name_or_path": base_name, "inference_mode": True},
-        tensors=file.tensors,
-        model=file.model,
+        config=config | {"base_model_name_or_path": base_name, "inference_mode": True},
+        tensors=tensors,
+        model=model,
         weights=weights,
         changed=changed,
         lost=lost,
-        guessed_alpha=guessed_alpha,
         needs_initialiser=needs_initialiser,
         strays=stored.strays if settings.is_lora or fit.is_prompt else {},
     )
+
+
+def _choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | None, notes: Notes) -> tuple[str, str]:
+    """The adapter's name in the checkpoint's keys, and the name that it had in training."""
+    in_optimizer = [name for name in adapter_names(trained or []) if name != UNNAMED]
+    if stored in ([UNNAMED], []):
+        if wanted and in_optimizer and wanted not in in_optimizer:
+            raise ModelError(f"--adapter-name {wanted} is not in the checkpoint, which holds {some(in_optimizer)}.")
+        return UNNAMED, wanted or (in_optimizer[0] if len(in_optimizer) == 1 else "default")
+    if wanted and wanted not in stored:
+        raise ModelError(f"--adapter-name {wanted} is not in the checkpoint, which holds {some(stored)}.")
+    candidates = [wanted] if wanted else [name for name in stored if name in in_optimizer] or stored
+    if len(candidates) > 1 and "default" not in candidates:
+        raise ModelError(f"The checkpoint holds several adapters: {some(candidates)}. Pass --adapter-name.")
+    name = candidates[0] if len(candidates) == 1 else "default"
+    if len(stored) > 1 and not wanted:
+        notes.add(
+            "note", "other-adapters", f"took the adapter {name}; --adapter-name takes {some(set(stored) - {name})}"
+        )
+    return name, name
 
 
 def _initialiser(config: dict[str, Any]) -> str:
@@ -121,9 +143,9 @@ def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, La
     return weights, [name for name in fit.architecture.parameters if name not in weights and name not in copied]
 
 
-def _add_fates(stored: StoredAdapter, key: str, frozen: FrozenWeights, fates: Fates) -> None:
+def _add_fates(stored: StoredAdapter, key: str, fates: Fates) -> None:
     """`key` is the adapter's name in the checkpoint's keys."""
-    fit, changed = stored.fit, set(frozen.changed)
+    fit, changed = stored.fit, set(stored.changed)
     for name, modules in fit.sorted.lora.items():
         tensors = [tensor for parts in modules.values() for tensor in parts.values()]
         # Of its own tensors, PEFT's file leaves out only a tied head's copy of the trainable tokens.
@@ -137,42 +159,12 @@ def _add_fates(stored: StoredAdapter, key: str, frozen: FrozenWeights, fates: Fa
     fates.add((tensor for name, tensor in fit.strays.items() if name not in stored.strays), Reason.QUANTISED)
     for name, tensor in stored.held.items():
         reason = Reason.FROZEN_CHANGED if name in changed else Reason.FROZEN_UNCHECKED
-        fates.add([tensor], Reason.FROZEN if name in frozen.same else reason)
+        fates.add([tensor], Reason.FROZEN if name in stored.same else reason)
 
 
-def _report_settings(stored: StoredAdapter, settings: Settings, config: dict[str, Any], notes: Notes) -> float | None:
-    """Say what had to be assumed, and return the alpha if it is a guess."""
-    if settings.rank not in (None, config.get("r")):
-        raise ModelError(
-            f"{settings.origin} says r={settings.rank}, but the checkpoint's adapter has r={config['r']}. "
-            "Pass the config of this run as --adapter-config."
-        )
-    if settings.config is None:
-        notes.add(
-            "assumption",
-            "plain-lora-assumed",
-            "plain LoRA: the shards cannot show rsLoRA, alpha_pattern or a PiSSA-like start (--adapter-config can)",
-        )
-    if settings.alpha is not None or not settings.is_lora:
-        return None
-    ratio, remedy = "2 x r", 'Correct "lora_alpha" in adapter_config.json, or pass --lora-alpha'
-    if stored.fit.architecture.has_diffusers_lora:
-        ratio, remedy = "r", "Convert again with --lora-alpha"
-    notes.add(
-        "warning",
-        "alpha-guessed",
-        f"lora_alpha is not stored in the checkpoint, so it is GUESSED as {config['lora_alpha']} ({ratio}). The "
-        f"weights are exact, but a wrong alpha scales their effect wrongly. {remedy}; "
-        "fsdp_convert.SaveConfigCallback stores it in future runs",
-    )
-    return float(config["lora_alpha"])
-
-
-def _report_base(
-    stored: StoredAdapter, frozen: FrozenWeights, start: str, drops_frozen: bool, notes: Notes
-) -> list[str]:
+def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: Notes) -> list[str]:
     """Say how far the base is known to be the adapter's, and return the frozen weights in which it is not."""
-    base, changed = stored.fit.base, frozen.changed
+    base, changed = stored.fit.base, stored.changed
     if stored.packed:
         notes.add(
             "note", "frozen-quantised", "the frozen weights in the checkpoint are quantised, so the base's are used"
@@ -190,7 +182,7 @@ def _report_base(
             "assumption",
             "frozen-unchecked",
             f"the checkpoint's frozen weights are those of {base.name}. They are unchecked but for the start of "
-            f"{counted(frozen.compared, 'tensor')}; after `hf download {base.name}` all are compared",
+            f"{counted(stored.compared, 'tensor')}; after `hf download {base.name}` all are compared",
         )
     if not changed:
         return []
@@ -207,7 +199,7 @@ def _report_base(
         "warning",
         "frozen-differ",
         f"the frozen weights in the checkpoint differ from those of {base.name} ({len(changed)} of "
-        f"{frozen.compared} compared, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
+        f"{stored.compared} compared, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
         "alone works only on the model that it was trained on, which is not this base",
     )
     return changed

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
+from fsdp_convert.checkpoint.lora_settings import LoraSettings
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.configs import inferred_configs, rank_of, whole_modules
@@ -23,43 +23,34 @@ from fsdp_convert.libraries.peft.model import (
 from fsdp_convert.libraries.releases import may_need_newer
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.skeleton.lora.settings import Settings
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
+from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.stored import same_values
-
-
-@dataclass(frozen=True)
-class AdapterFile:
-    config: Json
-    tensors: dict[str, Lazy]
-    model: PeftModel  # PEFT's, on the meta device
 
 
 def fit_adapter_file(
-    stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str], prompt: dict[str, Lazy]
-) -> AdapterFile:
-    """The first config under which PEFT loads the tensors with none missing, left over or misshapen."""
-    configs = (
-        _saved_configs(stored, settings.config) if settings.config else _inferred(stored, settings, saved_with_adapter)
-    )
+    stored: StoredAdapter, settings: LoraSettings, prompt: dict[str, Lazy]
+) -> tuple[Json, dict[str, Lazy], PeftModel]:
+    """The first config under which PEFT loads the tensors with none missing, left over or misshapen.
+
+    With it come the tensors as the file names them, and PEFT's model on the meta device.
+    """
+    configs = _saved_configs(stored, settings.fields) if settings.is_whole_config else _inferred(stored, settings)
     failures = []
     for config in configs:
         try:
             model = wrap(stored.fit.architecture.build(), config)
-            tensors = (prompt or _own_tensors(stored, settings, model)) | _model_tensors(
-                stored, model, saved_with_adapter
-            )
+            tensors = (prompt or _own_tensors(stored, settings, model)) | _model_tensors(stored, model)
             faults = load_adapter(model, tensors).faults()
             if uncopied := sorted(stored.copies.keys() - copied_names(model)):
                 faults.append(f"its modules_to_save lacks {some(uncopied, 2)}")
         except PeftError as error:
             faults = [error.fault]
         if not faults:
-            return AdapterFile(config, tensors, model)
+            return config, tensors, model
         failures.append("; ".join(faults))
-    refuse_unknown_variants(settings.config or {})
-    raise _contradiction(stored, settings, failures[0] if settings.config else failures[-1])
+    refuse_unknown_variants(settings.fields)
+    raise _contradiction(stored, settings, failures[0] if settings.is_whole_config else failures[-1])
 
 
 def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
@@ -69,29 +60,31 @@ def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
             yield config | {"target_modules": inferred["target_modules"]}
 
 
-def _beyond_inference(stored: StoredAdapter) -> str | None:
-    """What the checkpoint holds whose meaning only a config can give, if anything."""
-    if not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
-        return "a PEFT method other than LoRA"
-    if len(stored.layers) < len(stored.modules):
-        return "trainable tokens, whose ids are not stored"
-    if any(module.endswith(".base_layer.out_proj") for module in stored.modules):
-        return "LoRA on MultiheadAttention, whose scale depends on the version of PEFT that trained it"
-    return None
+def require_inferable(stored: StoredAdapter) -> None:
+    """Raise if the checkpoint holds something whose meaning only a saved config can give."""
+    if stored.fit.is_prompt:
+        what = "a PEFT prompt, and only its config tells prompt, prefix and P-tuning apart"
+    elif not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
+        what = "a PEFT method other than LoRA"
+    elif len(stored.layers) < len(stored.modules):
+        what = "trainable tokens, whose ids are not stored"
+    elif any(module.endswith(".base_layer.out_proj") for module in stored.modules):
+        what = "LoRA on MultiheadAttention, whose scale depends on the version of PEFT that trained it"
+    else:
+        return
+    raise ModelError(
+        f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
+        "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
+    )
 
 
-def _inferred(stored: StoredAdapter, settings: Settings, saved_with_adapter: set[str]) -> Iterator[Json]:
-    if what := _beyond_inference(stored):
-        raise ModelError(
-            f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
-            "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
-        )
+def _inferred(stored: StoredAdapter, settings: LoraSettings) -> Iterator[Json]:
     adapted = [plain_name(module) for module in stored.modules]
-    copied = whole_modules(stored.fit.architecture.module, _copied_tensors(stored, saved_with_adapter), adapted)
-    biases = {name for name in saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
-    usual_ratio = 1 if stored.fit.architecture.has_diffusers_lora else 2
+    copied = whole_modules(stored.fit.architecture.module, _copied_tensors(stored), adapted)
+    biases = {name for name in stored.saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
+    told = {key: value for key, value in settings.fields.items() if key != "r"}
     for config in inferred_configs(stored.fit.architecture, stored.layers, copied, biases):
-        yield (config := config | {"lora_alpha": settings.alpha or usual_ratio * config["r"]})
+        yield (config := config | told)
         if config["task_type"] and stored.fit.base.tensors and not stored.fit.missing:
             yield config | {"task_type": None}  # a task makes PEFT expect a trained head, and this one is the base's
 
@@ -100,14 +93,14 @@ def _is_inside(name: str, modules: set[str]) -> bool:
     return any(name.startswith(f"{module}.") for module in modules)
 
 
-def _copied_tensors(stored: StoredAdapter, saved_with_adapter: set[str]) -> set[str]:
+def _copied_tensors(stored: StoredAdapter) -> set[str]:
     """Those of `modules_to_save`. Trainer's keys do not mark them, but the optimizer's do."""
     if stored.trained is not None:
         marked = {name.partition(".modules_to_save.")[0] for name in stored.trained if ".modules_to_save." in name}
         return {name for name in stored.held if _is_inside(name, marked)} | stored.copies.keys()
     if stored.holds_base:
         return set(stored.copies)
-    return (saved_with_adapter - _merely_resized(stored)) | stored.copies.keys()
+    return (stored.saved_with_adapter - _merely_resized(stored)) | stored.copies.keys()
 
 
 def _merely_resized(stored: StoredAdapter) -> set[str]:
@@ -119,7 +112,7 @@ def _merely_resized(stored: StoredAdapter) -> set[str]:
     return set() if are_tied and not same_values(*(stored.held[name] for name in pair)) else pair
 
 
-def _own_tensors(stored: StoredAdapter, settings: Settings, model: PeftModel) -> dict[str, Lazy]:
+def _own_tensors(stored: StoredAdapter, settings: LoraSettings, model: PeftModel) -> dict[str, Lazy]:
     """The tensors that the method adds to the model."""
     tied = tied_token_modules(model)
     tensors = {
@@ -143,23 +136,25 @@ def _own_tensors(stored: StoredAdapter, settings: Settings, model: PeftModel) ->
     return tensors | {segment.sub("", key): tensor for key, tensor in own.items() if segment.search(key)}
 
 
-def _model_tensors(stored: StoredAdapter, model: PeftModel, saved_with_adapter: set[str]) -> dict[str, Lazy]:
+def _model_tensors(stored: StoredAdapter, model: PeftModel) -> dict[str, Lazy]:
     """The model's own tensors that the base cannot supply: the trained copies, then the others to be saved."""
     fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
     tensors = {root_of(model) + name: t for name, t in trained.items() if name in copied}
-    originals = {name: stored.held[name] for name in saved_with_adapter if name not in copied or name in stored.copies}
+    originals = {
+        name: stored.held[name] for name in stored.saved_with_adapter if name not in copied or name in stored.copies
+    }
     base, keys = with_aliases(fit.from_base.tensors, fit.architecture.ties), frozen_keys(model)
     for name, tensor in with_aliases(originals, fit.architecture.ties).items():
         # A head that is tied to a copied embedding keeps the original, which the base lacks if it was resized.
-        is_needed = name in saved_with_adapter or (name in base and base[name].shape != tensor.shape)
+        is_needed = name in stored.saved_with_adapter or (name in base and base[name].shape != tensor.shape)
         if is_needed and name not in copied:
             tensors[keys[name]] = tensor
     return tensors
 
 
-def _contradiction(stored: StoredAdapter, settings: Settings, faults: str) -> ModelError:
-    fit, config = stored.fit, settings.config
-    if config is None:
+def _contradiction(stored: StoredAdapter, settings: LoraSettings, faults: str) -> ModelError:
+    fit, config = stored.fit, settings.fields
+    if not settings.is_whole_config:
         return ModelError(
             f"The adapter does not fit {fit.architecture.class_name} from {fit.base.name}: {faults}. "
             f"Pass the model that it was trained on as --base, or its --adapter-config.{may_need_newer('peft')}"

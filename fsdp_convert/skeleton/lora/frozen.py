@@ -1,15 +1,13 @@
 """The base model's tensors in a PEFT checkpoint: which were trained, and whether the frozen ones are the base's."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-
-import torch
+from dataclasses import replace
 
 from fsdp_convert.checkpoint.adapters import lora_part, plain_name
-from fsdp_convert.checkpoint.checkpoint import first_elements
 from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
+from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.lazy import Lazy
 
 _REMOTE_SAMPLE = 8
@@ -17,20 +15,10 @@ _SAMPLE = 4096
 _THREADS = 4
 
 
-@dataclass(frozen=True)
-class FrozenWeights:
-    """A frozen tensor that is in neither `same` nor `changed` was only sampled, or not compared at all."""
-
-    saved_with_adapter: set[str]  # the adapter's file must include these: they were trained, added or resized
-    same: set[str] = field(default_factory=set)  # frozen, and equal to the base's in every value
-    changed: list[str] = field(default_factory=list)  # frozen, yet not the base's
-    compared: int = 0
-
-
-def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> FrozenWeights:
+def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> StoredAdapter:
     """A sample can show that a tensor differs, but never that it is the same. `whole` compares all that is at hand."""
     if not stored.holds_base:
-        return FrozenWeights(set(stored.held))  # PEFT saved each for a reason
+        return replace(stored, saved_with_adapter=set(stored.held))  # PEFT saved each for a reason
     base = with_aliases(stored.fit.from_base.tensors, stored.fit.architecture.ties)
     new = _new_names(stored, base)
     trained = {plain_name(name) for name in stored.trained or []} & stored.held.keys()
@@ -44,7 +32,8 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     same = {name for name, agrees in zip(names, verdicts) if agrees and name in in_full}
     if stored.trained is None:
         trained = _trained_biases(stored, bias_mode, changed)
-    return FrozenWeights(new | trained, same, [n for n in changed if n not in trained], len(names))
+    changed = [name for name in changed if name not in trained]
+    return replace(stored, saved_with_adapter=new | trained, same=same, changed=changed, compared=len(names))
 
 
 def unsaved_names(stored: StoredAdapter) -> list[str]:
@@ -80,15 +69,7 @@ def _few(names: list[str]) -> list[str]:
 
 def _agree(held: Lazy, base: Lazy, whole: bool) -> bool | None:
     """Whether the values are equal, allowing for a base that was loaded in a narrower dtype. None if unreadable."""
-    # A dequantised weight has more bits than its dtype, so the base is read as wide as the checkpoint's copy.
-    wide = torch.promote_types(base.dtype, held.dtype) if base.dtype.is_floating_point else base.dtype
-    roundings = [wide, torch.bfloat16, torch.float16] if wide.is_floating_point else [wide]
-    for box in held.bands() if whole or not held.numel else [first_elements(held, _SAMPLE)]:
-        try:
-            ours, theirs = held.read(box), base.read(box, wide)
-        except Unsupported:
-            return None
-        while not torch.equal(ours, theirs.to(roundings[0]).to(ours.dtype)):
-            if not (roundings := roundings[1:]):
-                return False
-    return True
+    try:
+        return is_copy(held, base) if whole else not sample_differs(held, base)
+    except Unsupported:
+        return None

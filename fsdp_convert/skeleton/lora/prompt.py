@@ -2,10 +2,8 @@
 
 from fsdp_convert.checkpoint.adapters import PROMPT_PREFIX
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
-from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.model import encode_prompt
-from fsdp_convert.messages import some
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.tensors.lazy import Held, Lazy
 
@@ -29,15 +27,9 @@ def prompt_names(fit: Fit) -> list[str]:
     return sorted(_encoders(fit))
 
 
-def prompt_tensors(fit: Fit, name: str, config: Json | None, fates: Fates) -> dict[str, Lazy]:
+def prompt_tensors(fit: Fit, name: str, config: Json, fates: Fates) -> dict[str, Lazy]:
     """The prompt as PEFT's file holds it."""
     stored, encoders = _beside_model(fit), _encoders(fit)
-    if config is None:
-        raise ModelError(
-            f"The checkpoint holds a PEFT prompt ({some(stored, 1)}), and only its config tells prompt, prefix and "
-            "P-tuning apart. Pass --adapter-config with the adapter_config.json of the training run "
-            "(`peft_config.save_pretrained(folder)` writes one)."
-        )
     if not encoders:
         return stored
     for other in encoders.keys() - {name}:

@@ -1,6 +1,6 @@
 """A PEFT checkpoint's tensors, sorted against the model: one adapter's own, its module copies, and the base's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
 from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state, packed_weight
@@ -28,6 +28,11 @@ class StoredAdapter:
     holds_base: bool  # every parameter of the model was saved
     strays: dict[str, Lazy]
     is_resized: bool
+    # What `compare_with_base` finds. A frozen tensor in neither `same` nor `changed` was only sampled, if that.
+    saved_with_adapter: set[str] = field(default_factory=set)  # held tensors that were trained, added or resized
+    same: set[str] = field(default_factory=set)  # frozen, and equal to the base's in every value
+    changed: list[str] = field(default_factory=list)  # frozen, yet not the base's
+    compared: int = 0
 
     @property
     def layers(self) -> dict[str, Parts]:
