@@ -11,7 +11,6 @@ from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.messages import cause, size_text
 from fsdp_convert.ranks.group import Group, Result
 from fsdp_convert.ranks.launch import started_by_training, under_torchrun
-from fsdp_convert.ranks.threads import call_in_thread
 from fsdp_convert.reports import Notes
 
 CPU = torch.device("cpu")
@@ -30,20 +29,6 @@ def run_on_device(check: Callable[[torch.device], Result], choice: str, group: G
         except Exception as error:
             notes.add("note", "gpu-fallback", f"a check failed on the GPU ({cause(error)}), so it ran on the CPU")
         return check(CPU)
-
-
-def run_sharded(group: Group, forward: Callable[[], Result]) -> Result:
-    """Within a task: call a sharded model in full float32, and give up on every rank if it fails on one.
-
-    The other ranks are then stuck in the model's collectives, so their call is abandoned and their GPUs are not used
-    again. The task raises a `ConversionError`, and the group can run the next one.
-    """
-    try:
-        with _full_precision():
-            return call_in_thread(forward, group.check)
-    except Exception:
-        group.gpus_are_blocked = True
-        raise
 
 
 @contextmanager
@@ -88,7 +73,7 @@ def choose_device(choice: str, group: Group, needed: int | None = None) -> torch
     """
     check_device(choice, group)
     has_own_gpu = torch.cuda.is_available() and group.local_size <= torch.cuda.device_count()
-    if choice == "cpu" or not has_own_gpu or group.gpus_are_blocked:
+    if choice == "cpu" or not has_own_gpu:
         return CPU
     if choice == "auto" and started_by_training():  # the script may need all of its GPU at its next step
         return CPU

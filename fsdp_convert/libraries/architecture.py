@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
 from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -240,13 +240,13 @@ class Architecture(ABC):
 
     # Running it
 
-    def probe(self, folders: list[Path]) -> Probe | None:
-        """A short input, or None if none can be built. `folders` may hold a tokenizer."""
+    def example_inputs(self, tokenizer_file: Place) -> Probe | None:
+        """A short input, or None if none is known for this class. The `tokenizer.json` need not exist."""
         return None
 
-    def extra_probes(self) -> dict[str, list[Probe]]:
-        """For each part that the main probe does not reach, such as a vision tower, the inputs to try on it."""
-        return {}
+    def image_inputs(self) -> list[Probe]:
+        """The inputs to try on a vision tower that the main input does not reach."""
+        return []
 
     def layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
         """The repeated blocks of a built model that FSDP shards one by one, inner ones first."""
@@ -254,16 +254,9 @@ class Architecture(ABC):
         lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList))
         return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
 
-    def prepare_streaming(self, module: torch.nn.Module) -> None:  # noqa: B027
-        """Make a built model read as few weights at a time as it can."""
-
     @property
     def generates(self) -> bool:
         return False
-
-    def continue_text(self, module: torch.nn.Module, prompt: str, folder: str, device: torch.device) -> str:
-        """A short greedy continuation, with the tokenizer in `folder`."""
-        raise NotImplementedError(f"{self.class_name} does not generate text")
 
     @property
     def task_type(self) -> str | None:

@@ -1,5 +1,7 @@
-"""A short, fixed input for a model, and the way to run it."""
+"""A short, fixed input for a model, the way to run it, and whose fault it is if that fails."""
 
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,22 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.libraries.building import quietly
+
+
+class CannotRun(Exception):
+    """The model's own code fails on this machine, or memory is short. That is no fault of the conversion."""
+
+
+def call_library(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the model's own code, or an operation that it asked for. `arose_in_library` looks for this frame."""
+    return function(*args, **kwargs)
+
+
+def arose_in_library(error: Exception) -> bool:
+    """Whether an error came from beneath `call_library`, and not from code of ours that the library called in turn."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    ours = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("fsdp_convert.")]
+    return bool(ours) and ours[-1].f_code is call_library.__code__
 
 
 @dataclass(frozen=True)
@@ -18,7 +36,7 @@ class Probe:
     def outputs(self, model: torch.nn.Module, device: torch.device) -> list[torch.Tensor]:
         inputs = tree_map_only(torch.Tensor, lambda value: value.to(device), self.inputs)
         with torch.no_grad(), quietly():
-            result = getattr(model, self.method)(**inputs)
+            result = call_library(getattr(model, self.method), **inputs)
         values = tree_leaves(
             list(result.values()) if hasattr(result, "values") and not torch.is_tensor(result) else result
         )
@@ -26,10 +44,14 @@ class Probe:
 
     def run(self, model: torch.nn.Module, device: torch.device) -> torch.Tensor:
         """The model's main output, such as its logits."""
-        return self.outputs(model, device)[0].float().cpu()
+        if not (outputs := self.outputs(model, device)):
+            raise CannotRun("it returns no tensor for this input")
+        return outputs[0].float().cpu()
 
     def loss(self, logits: torch.Tensor) -> float | None:
         if self.targets is None or logits.ndim != 3 or logits.shape[1] != len(self.targets) + 1:
+            return None
+        if self.targets.max() >= logits.shape[2]:  # it predicts another vocabulary than it reads
             return None
         return float(torch.nn.functional.cross_entropy(logits[0, :-1], self.targets))
 

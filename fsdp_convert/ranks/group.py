@@ -40,7 +40,6 @@ class Group:
     local_size = 1
     kept: Any = None  # what the last task left on this rank
     control: Any = None  # the gloo process group for collectives within a task, if there is one
-    gpus_are_blocked = False  # a GPU may be waiting in a collective that will never finish
 
     def __init__(self) -> None:
         self.store: Store = LocalStore()

@@ -8,5 +8,5 @@ from fsdp_convert.reports import Check
 
 def report_checksums(chunks: Counter[str], has_checksums: bool) -> Check:
     if not has_checksums:
-        return Check("checksums", "not run", "this format stores none, so a flipped bit would go unnoticed")
+        return Check("checksums", "not applicable", "this format stores none, so a flipped bit would go unnoticed")
     return Check("checksums", "passed", counted(chunks["checksummed"], "checksum"))

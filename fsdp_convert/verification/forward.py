@@ -1,4 +1,4 @@
-"""The `forward` level: the written files run a short input. It is a smoke test, not a proof."""
+"""The checks that run the written files on a short input: alone, on a prompt, and beside the checkpoint's model."""
 
 import math
 from contextlib import suppress
@@ -8,14 +8,15 @@ from functools import partial
 import torch
 
 from fsdp_convert.errors import ConversionError, VerificationError
-from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.probe import CannotRun, Probe
 from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.messages import some
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.verification.configs import config_changes
 from fsdp_convert.verification.evidence.base import base_looks_trained, is_related, sample_base
-from fsdp_convert.verification.running import Runner, attempt
+from fsdp_convert.verification.running import Runner, assigning_blame
 
 _PADDING = 3  # tokens
 
@@ -27,15 +28,13 @@ class _Result:
     output: torch.Tensor  # the start of it
 
 
-def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, runner: Runner, pad: int | None) -> list[Check]:
+def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, pad: int | None, runner: Runner) -> list[Check]:
     """Run the output, and any part of it that the main input does not reach. `pad` is its tokenizer's padding id."""
     architecture = assembly.architecture
-    if isinstance(result := runner.run(assembly, partial(_run, probe)), str):
-        return [Check("forward", "not run", f"the model cannot run here ({result})")]
+    result = runner.run(assembly, partial(_run, probe))
     detail = "forward pass"
     if result.loss is not None:
-        last = expected.checkpoint.records.last_loss()
-        detail += f", loss {result.loss:.2f} on a fixed text" + (f" (training's last was {last:.2f})" if last else "")
+        detail += f", loss {result.loss:.2f} on a fixed text"
         if reason := _why_it_should_do_better(result.loss, result.chance, probe, expected, runner):
             how = "worse than" if result.loss > result.chance else "near"
             expected.notes.add(
@@ -46,8 +45,10 @@ def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, runner: 
             )
     if architecture.task_type == "SEQ_CLS" and _takes_padding(assembly, probe, result.output, pad, runner):
         detail += ", also on a padded batch"
-    parts = [_check_part(assembly, part, probes, runner) for part, probes in architecture.extra_probes().items()]
-    return [Check("forward", "passed", detail), *parts]
+    checks = [Check("forward", "passed", detail)]
+    if images := architecture.image_inputs():
+        checks += runner.check("vision", partial(_check_vision, assembly, images))
+    return checks
 
 
 def _run(probe: Probe, model: torch.nn.Module, device: torch.device) -> _Result:
@@ -73,7 +74,7 @@ def _why_it_should_do_better(
     if loss < 0.9 * chance:
         return None
     base, architecture = expected.base, expected.architecture
-    with suppress(ConversionError):  # a base that cannot be read shows nothing
+    with suppress(ConversionError, CannotRun):  # a base that cannot be read or run shows nothing
         sample = sample_base(expected)
         if not base_looks_trained(sample) or (loss < 1.5 * chance and not is_related(sample)):
             return None
@@ -84,7 +85,7 @@ def _why_it_should_do_better(
             name in weights and weights[name].shape == architecture.shapes[name] for name in architecture.parameters
         ):
             result = runner.run(Assembly(architecture, weights), partial(_run, probe))
-            if not isinstance(result, str) and result.loss is not None and result.loss < 0.7 * chance:
+            if result.loss is not None and result.loss < 0.7 * chance:
                 return f"the base's is {result.loss:.1f}"
     return None
 
@@ -97,7 +98,9 @@ def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: i
     padded = torch.nn.functional.pad(ids, (0, _PADDING), value=own if pad is None else pad).repeat(2, 1)
     mask = (torch.arange(padded.shape[1]) < ids.shape[1]).long().repeat(2, 1)
     batch = replace(probe, inputs=probe.inputs | {"input_ids": padded, "attention_mask": mask})
-    if isinstance(result := runner.run(assembly, partial(_run, batch)), str):
+    try:
+        result = runner.run(assembly, partial(_run, batch))
+    except CannotRun:
         return False
     is_same = torch.allclose(result.output, alone, rtol=1e-2, atol=1e-3)
     if not is_same and pad not in (None, own):
@@ -110,31 +113,63 @@ def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: i
     return is_same
 
 
-def _check_part(assembly: Assembly, part: str, probes: list[Probe], runner: Runner) -> Check:
-    if isinstance(reason := runner.run(assembly, partial(_run_part, part, probes)), str):
-        return Check(part, "not run", f"the {part} tower takes no plain input ({reason})")
-    return Check(part, "passed", f"{part} tower")
+def _check_vision(assembly: Assembly, images: list[Probe], runner: Runner) -> list[Check]:
+    runner.run(assembly, partial(_run_vision, images))
+    return [Check("vision", "passed", "vision tower")]
 
 
-def _run_part(part: str, probes: list[Probe], model: torch.nn.Module, device: torch.device) -> None:
-    """Run the first of the inputs that the part accepts. If none fits, raise the first one's error."""
-    results = (attempt(partial(probe.outputs, model, device)) for probe in probes)
-    outputs = next((result for result in results if not isinstance(result, str)), None)
-    for values in probes[0].outputs(model, device) if outputs is None else outputs:
-        _require_numbers(values, f"The converted {part} tower")
+def _run_vision(images: list[Probe], model: torch.nn.Module, device: torch.device) -> None:
+    """Run the first of the inputs that the tower accepts. If none fits, raise the first one's error."""
+    failures = []
+    for image in images:
+        try:
+            with assigning_blame():
+                outputs = image.outputs(model, device)
+        except CannotRun as error:
+            failures.append(error)
+            continue
+        for values in outputs:
+            _require_numbers(values, "The converted vision tower")
+        return
+    raise failures[0]
 
 
-def continue_prompt(assembly: Assembly, prompt: str, folder: str, runner: Runner) -> Check:
-    result = runner.run(assembly, partial(_continue, assembly.architecture, prompt, folder))
-    return Check("prompt", "not run", result) if isinstance(result, str) else result
+def check_prompt(assembly: Assembly, prompt: str, tokenizer_folder: str, runner: Runner) -> list[Check]:
+    architecture = assembly.architecture
+    if architecture.task_type not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        return [Check("prompt", "not applicable", f"{architecture.class_name} does not continue a text")]
+    from fsdp_convert.libraries.transformers.tokenizer import continue_text
+
+    text = runner.run(assembly, partial(continue_text, prompt, tokenizer_folder, architecture.trust_remote_code))
+    return [Check("prompt", "passed", text)]
 
 
-def _continue(
-    architecture: Architecture, prompt: str, folder: str, model: torch.nn.Module, device: torch.device
-) -> Check:
-    try:
-        return Check("prompt", "passed", architecture.continue_text(model, prompt, folder, device))
-    except NotImplementedError as error:
-        if architecture.generates and device.type != "cpu":  # torch reports a missing kernel in this way too
-            raise
-        return Check("prompt", "not run", str(error))
+def check_logits(
+    written: Assembly, unrounded: Assembly | None, trained: Assembly, probe: Probe, runner: Runner
+) -> list[Check]:
+    """The figure is that of the written files. Where rounding blurs it, `unrounded` shows whether the config is right.
+
+    `unrounded` is a rounded output's config with the exact weights.
+    """
+    expected = runner.run(trained, probe.run)
+    distance, is_close = _distance(expected, runner.run(written, probe.run))
+    if not is_close and unrounded:
+        _, is_close = _distance(expected, runner.run(unrounded, probe.run))
+    if not is_close:
+        changes = config_changes(written, trained)
+        raise VerificationError(
+            f"The output's logits differ from the checkpoint's by up to {distance:.2g}, though its tensors match, "
+            f"so its config is not the one that was trained with{f' ({some(changes)})' * bool(changes)}. "
+            "Keep the checkpoint, and convert it again."
+        )
+    how = ", by rounding" if unrounded else ""
+    return [Check("logits", "passed", f"logits within {distance:.2g} of the checkpoint's{how}")]
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> tuple[float, bool]:
+    """The largest difference, and whether the order of float32 sums can explain it."""
+    if first.shape != second.shape:
+        return float("inf"), False
+    first, second = (values.masked_fill(values < -1e30, 0.0) for values in (first, second))
+    distance = float((first - second).abs().max())
+    return distance, distance <= 1e-3 * max(0.1, float(first.abs().max()))

@@ -1,6 +1,7 @@
 """The verification levels. Each includes the one before."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.errors import ModelError, VerificationError
@@ -13,7 +14,6 @@ from fsdp_convert.plan.plan import Plan
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.storage.local_use import local_folder
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
@@ -22,8 +22,7 @@ from fsdp_convert.verification.configs import check_configs
 from fsdp_convert.verification.evidence.base import check_against_base
 from fsdp_convert.verification.evidence.duplicates import check_duplicates
 from fsdp_convert.verification.evidence.witness import check_witness, find_witness
-from fsdp_convert.verification.forward import check_forward, continue_prompt
-from fsdp_convert.verification.logits import check_logits
+from fsdp_convert.verification.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.verification.output import Output, read_output, read_tensors
 from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
@@ -79,55 +78,55 @@ class Verification:
     def _check_running(self, output: Output, level: str | None, prompt: str | None) -> list[Check]:
         """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
         expected, folder = self.expected, output.folder
-        if level == "tensors" or not (expected.architecture.library or prompt or level == "forward"):
+        if level == "tensors":
             return []
         tokenizer_checks, pad = check_tokenizer(folder, output.assembly.architecture, expected)
+        if (probe := self._example_inputs(folder)) is None:
+            why = f"no input is known for {expected.architecture.class_name or 'tensors without a model'}"
+            return [*tokenizer_checks, Check("forward", "not applicable", why)]
         witness = find_witness(expected)
         if not (level or prompt or witness) and expected.adapter:
             return tokenizer_checks
-        probe = _why_it_cannot_run(expected) or self._probe(folder)
-        if isinstance(probe, str):
-            return [*tokenizer_checks, Check("forward", "not run", probe)]
-        expected.base.fetch(output.assembly.tensors())
-        checks = check_forward(output.assembly, probe, expected, self.runner, pad) + tokenizer_checks
+        if obstacle := _why_weights_are_unknown(expected):
+            return [*tokenizer_checks, Check("forward", "not applicable", obstacle)]
+        written, runner = output.assembly, self.runner
+        expected.base.fetch(written.tensors())
+        checks = runner.check("forward", partial(check_forward, written, probe, expected, pad)) + tokenizer_checks
         if level == "full":
-            checks.append(self._check_logits(output, probe))
+            checks += self._check_logits(written, probe)
         if witness:
-            checks += check_witness(witness, output.assembly, expected, self.runner)
+            checks += runner.check("witness", partial(check_witness, witness, written, expected))
         if prompt:
             with tokenizer_folder(folder if has_tokenizer(folder) else expected.base.folder) as path:
-                checks.append(continue_prompt(output.assembly, prompt, str(path), self.runner))
+                checks += runner.check("prompt", partial(check_prompt, written, prompt, str(path)))
         return checks
 
-    def _probe(self, folder: Place) -> Probe | str:
-        architecture = self.expected.architecture
+    def _example_inputs(self, folder: Place) -> Probe | None:
         source = folder if (folder / "tokenizer.json").is_file() else self.expected.base.folder
-        with local_folder(source, ["tokenizer.json"]) as path:
-            return architecture.probe([path]) or f"no input could be built for {architecture.class_name}"
+        return self.expected.architecture.example_inputs(source / "tokenizer.json")
 
-    def _check_logits(self, output: Output, probe: Probe) -> Check:
+    def _check_logits(self, written: Assembly, probe: Probe) -> list[Check]:
         expected, trained = self.expected, self.expected.trained
-        if reason := _why_it_cannot_run(trained):
-            return Check("logits", "not run", reason)
+        if obstacle := _why_weights_are_unknown(trained):
+            return [Check("logits", "not applicable", obstacle)]
         exact = expected.assembly
         unrounded: Assembly | None = None
         if self.is_rounded:
-            weights = output.assembly.weights if expected.adapter else exact.weights
-            unrounded = replace(output.assembly, weights=weights, adapter_tensors=exact.adapter_tensors)
-        return check_logits(output.assembly, unrounded, trained.assembly, probe, self.runner)
+            weights = written.weights if expected.adapter else exact.weights
+            unrounded = replace(written, weights=weights, adapter_tensors=exact.adapter_tensors)
+        return self.runner.check("logits", partial(check_logits, written, unrounded, trained.assembly, probe))
 
     def _check_fully(self, output: Output) -> list[Check]:
         compared = self._compare(output)  # first, since it names faults most exactly
         names = check_names(output)
-        if self.expected.architecture.library:
-            check_configs(output.assembly, self.expected.assembly, self.expected.notes)
+        check_configs(output.assembly, self.expected.assembly, self.expected.notes)
         if (adapter := self.expected.adapter) and adapter.changed:
             raise VerificationError(
                 f"{output.folder} on {self.expected.base.name} is not the trained model: the checkpoint's frozen "
                 f"weights differ from that base's ({some(adapter.changed, 2)}). Keep the checkpoint. Pass the model "
                 "that the adapter was trained on as --base, or convert with --merge."
             )
-        return [names, *compared] if self.expected.architecture.library else compared
+        return [names, *compared]
 
     def _compare(self, output: Output) -> list[Check]:
         expected, architecture = self.expected, self.expected.architecture
@@ -144,8 +143,7 @@ class Verification:
         self._compare_others(output.folder, own)
         stored = [leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own]
         checks.append(check_second_reading(stored, self.group))
-        has_update = architecture.library and not expected.adapter
-        return [*checks, comparison.report_update(expected.notes)] if has_update else checks
+        return checks if expected.adapter else [*checks, comparison.report_update(expected.notes)]
 
     def _compare_others(self, folder: Place, own: set[Lazy]) -> None:
         """Trained tensors that the class does not load. Other tools leave them out, which is a loss but no fault."""
@@ -160,9 +158,8 @@ class Verification:
             self.absent_extras += [name for name in wanted if name not in held]
 
 
-def _why_it_cannot_run(skeleton: Skeleton) -> str | None:
-    if not skeleton.architecture.library:
-        return "--raw builds no model"
+def _why_weights_are_unknown(skeleton: Skeleton) -> str | None:
+    """Why an adapter's frozen weights cannot be streamed from any file, if they cannot."""
     try:
         skeleton.require_frozen_weights("a forward pass")
     except ModelError as error:

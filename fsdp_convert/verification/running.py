@@ -1,32 +1,39 @@
-"""Where a check runs its model: shared between the ranks, on a GPU, or on the CPU, which alone may refuse."""
+"""Where a check runs its model, and what becomes of the check when that fails."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from fsdp_convert.engine.devices import CPU, run_on_device
-from fsdp_convert.errors import ConversionError
+from fsdp_convert.errors import ConversionError, VerificationError
 from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.probe import CannotRun, arose_in_library
 from fsdp_convert.messages import cause
 from fsdp_convert.ranks.group import Group
-from fsdp_convert.reports import Notes
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.verification.streaming import sharing_rows, streamed_model
 
 Value = TypeVar("Value")
 Trial = Callable[[torch.nn.Module, torch.device], Value]  # it is sent to other ranks, so it must be picklable
 
 
-def attempt(action: Callable[[], Value]) -> Value | str:
-    """A model that cannot run here is no fault of the conversion, so the reason is returned, not raised."""
+@contextmanager
+def assigning_blame() -> Iterator[None]:
+    """A failure in the model's own code and a lack of memory become `CannotRun`. Any other failure is an error."""
     try:
-        return action()
-    except ConversionError:
+        yield
+    except (ConversionError, CannotRun):
         raise
     except Exception as error:
-        return cause(error)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or arose_in_library(error):
+            raise CannotRun(cause(error)) from error
+        raise VerificationError(
+            f"A check failed in fsdp-convert's own code ({cause(error)}), so the output is unverified. Please report "
+            "this as a bug. --verify tensors converts without running the model."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -35,16 +42,26 @@ class Runner:
     device: str
     notes: Notes
 
-    def run(self, assembly: Assembly, trial: Trial[Value]) -> Value | str:
-        """What `trial` makes of the streamed model, or why the model cannot run. Ranks share the reading."""
+    def run(self, assembly: Assembly, trial: Trial[Value]) -> Value:
+        """What `trial` makes of the streamed model. Ranks share the reading. Raises `CannotRun` if it cannot run."""
         if self.group.size > 1 and self.device != "cuda":
             with suppress(ConversionError):  # the first rank then finds out alone what is wrong
                 results: list[Value] = self.group.run(_run_share, assembly, trial)
                 return results[0]
-        return self.on_device(lambda device: trial(streamed_model(assembly, device), device))
+        with assigning_blame():
+            return run_on_device(
+                lambda device: trial(streamed_model(assembly, device), device), self.device, self.group, self.notes
+            )
 
-    def on_device(self, check: Callable[[torch.device], Value]) -> Value | str:
-        return attempt(lambda: run_on_device(check, self.device, self.group, self.notes))
+    def check(self, name: str, check: Callable[["Runner"], list[Check]]) -> list[Check]:
+        """The results of a check that runs a model. A refusal counts only if the CPU of one rank repeats it."""
+        try:
+            if self.group.size > 1 or (self.device != "cpu" and torch.cuda.is_available()):
+                with suppress(VerificationError):
+                    return check(self)
+            return check(Runner(Group(), "cpu", self.notes))
+        except CannotRun as error:
+            return [Check(name, "not run", f"the model cannot run here ({error})")]
 
 
 def _run_share(group: Group, assembly: Assembly, trial: Trial[Value]) -> Value:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.probe import call_library
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
 from fsdp_convert.ranks.group import Group, Stopped
@@ -99,25 +100,35 @@ def _linear(inputs: torch.Tensor, weight: "Streamed", bias: torch.Tensor | None 
 
 def _embedding(indices: torch.Tensor, weight: "Streamed") -> torch.Tensor:
     distinct, positions = indices.unique(return_inverse=True)
-    if distinct.numel() and not 0 <= distinct.min() <= distinct.max() < weight.shape[0]:
-        raise IndexError("an index lies outside its embedding")
     rows = [weight.lazy.read(Box((row, 0), (1, weight.shape[1]))) for row in distinct.tolist()]
     return torch.cat(rows).to(weight.device)[positions]
 
 
+def _fits_linear(inputs: torch.Tensor, weight: "Streamed") -> bool:
+    return inputs.shape[-1:] == weight.shape[1:] and inputs.dtype == weight.dtype
+
+
+def _fits_embedding(indices: torch.Tensor, weight: "Streamed") -> bool:
+    return indices.numel() > 0 and bool(0 <= indices.min() <= indices.max() < weight.shape[0])
+
+
 class Streamed(Proxy):
-    """Linear layers read their weight a band at a time, and embeddings only the rows that are looked up."""
+    """Linear layers read their weight a band at a time, and embeddings only the rows that are looked up.
+
+    An input that does not fit goes to torch's own function, so that the error is the model's.
+    """
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if len(args) > 1 and isinstance(args[1], cls) and args[1].ndim == 2 and not isinstance(args[0], cls):
-                if function is torch.nn.functional.linear:
+                if function is torch.nn.functional.linear and _fits_linear(*args[:2]):
                     return _linear(*args, **kwargs)
-                if function is torch.nn.functional.embedding and args[0].numel() and kwargs.get("max_norm") is None:
+                is_lookup = function is torch.nn.functional.embedding and kwargs.get("max_norm") is None
+                if is_lookup and _fits_embedding(*args[:2]):
                     return _embedding(*args[:2])
-            return function(*args, **kwargs)
+            return call_library(function, *args, **kwargs)
 
     @classmethod
     def may_defer(cls, operand: Any) -> bool:
@@ -127,7 +138,7 @@ class Streamed(Proxy):
     def compute(cls, operator: Any, args: Any, kwargs: Any) -> Any:
         devices = {id(leaf): leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
         args, kwargs = tree_map_only(cls, lambda proxy: _whole(proxy.lazy).to(devices[id(proxy)]), (args, kwargs))
-        return operator(*args, **kwargs)
+        return call_library(operator, *args, **kwargs)
 
 
 class _Small(Proxy):
@@ -149,13 +160,14 @@ class _Small(Proxy):
     @classmethod
     def compute(cls, operator: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(cls, lambda proxy: proxy.loaded, (args, kwargs))
-        return operator(*args, **kwargs)
+        return call_library(operator, *args, **kwargs)
 
 
 def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
     """In float32, whatever is stored: sound models give NaN or a far worse loss in 16 bits on a CPU."""
     model, state = assembly.build()
-    assembly.architecture.prepare_streaming(model)
+    if choose_experts := getattr(model, "set_experts_implementation", None):
+        call_library(choose_experts, "eager")  # the others take all experts' weights at once
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if not buffer.is_meta:
             install(model, name, buffer.to(device))

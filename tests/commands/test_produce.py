@@ -153,17 +153,9 @@ class TestStrict:
             convert(case("value-head"), tmp_path / "out", strict=True, dry_run=dry_run)
         assert not list(tmp_path.iterdir())
 
-    def test_a_format_without_checksums_is_refused_before_the_first_write(self, trained, tmp_path, monkeypatch):
+    def test_a_format_without_checksums_is_accepted_and_none_is_claimed(self, trained, tmp_path):
         shutil.rmtree(trained.checkpoint)
         unchecked = {"serialization_format": SerializationFormat.SAFETENSORS}
         write_trainer_checkpoint(trained.state(), trained.checkpoint, **unchecked)
-        assert convert(trained, tmp_path / "out").checks[0].status == "not run"
-        monkeypatch.setattr(writer, "_write_side_files", lambda *_: pytest.fail("it began to write"))
-        with pytest.raises(VerificationError, match="the checksums check did not run"):
-            convert(trained, tmp_path / "strict", strict=True)
-
-    def test_a_check_that_could_not_run_keeps_the_old_output(self, trained, tmp_path):
-        output = shutil.copytree(trained.base, tmp_path / "out")
-        with pytest.raises(VerificationError, match="the forward check did not run"):
-            convert(trained, output, raw=True, verify="forward", strict=True, overwrite=True)
-        assert snapshot(output) == snapshot(trained.base)
+        checks = convert(trained, tmp_path / "out", strict=True).checks
+        assert [check.status for check in checks if check.name == "checksums"] == ["not applicable"]

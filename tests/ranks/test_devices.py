@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fsdp_convert.engine.devices import CPU, choose_device, common_device, run_on_device, run_sharded
-from fsdp_convert.errors import ConversionError, ModelError, UsageError
+from fsdp_convert.engine.devices import CPU, choose_device, common_device, run_on_device
+from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.ranks.launch import lead
 from fsdp_convert.reports import Notes
@@ -118,30 +118,6 @@ def agree(free):
 @pytest.mark.parametrize(("free", "devices"), [((9 * GB, 9 * GB), "cuda:0 cuda:1"), ((9 * GB, GB), "cpu cpu")])
 def test_all_ranks_use_their_gpus_or_none_does(tmp_path, free, devices):
     assert launch([tmp_path] * 2, agree, free).succeeded().values[0] == list(map(torch.device, devices.split()))
-
-
-def fail_in_a_forward_pass(group):
-    def forward():
-        if group.rank == 1:
-            raise torch.OutOfMemoryError("none left")
-        torch.distributed.barrier(model_group)
-
-    group.kept = model_group = torch.distributed.new_group(backend="gloo")
-    run_sharded(group, forward)
-
-
-def go_on_after_a_failed_forward_pass():
-    def work(group):
-        with pytest.raises(ConversionError, match="Rank 1 failed with OutOfMemoryError"):
-            group.run(fail_in_a_forward_pass)
-        return group.run(common_device, "auto", GB)
-
-    pretend_gpus(pytest.MonkeyPatch())
-    return lead("checkpoint", True, work)[0]
-
-
-def test_ranks_that_wait_for_a_failed_one_go_on_without_their_gpus(tmp_path):
-    assert launch([tmp_path] * 2, go_on_after_a_failed_forward_pass).succeeded().values[0] == [CPU, CPU]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -126,34 +126,3 @@ def lead_a_stuck_task() -> None:
 def test_a_rank_that_waits_for_a_failed_one_is_released(tmp_path):
     job = launch([tmp_path] * 2, lead_a_stuck_task).succeeded()
     assert all("Rank 1 failed with MemoryError" in rank.stdout for rank in job.ranks)
-
-
-def cannot_build_on_the_second_rank() -> None:
-    from fsdp_convert.libraries.assembly import Assembly
-
-    if os.environ["RANK"] == "1":
-        Assembly.build = lambda *_: break_down()
-
-
-def test_a_model_that_one_rank_cannot_shard_is_verified_by_the_first_alone(case, tmp_path):
-    words = [*case("llama-full").arguments(), "--verify", "full"]
-    summary = command([tmp_path] * 2, *words, before=cannot_build_on_the_second_rank).succeeded().whole.stdout
-    assert "logits within" in summary
-    assert "sharded over" not in summary
-
-
-def cannot_run_on_the_second_rank() -> None:
-    from fsdp_convert.engine import sharding
-
-    def faulty(unit, real=sharding.fully_shard, **options):
-        real(unit, **options).register_forward_hook(lambda *_: break_down())
-
-    if os.environ["RANK"] == "1":
-        sharding.fully_shard = faulty
-
-
-def test_a_sharded_model_that_fails_midway_on_one_rank_costs_no_output(case, tmp_path):
-    words = [*case("llama-full").arguments(), "--verify", "full"]
-    summary = command([tmp_path] * 2, *words, before=cannot_run_on_the_second_rank).succeeded().whole.stdout
-    assert "logits within" in summary
-    assert "sharded over" not in summary

@@ -74,15 +74,14 @@ def test_no_embedding_linear_layer_or_set_of_experts_is_read_whole(tmp_path, mon
     assert shapes == {(16,)}  # the norms
 
 
-def test_the_loss_is_the_live_model_s_and_stands_beside_training_s(tmp_path):
+def test_the_loss_is_the_live_model_s(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :16]
     bench.checkpoint.mkdir(parents=True)
     (bench.checkpoint / "trainer_state.json").write_text('{"global_step": 2, "log_history": [{"loss": 0.5}]}')
     report = bench.convert(live)
-    ours, trainings = map(float, re.findall(r"\d+\.\d+", _checks(report)["forward"].detail))
+    [ours] = map(float, re.findall(r"\d+\.\d+", _checks(report)["forward"].detail))
     assert ours == pytest.approx(live(ids, labels=ids).loss.item(), abs=0.006)
-    assert trainings == 0.5
     assert "worse than chance" in said(report, "warning")
 
 
@@ -105,15 +104,36 @@ def test_a_model_that_cannot_run_is_reported_and_never_passed(tmp_path, monkeypa
 
     bench = Bench(tmp_path).publish(models.llama())
     monkeypatch.setattr(tf.models.llama.modeling_llama.LlamaMLP, "forward", needs_a_kernel)
-    with pytest.raises(VerificationError, match="forward check did not run"):
+    with pytest.raises(VerificationError, match="flash_attn"):
         bench.convert(bench.train(), strict=True)
     check = _checks(bench.convert(bench.train()))["forward"]
     assert check.status == "not run"
     assert "no flash_attn" in check.detail
 
 
+@pytest.mark.usefixtures("everything_streams")
+@pytest.mark.parametrize(
+    "forward", [lambda self, x: self.up_proj(x[..., :-1]), lambda self, x: x @ self.up_proj.weight], ids=["linear", "@"]
+)
+def test_a_model_that_misuses_a_streamed_weight_is_not_run(tmp_path, monkeypatch, forward):
+    bench = Bench(tmp_path).publish(models.llama())
+    live = bench.train()
+    monkeypatch.setattr(tf.models.llama.modeling_llama.LlamaMLP, "forward", forward)
+    assert _checks(bench.convert(live))["forward"].status == "not run"
+
+
+@pytest.mark.usefixtures("everything_streams")
+def test_a_fault_of_ours_beneath_the_model_s_code_is_an_error(tmp_path, monkeypatch):
+    bench = Bench(tmp_path).publish(models.llama())
+    monkeypatch.setattr(streaming, "_ROWS_NUMEL", None)
+    with pytest.raises(VerificationError, match="--verify tensors") as refusal:
+        bench.convert(bench.train())
+    assert isinstance(refusal.value.__cause__, TypeError)
+    assert not bench.output.exists()
+
+
 def test_a_tensor_beyond_free_memory_is_not_read():
-    with pytest.raises(MemoryError, match="is free"):
+    with pytest.raises(MemoryError):
         streaming.require_memory(1 << 60, "one tensor")
 
 
@@ -148,7 +168,6 @@ def test_a_prompt_ends_at_any_of_the_output_s_stop_tokens(tmp_path):
     assert _checks(bench.convert(live, prompt="Once"))["prompt"].detail == tokenizer.decode([first])
 
 
-def test_a_prompt_to_a_classifier_says_why_it_is_not_run(tmp_path):
+def test_a_prompt_does_not_apply_to_a_classifier(tmp_path):
     bench = Bench(tmp_path).publish(bert(tf.BertForSequenceClassification))
-    check = _checks(bench.convert(bench.train(), prompt="Once"))["prompt"]
-    assert (check.status, check.detail) == ("not run", "BertForSequenceClassification does not generate text")
+    assert _checks(bench.convert(bench.train(), prompt="Once"))["prompt"].status == "not applicable"

@@ -39,7 +39,7 @@ def test_a_right_output_passes_every_check(case, tmp_path, name, options, more):
 def test_raw_tensors_are_compared_without_a_model(case, tmp_path, dtype):
     checkpoint, output = case("custom-module").checkpoint, tmp_path / "out"
     report = fsdp_convert.convert(checkpoint, output=output, raw=True, verify="full", dtype=dtype)
-    assert passed(report).keys() == {"checksums", "values", "second reading"}
+    assert passed(report).keys() == {"checksums", "tensors", "values", "second reading"}
 
 
 def test_values_that_only_their_bytes_can_compare_pass(tmp_path):

@@ -1,6 +1,7 @@
 """The live model's recorded output: what it catches, what it accepts, and that recording it changes nothing."""
 
 import random
+import re
 import shutil
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 import fsdp_convert
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness
-from tests.skeleton.bench import Bench, edit_json, said
+from tests.skeleton.bench import Bench, edit_json
 from tests.training import loop, models
 from tests.training.ranks import run_on_ranks
 from tests.training.recipe import Recipe
@@ -57,7 +58,7 @@ def test_a_right_conversion_gives_the_live_models_output(case, tmp_path, recipe,
 def test_a_wrong_alpha_is_refused(case, tmp_path, merge):
     made = case(LORA).copy(tmp_path)
     edit_json(made.checkpoint / "adapter_config.json", lora_alpha=2 * made.lora["lora_alpha"])
-    with pytest.raises(VerificationError, match=r"live model recorded.*Check lora_alpha"):
+    with pytest.raises(VerificationError, match=f"{WITNESS_FILE}.*lora_alpha"):
         _convert(made, tmp_path, merge=merge)
 
 
@@ -66,7 +67,7 @@ def test_a_changed_rope_theta_is_refused(case, tmp_path, recipe):
     made = case(recipe).copy(tmp_path)
     rope = {"rope_type": "default", "rope_theta": 1e6}
     edit_json(made.checkpoint / "config.json", rope_theta=1e6, rope_parameters=rope)
-    with pytest.raises(VerificationError, match="RoPE"):
+    with pytest.raises(VerificationError, match=WITNESS_FILE):
         _convert(made, tmp_path)
     assert _convert(made, tmp_path, verify="tensors").status == "written"
 
@@ -77,7 +78,7 @@ def test_a_shard_from_the_step_before_is_refused(case, tmp_path, recipe, rank):
     made = case(recipe).copy(tmp_path)
     name = f"{made.shards.name}/__{rank}_0.distcp"
     shutil.copy2(made.folder / "checkpoint-1" / name, made.checkpoint / name)
-    with pytest.raises(VerificationError, match="all shards come from this step"):
+    with pytest.raises(VerificationError, match=f"{WITNESS_FILE}|{name.rpartition('/')[2]}"):
         _convert(made, tmp_path)
     assert not (tmp_path / "out").exists()
 
@@ -85,7 +86,19 @@ def test_a_shard_from_the_step_before_is_refused(case, tmp_path, recipe, rank):
 def test_a_damaged_witness_is_a_warning(case, tmp_path):
     made = case(FULL).copy(tmp_path)
     (made.checkpoint / WITNESS_FILE).write_bytes(b"cut short")
-    assert f"{WITNESS_FILE} is damaged" in said(_convert(made, tmp_path), "warning")
+    assert ("warning", "witness-damaged") in [(note.kind, note.code) for note in _convert(made, tmp_path).notes]
+
+
+def test_the_distance_of_a_rounded_output_is_that_of_its_files(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(num_hidden_layers=6))
+    live = bench.train()
+    fsdp_convert.save_config(live, bench.checkpoint, witness=True)
+    detail = passed(bench.convert(live, dtype="bfloat16"))["witness"]
+    inputs = Witness.from_bytes((bench.checkpoint / WITNESS_FILE).read_bytes()).probe.inputs
+    wanted, found = (model(**inputs).logits for model in (live, type(live).from_pretrained(bench.output).float()))
+    written, exact = (float(figure) / 100 for figure in re.findall(r"([\d.]+)%", detail))
+    assert written == pytest.approx(((found - wanted).norm() / wanted.norm()).item(), rel=0.4)
+    assert exact == 0
 
 
 @pytest.mark.parametrize("build", [models.mixtral, models.t5, models.deberta, models.llava])

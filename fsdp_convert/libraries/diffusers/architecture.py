@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -25,6 +24,7 @@ from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import Placed, place_by_name
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -98,7 +98,7 @@ class DiffusersModel(Architecture):
         typed = f", torch_dtype={dtype}" if dtype else ""
         return [f"model = diffusers.{self.class_name}.from_pretrained({source}{more}{typed})"]
 
-    def probe(self, folders: list[Path]) -> Probe | None:
+    def example_inputs(self, tokenizer_file: Place) -> Probe | None:
         return find_probe(self.build(), self.parsed_config)
 
 

@@ -4,8 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from inspect import Parameter, signature
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +12,15 @@ import transformers
 from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
-from fsdp_convert.libraries.assembly import unwrapped
 from fsdp_convert.libraries.building import building, check_limits
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.releases import may_need_newer, needs_newer
 from fsdp_convert.libraries.state import Placed, Ties
-from fsdp_convert.libraries.transformers import generation, probe, sizes, ties
+from fsdp_convert.libraries.transformers import probe, sizes, ties
 from fsdp_convert.libraries.transformers.config import config_dtype, final_config, with_floats
 from fsdp_convert.libraries.transformers.loaders import loader
 from fsdp_convert.reports import Notes
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.dtypes import HALVES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
@@ -221,32 +219,15 @@ class TransformersModel(Architecture):
         typed = f", {loader.DTYPE_KEYWORD}={dtype_name(dtype)!r}" if dtype else ""
         return [f"model = transformers.{reader}.from_pretrained({source}{more}{typed}{trust})"]
 
-    def probe(self, folders: list[Path]) -> Probe:
-        return probe.make_probe(self.model, folders)
+    def example_inputs(self, tokenizer_file: Place) -> Probe:
+        return probe.example_inputs(self.model, tokenizer_file)
 
-    def extra_probes(self) -> dict[str, list[Probe]]:
-        if not (forms := probe.image_inputs(self.model)):
-            return {}
-        # Older releases want the caller to pass some of the config's own settings.
-        accepted = signature(self.model.get_image_features).parameters
-        known = vars(self.settings.vision_config) | vars(self.settings)
-        settings = {name: known[name] for name in known.keys() & accepted if accepted[name].default is Parameter.empty}
-        return {"vision": [Probe(settings | inputs, method="get_image_features") for inputs in forms]}
-
-    def prepare_streaming(self, module: torch.nn.Module) -> None:
-        if choose := getattr(unwrapped(module), "set_experts_implementation", None):
-            choose("eager")  # the others take all experts' weights at once
+    def image_inputs(self) -> list[Probe]:
+        return probe.image_inputs(self.model)
 
     @property
     def generates(self) -> bool:
         return bool(self.model.can_generate())
-
-    def continue_text(self, module: torch.nn.Module, prompt: str, folder: str, device: torch.device) -> str:
-        if not self.generates:
-            return super().continue_text(module, prompt, folder, device)
-        if self.model.main_input_name != "input_ids":
-            raise NotImplementedError(f"{self.class_name} takes {self.model.main_input_name}, not text")
-        return generation.continue_text(module, prompt, folder, device, self.trust_remote_code)
 
     @property
     def task_type(self) -> str | None:

@@ -2,12 +2,12 @@
 
 import inspect
 import random
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from fsdp_convert.libraries.probe import Probe, noise
+from fsdp_convert.storage.store import Place
 
 TEXT = (
     "Water boils at one hundred degrees Celsius, and it freezes at zero. The sun rises in the east and "
@@ -17,19 +17,19 @@ _MOST_TOKENS = 16  # each costs a multiplication for every weight; a sound model
 _WITNESS_TOKENS = 64
 
 
-def _token_ids(folders: list[Path]) -> list[int]:
+def _token_ids(tokenizer_file: Place) -> list[int]:
     """With `tokenizers` alone, which starts much faster than transformers' classes around it."""
     from tokenizers import Tokenizer
 
-    for file in (folder / "tokenizer.json" for folder in folders):
-        if file.is_file():
-            try:
-                tokenizer = Tokenizer.from_file(str(file))
-                tokenizer.no_padding()
-                return list(tokenizer.encode(TEXT).ids)
-            except Exception:
-                continue  # the model still runs, on arbitrary tokens and without a loss
-    return []
+    if not tokenizer_file.is_file():
+        return []
+    data = tokenizer_file.read()
+    try:
+        tokenizer = Tokenizer.from_buffer(data)
+        tokenizer.no_padding()
+        return list(tokenizer.encode(TEXT).ids)
+    except Exception:  # the only class that `tokenizers` raises
+        return []  # the model still runs, on arbitrary tokens and without a loss
 
 
 def _pixels(config: Any) -> torch.Tensor:
@@ -67,10 +67,10 @@ def _limits(model: Any, most_tokens: int) -> tuple[int, int]:
     return getattr(text, "vocab_size", None) or 2, min(most_tokens, max(4, positions - 2))
 
 
-def make_probe(model: Any, folders: list[Path]) -> Probe:
-    """`model` is the skeleton without any adapter, and `folders` may hold its tokenizer."""
+def example_inputs(model: Any, tokenizer_file: Place) -> Probe:
+    """`model` is the skeleton without any adapter."""
     vocabulary, length = _limits(model, _MOST_TOKENS)
-    real = _token_ids(folders)[:length]
+    real = _token_ids(tokenizer_file)[:length]
     if len(real) > 1 and max(real) < vocabulary:
         return _probe(model, real, is_text=True)
     return _probe(model, [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(length, 8))], is_text=False)
@@ -101,11 +101,19 @@ def _probe(model: Any, tokens: list[int], *, is_text: bool) -> Probe:
     return Probe(inputs | settings)
 
 
-def image_inputs(model: Any) -> list[dict[str, torch.Tensor]]:
-    """Arguments for `get_image_features`, in the forms that vision towers take them. None if there is no tower."""
+def image_inputs(model: Any) -> list[Probe]:
+    """Calls of `get_image_features`, in the forms that vision towers take. Empty if there is no tower."""
     vision = getattr(model.config, "vision_config", None)
     if vision is None or not hasattr(model, "get_image_features") or model.main_input_name == "pixel_values":
         return []
+    # Older releases want the caller to pass some of the config's own settings.
+    arguments = inspect.signature(model.get_image_features).parameters.values()
+    known = vars(vision) | vars(model.config)
+    settings = {item.name: known[item.name] for item in arguments if item.name in known and item.default is item.empty}
+    return [Probe(settings | image, method="get_image_features") for image in _images(model, vision)]
+
+
+def _images(model: Any, vision: Any) -> list[dict[str, torch.Tensor]]:
     if (merge := getattr(vision, "spatial_merge_size", None)) and hasattr(vision, "temporal_patch_size"):
         width = getattr(vision, "in_channels", 3) * vision.temporal_patch_size * vision.patch_size**2
         side = 2 * merge

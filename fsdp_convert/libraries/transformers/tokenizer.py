@@ -1,17 +1,22 @@
-"""A saved tokenizer, loaded and tried as its user will."""
+"""A saved tokenizer, loaded and tried as its user will, alone and on a prompt."""
 
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from fsdp_convert.libraries.building import quietly
+from fsdp_convert.libraries.probe import call_library
 from fsdp_convert.libraries.transformers.probe import TEXT
+
+_NEW_TOKENS = 16
 
 
 def load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     with quietly():
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return call_library(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code)
 
 
 def stop_tokens(folder: str) -> list[int]:
@@ -56,3 +61,27 @@ def template_fault(tokenizer: Any) -> str | None:
 def _letters(text: str) -> str:
     """Many tokenizers normalise case, spaces and punctuation."""
     return "".join(filter(str.isalnum, text.casefold()))
+
+
+def continue_text(prompt: str, folder: str, trust_remote_code: bool, model: Any, device: torch.device) -> str:
+    """A short greedy continuation, with the tokenizer in `folder`."""
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    stops = stop_tokens(folder) or tokenizer.eos_token_id
+    with torch.no_grad(), quietly():
+        ids = _encoded(tokenizer, prompt).to(device)
+        greedy = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1, "eos_token_id": stops}
+        tokens = call_library(model.generate, input_ids=ids, attention_mask=torch.ones_like(ids), **greedy)[0]
+    start = 0 if model.config.is_encoder_decoder else ids.shape[1]
+    return str(tokenizer.decode(tokens[start:], skip_special_tokens=True))
+
+
+def _encoded(tokenizer: Any, prompt: str) -> torch.Tensor:
+    """The prompt as a user's turn if there is a chat template, unless it already holds special tokens."""
+    text = prompt
+    markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    if tokenizer.chat_template and not any(marker in prompt for marker in markers):
+        turn = [{"role": "user", "content": prompt}]
+        rendered = call_library(tokenizer.apply_chat_template, turn, add_generation_prompt=True, tokenize=False)
+        text = rendered if prompt.strip() in rendered else prompt  # some templates take only lists of parts
+    ids: torch.Tensor = call_library(tokenizer, text, add_special_tokens=text is prompt, return_tensors="pt").input_ids
+    return ids

@@ -11,7 +11,6 @@ from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.assembly import Assembly
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness, thinned
 from fsdp_convert.messages import cause
-from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import FLOATS
@@ -27,7 +26,7 @@ _BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 def find_witness(skeleton: Skeleton) -> Witness | None:
     """The checkpoint's witness, if it has one that describes this model. Otherwise a note says why it does not."""
     checkpoint, adapter = skeleton.checkpoint, skeleton.trained.adapter
-    if not skeleton.architecture.library or (file := checkpoint.records.find(WITNESS_FILE)) is None:
+    if (file := checkpoint.records.find(WITNESS_FILE)) is None:
         return None
     try:
         witness = Witness.from_bytes(file.read())
@@ -55,20 +54,20 @@ def _is_another_adapter(name: str, witness: Witness, skeleton: Skeleton) -> bool
 
 
 def check_witness(witness: Witness, written: Assembly, expected: Skeleton, runner: Runner) -> list[Check]:
-    """Run the output's configs on the checkpoint's exact weights, since rounding would only blur the comparison."""
-    exact = expected.assembly
-    assembly = replace(written, weights=exact.weights, adapter_tensors=exact.adapter_tensors)
-    if isinstance(found := runner.run(assembly, partial(_output, witness)), str):
-        return [Check("witness", "not run", f"the model cannot run here ({found})")]
+    """The figure is that of the written files. The verdict rests on the exact weights, since rounding blurs it."""
+    found = runner.run(written, partial(_output, witness))
     distance, allowed = _distance(witness.output, found), _FLOAT32_NOISE
+    detail = f"{distance:.1%} from the live model's output"
+    exact = replace(written, weights=expected.weights, adapter_tensors=expected.assembly.adapter_tensors)
+    if distance > allowed:
+        found = runner.run(exact, partial(_output, witness))
+        distance = _distance(witness.output, found)
+        detail += f" ({distance:.1%} with the checkpoint's exact weights)"
     if distance > allowed and witness.epsilon > torch.finfo(torch.float32).eps:
-        if isinstance(rounded := runner.run(_rounded(assembly), partial(_rounded_output, witness)), str):
-            return [Check("witness", "not run", f"the model cannot run here ({rounded})")]
+        rounded = runner.run(_rounded(exact), partial(_rounded_output, witness))
         allowed += _MARGIN * _distance(found, rounded) * witness.epsilon / _BFLOAT16_EPSILON
     if distance <= allowed:
-        return [Check("witness", "passed", f"within {distance:.1%} of the live model's output")]
-    if runner.device != "cpu" and torch.cuda.is_available():  # a mismatch counts only if the CPU repeats it
-        return check_witness(witness, written, expected, Runner(Group(), "cpu", runner.notes))
+        return [Check("witness", "passed", detail)]
     if witness.class_name != written.architecture.class_name:
         expected.notes.add(
             "warning",
