@@ -35,7 +35,7 @@ def _findings(notes: list[Note], checks: list[Check]) -> Lines:
     lines = [(label, note.text) for kind, label in _LABELS.items() for note in notes if note.kind == kind]
     passed = [check for check in checks if check.status == "passed"]
     lines += _block("verified", _packed([check.detail for check in passed if check.name != "prompt"]))
-    lines += [("not run", f"{check.name}: {check.detail}") for check in checks if check.status == "not run"]
+    lines += [(check.status, f"{check.name}: {check.detail}") for check in checks if check.status != "passed"]
     lines = [line for label, text in lines for line in _prose(label, text)]
     return lines + [("continuation", repr(check.detail)) for check in passed if check.name == "prompt"]
 
