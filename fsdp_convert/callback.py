@@ -29,8 +29,6 @@ class SaveConfigCallback(TrainerCallback):  # type: ignore[misc, unused-ignore]
     It saves what it can, logs a warning for the rest, and never raises.
     """
 
-    witness = False
-
     def __init__(self, witness: bool = False) -> None:
         self.witness = witness
 

@@ -64,14 +64,14 @@ def folder(tmp_path):
 
 def test_metadata_names_the_base_and_its_licence(folder):
     base = BASE | {"license": "other", "license_name": "own-terms", "license_link": "LICENSE"}
-    data = ModelCard(model_card(write_record(folder, base=base))).data
+    data = ModelCard(model_card(write_record(folder, base=base, library="transformers"))).data
     assert (data.base_model, data.library_name) == ("org/base", "transformers")
     assert (data.license, data.license_name, data.license_link) == ("other", "own-terms", "LICENSE")
 
 
 @pytest.mark.parametrize("base", [None, {"name": "my-folder", "id": None, "license": None}])
 def test_a_base_that_is_not_on_the_hub_is_not_linked(folder, base):
-    data = ModelCard(model_card(write_record(folder, "adapter", base))).data
+    data = ModelCard(model_card(write_record(folder, "adapter", base, library="peft"))).data
     assert data.to_dict() == {"library_name": "peft", "tags": ["fsdp-convert"]}
 
 
@@ -102,5 +102,5 @@ def test_the_example_of_a_pushed_output_runs(case, server, folder, name, options
     assert_same_tensors(loaded, tensors_on_disk(folder))
 
 
-def test_a_record_of_the_first_release_gets_a_card_without_an_example(folder):
+def test_a_record_without_usage_gets_a_card_without_an_example(folder):
     assert "```" not in model_card(write_record(folder))

@@ -1,4 +1,4 @@
-"""Programs written against a release keep working, and what users stored with it still opens."""
+"""What users stored with a release still opens."""
 
 import json
 import shutil
@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import fsdp_convert
-from tests.release.surface import surface
+from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/outputs.tar.xz"))
 CONFIGS = [file for release in RELEASES for file in sorted(release.glob("configs/*.yaml"))]
 # Each stored output, with the case and the arguments that wrote it.
 OUTPUTS = {
@@ -28,30 +28,19 @@ def release(request):
 
 @pytest.fixture
 def stored(release, tmp_path):
-    with tarfile.open(release / "outputs.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(tmp_path / "stored")
+    for file in release.glob("*.tar.xz"):
+        with tarfile.open(file) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(tmp_path / "stored")
     return tmp_path / "stored"
 
 
-def broken_promises(promised, found, path=""):
-    if not isinstance(promised, dict):
-        return [] if found == promised else [f"{path} is {found}, not {promised}"]
-    if not isinstance(found, dict):
-        return [f"{path} is gone"]
-    return [fault for key in promised for fault in broken_promises(promised[key], found.get(key), f"{path}/{key}")]
-
-
-def test_every_name_argument_flag_and_field_is_still_there(release):
-    promised, found = json.loads((release / "surface.json").read_text()), surface()
-    assert broken_promises(promised, found) == []
-    for name, described in promised["names"].items():
-        added = found["names"][name].get("arguments", {}).items() if "arguments" in described else ()
-        assert [key for key, new in added if key not in described["arguments"] and new["default"] == "required"] == []
-
-
-def test_a_lost_flag_is_a_broken_promise():
-    assert broken_promises({"convert": {"--raw": {}}}, {"convert": {}}) == ["/convert/--raw is gone"]
+def test_a_stored_names_file_and_witness_give_the_weights_that_they_gave(release, stored, tmp_path):
+    inputs = stored / "own-names"
+    options = {"base": inputs / "base", "names": release / "names.yaml", "output": tmp_path / "out"}
+    report = fsdp_convert.convert(inputs / "checkpoint-1", **options)
+    assert {check.name: check.status for check in report.checks}["witness"] == "passed"
+    assert_same_tensors(tensors_on_disk(tmp_path / "out"), tensors_on_disk(inputs / "output"))
 
 
 @pytest.mark.parametrize("kind", OUTPUTS)

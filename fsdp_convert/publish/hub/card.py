@@ -23,8 +23,7 @@ _PLACEHOLDER = re.compile(r"\{(output|base)\}")
 def model_cards(record: Record, repo: str, branch: str | None = None) -> Iterator[str]:
     """The card, and then cards with plainer metadata, for a Hub that does not know the base's licence."""
     base, text = record.base or {}, _text(record, repo, branch)
-    library = record.library or {"model": "transformers", "adapter": "peft"}.get(record.kind)
-    known = {"library_name": library, "base_model": base.get("id")}
+    known = {"library_name": record.library, "base_model": base.get("id")}
     licence = {field: base.get(field) for field in _LICENCE_FIELDS}
     name = re.sub(r"[^a-z0-9.]+", "-", str(base.get("license_name") or base.get("license") or "").lower()).strip("-")
     choices: list[dict[str, Any]] = [known | licence]
@@ -50,17 +49,18 @@ def _text(record: Record, repo: str, branch: str | None) -> str:
     if licence := base.get("license_name") or base.get("license"):
         lines.append(f"The base's licence is {_code(str(licence))}.")
     lines.append(f"`{RECORD}` records the conversion and the checksum of each file.")
-    if usage := record.usage or (_RAW_USAGE if record.kind == "raw" else []):
-        lines += ["", "## Loading", "", "```python", *_loading_lines(usage, base.get("id"), repo, branch), "```"]
+    if usage := _RAW_USAGE if record.kind == "raw" else record.usage:
+        lines += ["", "## Loading", "", "```python", *_loading_lines(usage, record, repo, branch), "```"]
     return "\n".join(lines) + "\n"
 
 
-def _loading_lines(usage: list[str], base: str | None, repo: str, branch: str | None) -> list[str]:
-    """A model library takes the id of a repo in place of a folder. Other code, and a branch, need a download."""
-    names = {"output": _literal(repo), "base": _literal(base or "path/to/the/base")}
+def _loading_lines(usage: list[str], record: Record, repo: str, branch: str | None) -> list[str]:
+    """A model library takes a repo's id. A branch, and tensors that the example opens itself, need a download."""
+    names = {"output": _literal(repo), "base": _literal((record.base or {}).get("id") or "path/to/the/base")}
     code = "\n".join(usage)
     lines = [f"import {module}" for module in _MODULES if re.search(rf"(?<![\w.]){re.escape(module)}\.", code)]
-    if branch or "{output} +" in code:
+    has_more_tensors = any("/" in name and name.endswith(".safetensors") for name in record.files)
+    if branch or record.kind == "raw" or has_more_tensors:
         revision = f", revision={_literal(branch)}" if branch else ""
         lines += ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({names['output']}{revision})"]
         names["output"] = "folder"

@@ -4,7 +4,6 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from http import HTTPStatus
 from typing import Any, TypeVar
 
 from huggingface_hub import get_token
@@ -18,8 +17,6 @@ _PASSING_STATUSES = {408, 412, 429, 500, 502, 503, 504}  # 412: another commit m
 NEW_TOKEN = "Make a token with write access in the Hub's settings, then set HF_TOKEN or run `hf auth login`."
 
 _LONGEST_WAIT = 600  # seconds; the Hub counts requests over five minutes
-# Xet reports an HTTP error as a connection error with no response, and quotes the status line in its text.
-_STATUS_LINE = re.compile("|".join(re.escape(f"{code.value} {code.phrase}") for code in HTTPStatus if code >= 400))
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -30,7 +27,7 @@ def with_retries(attempt: Callable[[], _T]) -> _T:
         try:
             return attempt()
         except Exception as error:
-            if _status(error) not in _PASSING_STATUSES and not _is_network_fault(error):
+            if _status(error) not in _PASSING_STATUSES and not _is_transfer_fault(error):
                 raise
             if (asked := _asked_wait(error)) > _LONGEST_WAIT:
                 raise
@@ -46,22 +43,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _kinds(error: BaseException) -> set[str]:
-    """The names of the error's classes, since each version of the client takes them from another HTTP library."""
-    return {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
-
-
 def _response(error: BaseException) -> Any:
     responses = (getattr(link, "response", None) for link in _chain(error))
     return next((response for response in responses if response is not None), None)
 
 
 def _status(error: BaseException) -> int | None:
-    if (response := _response(error)) is not None:
-        return int(response.status_code)
-    if line := _STATUS_LINE.search(" ".join(map(str, _chain(error)))):
-        return int(line[0][:3])
-    return 401 if "XetAuthenticationError" in _kinds(error) else None
+    return None if (response := _response(error)) is None else int(response.status_code)
 
 
 def _asked_wait(error: BaseException) -> int:
@@ -73,8 +61,9 @@ def _asked_wait(error: BaseException) -> int:
     return int(seconds) + 1 if seconds.isdecimal() else 0  # the header rounds down
 
 
-def _is_network_fault(error: BaseException) -> bool:
-    return _status(error) is None and bool(_kinds(error) & {"TransportError", "ConnectionError", "Timeout"})
+def _is_transfer_fault(error: BaseException) -> bool:
+    """An error with no answer from the Hub. Its class depends on the client's HTTP library, and on Xet."""
+    return _status(error) is None and not isinstance(error, ConversionError | ValueError | PermissionError)
 
 
 def explain(error: Exception) -> str:
@@ -97,8 +86,10 @@ def explain(error: Exception) -> str:
     if status is not None:
         return f"the Hub refused the request ({answer})."
     detail = f"{type(error).__name__}: {censored(str(error))}"
-    if _is_network_fault(error):
-        return f"the Hub could not be reached ({detail}). Check the network, any proxy, and HF_ENDPOINT."
+    if _is_transfer_fault(error):
+        return (
+            f"the transfer failed ({detail}). Check the network, any proxy, HF_ENDPOINT and the token's write access."
+        )
     return f"{detail}."
 
 
