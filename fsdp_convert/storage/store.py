@@ -68,6 +68,9 @@ class Store(ABC):
         """A store of the same files that has its own listings, stamps and descriptors."""
         return self
 
+    def list_only(self, folder: str, names: Iterable[str]) -> None:  # noqa: B027
+        """Leave a folder's other entries out of its listing, if that spares this store from looking at them."""
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if what was read could be a mix of two versions of a file."""
 
@@ -154,6 +157,12 @@ class LocalStore(Store):
             return {}
         except OSError as error:  # as on NFS, when another machine deletes the folder
             raise self._unreadable(folder, error) from error
+        return self._describe(entries)
+
+    def list_only(self, folder: str, names: Iterable[str]) -> None:
+        self._listings[folder] = self._describe(Path(folder, name) for name in names)
+
+    def _describe(self, entries: Iterable[os.DirEntry[str] | Path]) -> Listing:
         listing: Listing = {}
         for entry in entries:
             try:
@@ -161,7 +170,7 @@ class LocalStore(Store):
                     listing[entry.name] = None
                 elif entry.is_file():
                     listing[entry.name] = entry.stat().st_size
-                    self._stamps.setdefault(entry.path, _stamp(entry.stat()))
+                    self._stamps.setdefault(os.fspath(entry), _stamp(entry.stat()))
             except OSError:
                 continue  # a broken link, or a file that just vanished: both are absent
         return listing
@@ -236,6 +245,20 @@ class Place:
     @property
     def parent(self) -> "Place":
         return Place(self.store, posixpath.dirname(self.path))
+
+    def is_within(self, folder: "Place") -> bool:
+        """Whether it is that folder, or lies in it."""
+        return f"{self.path}/".startswith(posixpath.join(folder.path, ""))
+
+    def relative_to(self, folder: "Place") -> str:
+        return self.path.removeprefix(folder.path).strip("/")
+
+    def parents_up_to(self, folder: "Place") -> list["Place"]:
+        """The folders around it, from the nearest up to that one."""
+        parents, place = [], self
+        while place != folder and place.is_within(folder):
+            parents.append(place := place.parent)
+        return parents
 
     @property
     def local(self) -> Path | None:
