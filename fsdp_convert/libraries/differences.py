@@ -13,6 +13,15 @@ _INCIDENTAL = re.compile(
     r"_.*|(torch_)?dtype|transformers_version|architectures|auto_map|use_cache|gradient_checkpointing|return_dict"
     r"|quantization_config|output_(router_logits|attentions|hidden_states)|attn_implementation"
 )
+# A conversion keeps these, but they affect only training or generation. A tie that matters shows in the tensors.
+_NOT_COMPUTED_WITH = re.compile(
+    r".*(dropout|pdrop|layerdrop|loss_coef)\w*|(pad|bos|eos)_token_id|initializer_range|problem_type|label2id"
+    r"|tie_word_embeddings"
+)
+
+
+def is_incidental(field: str) -> bool:
+    return bool(_INCIDENTAL.fullmatch(field))
 
 
 def differences(old: Json, new: Json, path: tuple[str, ...] = (), *, deep: bool = False) -> Iterator[Difference]:
@@ -23,8 +32,17 @@ def differences(old: Json, new: Json, path: tuple[str, ...] = (), *, deep: bool 
     for key, value in new.items():
         if isinstance(value, dict) and (deep or "model_type" in value) and isinstance(old.get(key), dict):
             yield from differences(old[key], value, (*path, key), deep=deep)
-        elif not _INCIDENTAL.fullmatch(str(key)) and old.get(key) != value:
+        elif not is_incidental(str(key)) and old.get(key) != value:
             yield (*path, key), old.get(key), value
+
+
+def model_differences(old: Json, new: Json) -> dict[str, tuple[Any, Any]]:
+    """The fields that make the same weights another model, each with both values. Unnamed labels do not count."""
+    return {
+        ".".join(map(str, path)): (before, after)
+        for path, before, after in differences(old, new, deep=True)
+        if not any(_NOT_COMPUTED_WITH.fullmatch(str(key)) for key in path) and after != f"LABEL_{path[-1]}"
+    }
 
 
 def brief(value: Any) -> str:

@@ -4,24 +4,20 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from fsdp_convert.checkpoint.adapters import is_peft_key
-from fsdp_convert.checkpoint.checkpoint import first_elements
 from fsdp_convert.checkpoint.fates import Fates, Reason
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.differences import brief, differences
+from fsdp_convert.libraries.differences import brief, model_differences
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.mean import Mean
-from fsdp_convert.tensors.stored import Stored, same_values
+from fsdp_convert.tensors.stored import Stored
 
 _FACTOR = re.compile(r"lora[_.](a|b|up|down|embedding_[ab])\b", re.IGNORECASE)  # also outside PEFT
-# Config fields that affect only training or generation, so that runs which differ in them can still be averaged.
-_NOT_THE_FUNCTION = re.compile(r".*(dropout|pdrop|layerdrop|loss_coef)\w*|(pad|bos|eos)_token_id|initializer_range")
 
 
 def average_skeletons(skeletons: Sequence[Skeleton], weights: Sequence[float]) -> Skeleton:
@@ -79,9 +75,9 @@ def _mismatches(other: Skeleton, last: Skeleton) -> Iterator[str]:
             yield f"{name} is {list(theirs[name].shape)} and {list(ours[name].shape)}"
         elif _has_mean(theirs[name]) != _has_mean(ours[name]):
             yield f"{name} is {dtype_name(theirs[name].dtype)} and {dtype_name(ours[name].dtype)}"
-    for path, old, new in differences(other.architecture.parsed_config, last.architecture.parsed_config):
-        if not _NOT_THE_FUNCTION.fullmatch(str(path[-1])):
-            yield f"the config's {'.'.join(path)} is {brief(old)} and {brief(new)}"
+    configs = (other.architecture.parsed_config, last.architecture.parsed_config)
+    for name, (old, new) in model_differences(*configs).items():
+        yield f"the config's {name} is {brief(old)} and {brief(new)}"
 
 
 def _named_tensors(skeleton: Skeleton) -> dict[str, Lazy]:
@@ -109,14 +105,10 @@ def _has_mean(tensor: Lazy) -> bool:
 
 
 def _is_frozen(tensors: Sequence[Lazy]) -> bool:
-    """Whether stored tensors are all equal. A few values show at once that trained ones are not."""
+    """Whether the tensors are all equal. Merged ones are not compared, since that would compute each twice."""
     last = tensors[-1]
-    if not last.numel or all(tensor is last for tensor in tensors):
-        return True
-    if not all(isinstance(tensor, Stored) and tensor.dtype == last.dtype for tensor in tensors):
-        return False
-    start = last.read(box := first_elements(last))
-    return all(torch.equal(tensor.read(box), start) and same_values(tensor, last) for tensor in tensors[:-1])
+    are_stored = all(isinstance(tensor, Stored) and tensor.dtype == last.dtype for tensor in tensors)
+    return all(same_values(tensor, last) if are_stored else tensor is last for tensor in tensors[:-1])
 
 
 @dataclass

@@ -11,6 +11,7 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.computed import LowRank, Rescaled
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Held, Lazy
@@ -22,16 +23,17 @@ class Findings:
     count: int = 0
     is_merge: bool = False
     rounded_to: torch.dtype | None = None
-    base: float = 0.0  # sums of squares, over the tensors that the base has too
-    update: float = 0.0
-    error: float = 0.0
-    moved: float = 0.0  # of the written tensors from the base's
+    # These are over the tensors that the base has too.
+    update: Change = field(default_factory=Change)  # from the base to the checkpoint
+    written: Change = field(default_factory=Change)  # from the base, rounded as the output is, to the output
+    error: Change = field(default_factory=Change)  # from the checkpoint to the output
 
     def add(self, other: "Findings") -> None:
-        """Take in another rank's measurements."""
+        """Take in the measurements of other tensors."""
         self.rounded_to = self.rounded_to or other.rounded_to
-        self.base, self.update = self.base + other.base, self.update + other.update
-        self.error, self.moved = self.error + other.error, self.moved + other.moved
+        self.update += other.update
+        self.written += other.written
+        self.error += other.error
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
         if self.faults:
@@ -45,22 +47,21 @@ class Findings:
         return Check("values", "passed", f"{counted(self.count, 'tensor')} equal to the checkpoint's{rounding}")
 
     def report_update(self, notes: Notes) -> Check:
-        if not self.base:
-            return Check("update", "not run", "there are no base weights to measure the update from")
-        if not self.moved:
-            reason = (
-                "rounding removed the whole update; --dtype float32 keeps it" if self.update else "nothing was trained"
-            )
+        base, update, error, moved = self.update.start, self.update.moved, self.error.moved, self.written.moved
+        if not base:
+            return Check("update", "not applicable", "there are no base weights to measure the update from")
+        if not moved:
+            reason = "rounding removed the whole update; --dtype float32 keeps it" if update else "nothing was trained"
             notes.add("warning", "equals-base", f"the output equals the base: {reason}")
-        detail = f"training moved the weights by {_percent(self.update, self.base)} of their norm"
-        if self.error and self.update and self.rounded_to:
-            detail += f"; the cast's error is {_percent(self.error, self.update)} of that update"
-            if self.moved and self.error > self.update / 4:
+        detail = f"training moved the weights by {_percent(update, base)} of their norm"
+        if error and update and self.rounded_to:
+            detail += f"; the cast's error is {_percent(error, update)} of that update"
+            if moved and error > update / 4:
                 notes.add(
                     "warning",
                     "update-rounded-away",
                     f"rounding to {dtype_name(self.rounded_to)} swamps the update: its error is "
-                    f"{_percent(self.error, self.update)} of what training changed. --dtype float32 keeps it",
+                    f"{_percent(error, update)} of what training changed. --dtype float32 keeps it",
                 )
         return Check("update", "passed", detail)
 
@@ -68,10 +69,6 @@ class Findings:
 def _percent(squares: float, of: float) -> str:
     share = 100 * math.sqrt(squares / of)
     return f"{share:,.0f}%" if share >= 10 else f"{share:.2g}%"
-
-
-def _squares(values: torch.Tensor) -> float:
-    return float(values.nan_to_num(0.0, 0.0, 0.0).square().sum())
 
 
 class _Task(NamedTuple):
@@ -152,7 +149,7 @@ class _Merge:
 
 def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Findings) -> str | None:
     wide = torch.float32 if source.dtype in FLOATS[:3] else source.dtype
-    is_same, is_finite, moved = True, True, 0.0
+    is_same, is_finite, own = True, True, Findings()
     for box in source.bands():
         exact, found = source.read(box, wide), tensor.read(box)
         widened = found.to(wide)
@@ -160,17 +157,16 @@ def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge |
             is_same &= merge.allows(found, exact, box) if merge else torch.equal(found, exact.to(found.dtype))
             if found.dtype in FLOATS and found.itemsize < wide.itemsize:
                 is_finite &= not (found.isinf() & exact.isfinite()).any()
-                result.rounded_to = found.dtype
+                own.rounded_to = found.dtype
             is_finite &= not found.isnan().any()
         if start:
             before = start.read(box, wide)
-            moved += _squares(widened - before.to(found.dtype).to(wide))
-            result.base += _squares(before)
-            result.update += _squares(exact - before)
-            result.error += _squares(widened - exact)
+            own.update.add(before, exact)
+            own.written.add(before.to(found.dtype), found)
+            own.error.add(exact, widened)
     for read in filter(None, (source, tensor, start)):
         read.release_all()
-    result.moved += moved
+    result.add(own)
     if not is_finite:
         return "NaN or overflowed"
-    return None if is_same else "equal to the base, so untrained" if start and not moved else "different"
+    return None if is_same else "equal to the base, so untrained" if start and not own.written.moved else "different"

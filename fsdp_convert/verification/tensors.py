@@ -8,6 +8,7 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.output import Output
@@ -42,8 +43,9 @@ def _samples(tensor: Lazy) -> list[Box]:
 
 
 def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
-    found, wanted = written.read(box).double(), source.read(box, written.dtype).double()
-    return torch.allclose(found, wanted, rtol=1e-2, atol=1e-6)  # a merge's last bit depends on the band's shape
+    change = Change()
+    change.add(source.read(box, written.dtype), written.read(box))
+    return change.relative is not None and change.relative < 0.01  # a merge's last bit depends on the block's shape
 
 
 def _zero_rows(tensor: Lazy) -> torch.Tensor:

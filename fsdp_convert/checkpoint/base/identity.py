@@ -2,16 +2,13 @@
 
 import re
 
-import torch
-
 from fsdp_convert.checkpoint.base.base import Base
-from fsdp_convert.checkpoint.checkpoint import first_elements
+from fsdp_convert.tensors.compare import sample_differs
 
 _SNAPSHOT = re.compile(r".*/models--(?P<repo>[^/]+)/snapshots/[^/]+/?")
 # A QLoRA adapter is meant to be merged into the model that its base was quantised from.
 _PRECISION = re.compile(r"([-_.](unsloth|bnb|gptq|awq|(int|nf|fp|bf|mxfp|nvfp)\d+|\d-?bit|w\da\d+|dynamic|hf))+$")
 _SAMPLED_TENSORS = 16
-_SAMPLED_VALUES = 1024
 
 
 def is_same_name(first: str, second: str) -> bool:
@@ -36,8 +33,6 @@ def same_weights(first: Base, second: Base) -> bool | None:
     shared = [name for name, t in ours.items() if name in theirs and len(t.shape) > 1 and t.shape == theirs[name].shape]
     kinds = {re.sub(r"\d+", "", name): name for name in shared if ours[name].numel}
     for name in list(kinds.values())[:_SAMPLED_TENSORS]:
-        box = first_elements(ours[name], _SAMPLED_VALUES)
-        a, b = ours[name].read(box), theirs[name].read(box)
-        if not any(torch.equal(a.to(dtype), b.to(dtype)) for dtype in (torch.bfloat16, torch.float16)):
+        if sample_differs(ours[name], theirs[name]) and sample_differs(theirs[name], ours[name]):
             return False
     return True if kinds else None

@@ -1,9 +1,10 @@
 """The `diff` verb: whether two checkpoints or model folders hold the same weights, and where they differ."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
@@ -12,18 +13,20 @@ from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.commands.idle_options import idle_notes, note_idle
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
-from fsdp_convert.commands.whole_runs.changes import Change, Pair, measure, relative_change
+from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.differences import brief, differences
+from fsdp_convert.libraries.differences import brief, model_differences
 from fsdp_convert.messages import some
 from fsdp_convert.options import DiffOptions, StrPath
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
+from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.verification.configs import scale_changes
 
-_ADAPTER_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")
+Pair = tuple[Lazy, Lazy]
 
 
 def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -> DiffReport:
@@ -36,7 +39,7 @@ def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -
         shared = {name: (tensor, after[name]) for name, tensor in before.items() if name in after}
         pairs = _without_aliases({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape})
         run.progress.stage("comparing")
-        changes = measure(pairs.values(), options.threads, run)
+        changes = _measure(pairs.values(), options.threads, run)
         for checkpoint in (first, second):
             checkpoint.place.store.check_unchanged()
     notes.extend(note for choice in choices for note in choice.notes if note.kind in ("warning", "assumption"))
@@ -44,11 +47,12 @@ def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -
     moved = [change for change in changes.values() if change.largest]
     if moved and all(change.is_rounding for change in moved):
         notes.add("note", "rounding-only", "the values differ only by rounding to the narrower dtype")
+    floats = [change for pair, change in changes.items() if all(tensor.dtype.is_floating_point for tensor in pair)]
     return DiffReport(
         first=describe(first),
         second=describe(second),
         identical=not moved and not reshaped and before.keys() == after.keys(),
-        relative_change=relative_change(change for change in changes.values() if change.is_float) if pairs else None,
+        relative_change=sum(floats, Change()).relative if pairs else None,
         tensors=[_row(name, changes[pair]) for name, pair in pairs.items()],
         only_in_first=[name for name in before if name not in after],
         only_in_second=[name for name in after if name not in before],
@@ -57,8 +61,27 @@ def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -
     )
 
 
+def _measure(pairs: Iterable[Pair], threads: int | None, run: Run) -> dict[Pair, Change]:
+    """Read each distinct pair once, checking its checksums on the way."""
+    changes = {pair: Change() for pair in pairs}
+    total, done = sum(first.nbytes for first, _ in changes), 0
+
+    def compare(first: Lazy, second: Lazy) -> Callable[[], None]:
+        nonlocal done
+        for box in first.bands():
+            run.group.check()
+            changes[first, second].add(first.read(box), second.read(box))
+            done += box.numel * first.dtype.itemsize
+            run.progress.progress(min(done, total), total)
+        first.release_all()
+        return second.release_all
+
+    run_jobs((Job(24 * pair[0].band_numel, partial(compare, *pair)) for pair in changes), run.group, threads)
+    return changes
+
+
 def _row(name: str, change: Change) -> TensorChange:
-    return TensorChange(name, relative_change([change]), change.largest if math.isfinite(change.largest) else None)
+    return TensorChange(name, change.relative, change.largest if math.isfinite(change.largest) else None)
 
 
 def _without_aliases(pairs: dict[str, Pair]) -> dict[str, Pair]:
@@ -99,7 +122,7 @@ def _skeletons(
             )
         configs = [checkpoint.records.json("adapter_config.json", in_run_folder=True) for checkpoint in checkpoints]
         if all(configs):
-            _note_scales(configs[0], configs[1], notes)
+            _note_settings(scale_changes(*configs), notes)
         skeletons = [raw_skeleton(choice.checkpoint(), choice.notes) for choice in choices]
     else:
         run.progress.stage("rebuilding the models")
@@ -131,7 +154,7 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
     first, second = skeletons
     if first.adapter and second.adapter and not options.merge:
         if ("lora_alpha" in first.adapter.config) == ("lora_alpha" in second.adapter.config):
-            _note_scales(first.adapter.config, second.adapter.config, notes)
+            _note_settings(scale_changes(first.adapter.config, second.adapter.config), notes)
         notes.add(
             "note",
             "adapters-compared",
@@ -148,7 +171,7 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
         models = [merged(side, options.threads) if side.adapter else side for side in skeletons]
         states = [model.weights | model.carried for model in models]
         configs = [model.architecture.parsed_config for model in models]
-        _note_settings([(".".join(path), old, new) for path, old, new in differences(configs[0], configs[1])], notes)
+        _note_settings(model_differences(*configs), notes)
     for side, other, state in zip(skeletons, skeletons[::-1], states):
         state.update(_extras(side, other))
         side.base.fetch(state.values())
@@ -167,15 +190,9 @@ def _extras(side: Skeleton, other: Skeleton) -> dict[str, Lazy]:
     return named
 
 
-def _note_scales(first: Mapping[str, object], second: Mapping[str, object], notes: Notes) -> None:
-    """Two adapter configs can give the same factors another strength."""
-    settings = ((name, first.get(name), second.get(name)) for name in _ADAPTER_SCALE)
-    _note_settings([(name, old, new) for name, old, new in settings if (old or None) != (new or None)], notes)
-
-
-def _note_settings(changed: list[tuple[str, object, object]], notes: Notes) -> None:
-    if changed:
-        listed = some(f"{name} {brief(old)} -> {brief(new)}" for name, old, new in changed)
+def _note_settings(changes: dict[str, tuple[object, object]], notes: Notes) -> None:
+    if changes:
+        listed = some(f"{name} {brief(old)} -> {brief(new)}" for name, (old, new) in changes.items())
         notes.add(
             "note", "config-differs", f"the configs differ, so equal weights would not make equal models: {listed}"
         )
