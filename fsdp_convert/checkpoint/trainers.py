@@ -27,6 +27,7 @@ class Trainer:
     copies: tuple[str, ...] = ()  # folders with another form of the same weights
     side_folders: tuple[str, ...] = ()  # folders with a config or a tokenizer
     state: tuple[str, ...] = ()  # patterns for files and folders of training state
+    settings: tuple[str, ...] = ()  # files in a step that record how the run was set up
     base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
     counts_updates: bool = False  # its step number is the number of the optimizer's updates
     # How it shows that a save has finished.
@@ -42,6 +43,7 @@ TRANSFORMERS_TRAINER = Trainer(
     "Trainer",
     (Sign(files=(r"trainer_state\.json",)),),
     state=("training_args.*", r"trainer_state\.json"),
+    settings=("args.json", "additional_config.json", "tokens_state.json"),  # ms-swift's and axolotl's
     counts_updates=True,
     unfinished_marker="checkpoint-is-incomplete.txt",
     last_file=r"trainer_state\.json",
@@ -65,6 +67,7 @@ TRAINERS = (
         copies=("huggingface", "lora_adapter"),
         side_folders=("huggingface",),
         state=(r"data\.pt",),
+        settings=("fsdp_config.json",),
         tracker="latest_checkpointed_iteration.txt",
         last_file=r"data\.pt",
     ),
@@ -75,17 +78,20 @@ TRAINERS = (
         models=("model",),
         copies=("hf_model",),
         side_folders=("hf_model",),
+        settings=("metadata.json",),
         done_marker="CHECKPOINT_COMPLETE",
     ),
     Trainer(
         "llama-cookbook",
         (Sign(files=(r"train_params\.yaml",)),),
+        settings=("train_params.yaml",),
         base_fields=(("train_params.yaml", "model_name"),),
     ),
     Trainer(
         "LitGPT",
         (Sign(files=(r"lit_model\.pth.*",)),),
         models=("lit_model",),
+        settings=("model_config.yaml", "hyperparameters.yaml"),
         base_fields=(("model_config.yaml", "hf_config.org/hf_config.name"),),
     ),
     Trainer(
@@ -110,6 +116,7 @@ TRAINERS = (
         ),
         models=("model_and_optim",),
         state=("train",),
+        settings=("config.json", ".metadata.json", "data_paths.txt"),
         counts_updates=True,
     ),
     Trainer(
@@ -117,6 +124,7 @@ TRAINERS = (
         (Sign(files=("policy/weights/.*",)),),
         models=("policy",),
         state=("replay_buffer.*",),
+        settings=("config.yaml", "training_info.json"),
         base_fields=(("config.yaml", "policy.model_name"),),
     ),
     Trainer(
@@ -129,6 +137,7 @@ TRAINERS = (
         models=("model",),
         copies=("consolidated",),
         side_folders=(".hf_metadata", "consolidated"),
+        settings=("config.yaml", "losses.json", "consolidate.sh", "fqn_to_file_index_mapping.json"),
         base_fields=(("config.yaml", "model.pretrained_model_name_or_path"),),
         unfinished_marker=".incomplete",
     ),
@@ -143,6 +152,7 @@ TRAINERS = (
     Trainer(
         "Lingua",
         (Sign(files=(r"params\.json", r"train_state_\d+\.json")),),
+        settings=("params.json",),
         counts_updates=True,
         last_file=r"train_state_0+\.json",
     ),
@@ -174,6 +184,7 @@ TRAINERS = (
         step_name=r"step-(?P<step>\d+)",
         copies=("sharded",),
         state=("train_state.*",),
+        settings=("metadata.pkl",),
         counts_updates=True,
     ),
     Trainer(

@@ -1,37 +1,29 @@
 """`verify --against`: a converted folder, from any tool, compared with its checkpoint."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from fsdp_convert.checkpoint.adapter_files import adapter_config_in, read_adapter_config
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
-from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.commands.idle_options import idle_notes
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
-from fsdp_convert.errors import ModelError, VerificationError
+from fsdp_convert.errors import MissingOption, ModelError, VerificationError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath, VerifyOptions
-from fsdp_convert.plan.plan import unused_tensors
 from fsdp_convert.publish.record import Record
 from fsdp_convert.reports import Notes, VerifyReport
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.raw import raw_skeleton
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
 from fsdp_convert.storage.store import Place
+from fsdp_convert.verification.dependents import find_dependents
 from fsdp_convert.verification.levels import Verification
+from fsdp_convert.verification.losses import Losses, find_losses
 from fsdp_convert.verification.output import is_adapter
-
-
-@dataclass(frozen=True)
-class Losses:
-    """What a checkpoint holds and its output does not."""
-
-    usual: list[str] = field(default_factory=list)  # what converting is known to leave behind, such as the optimizer
-    trained: list[str] = field(default_factory=list)  # trained values, or values that may have been trained
 
 
 def verify_against(
@@ -44,7 +36,11 @@ def verify_against(
         if record and options.step is None and record.source.get("step") in run.step_numbers(against, options):
             options = replace(options, step=record.source["step"])
         choices = [run.only_choice(against, options)]
-    return compare_output(folder, choices, record, options, run)[0]
+    report, _ = compare_output(folder, choices, record, options, run)
+    checkpoint = choices[-1].checkpoint()
+    kept = [folder, *map(run.place, options.paths().values()), *filter(None, [checkpoint.records.run_folder])]
+    broken = [f"{place}, which depends on it" for place in find_dependents([checkpoint.place], kept).values()]
+    return replace(report, only_in_checkpoint=[*report.only_in_checkpoint, *broken])
 
 
 def compare_output(
@@ -66,13 +62,13 @@ def compare_output(
         expected = average_skeletons(skeletons, weights)
         verification = Verification(expected, run.group, options.device)
         checks = verification.run(folder, "full", options.prompt)
-        losses = _losses(expected, verification)
+        losses = find_losses(verification, folder)
     report = VerifyReport(
         output=str(folder),
         source=describe(expected.checkpoint),
         checks=checks,
         notes=expected.notes,
-        only_in_checkpoint=[*losses.usual, *losses.trained],
+        only_in_checkpoint=[*losses.usual, *losses.unaccounted],
     )
     return report, losses
 
@@ -81,7 +77,7 @@ def as_recorded(options: VerifyOptions, record: Record) -> VerifyOptions:
     """What the conversion was told need not be typed again."""
     names = ("select", "model_class", "adapter_name", "subfolder", "frozen_from_base")
     known: dict[str, Any] = {name: record.options[name] for name in names if name in record.options}
-    if record.kind != "adapter" and options.adapter_config is None:  # an adapter's own config says more
+    if options.adapter_config is None and not (record.kind == "adapter" and "adapter_config" in record.options):
         known["lora_alpha"] = record.options.get("lora_alpha")
     if record.base and options.base is None:
         known |= {"base": record.base.get("id"), "base_revision": record.base.get("revision")}
@@ -113,7 +109,7 @@ def _skeleton(folder: Place, choice: Choice, record: Record | None, options: Ver
     else:
         skeleton = _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
     for note in idle_notes(skeleton, options):
-        choice.notes.add("note", note.code, note.text)  # never a warning, since the option may come from the record
+        skeleton.notes.add("note", note.code, note.text)  # never a warning, since the option may come from the record
     return skeleton
 
 
@@ -129,16 +125,18 @@ def _is_raw(folder: Place, record: Record | None, checkpoint: Checkpoint, option
 
 def _trained(folder: Place, checkpoint: Checkpoint, options: VerifyOptions, notes: Notes, run: Run) -> Skeleton:
     """The model in the checkpoint. The output is believed only about what nothing else tells."""
-    is_told = options.adapter_config or options.lora_alpha or checkpoint.records.adapter_config(options.adapter_name)
-    if is_adapter(folder) and not is_told:
-        options = replace(options, adapter_config=str(folder))
-        notes.add(
-            "assumption",
-            "output-adapter-config-assumed",
-            "the output's adapter_config.json is right; the shards cannot confirm its alpha",
-        )
     base = _base(folder, checkpoint, options, notes, run)
-    return build_skeleton(checkpoint, base, options, notes, drops_frozen=is_adapter(folder))
+    try:
+        return build_skeleton(checkpoint, base, options, Notes(notes), drops_frozen=is_adapter(folder))
+    except MissingOption:
+        if not is_adapter(folder):
+            raise
+    notes.add(
+        "assumption",
+        "output-adapter-config-assumed",
+        "the output's adapter_config.json is right; the shards cannot confirm its alpha",
+    )
+    return build_skeleton(checkpoint, base, replace(options, adapter_config=str(folder)), notes, drops_frozen=True)
 
 
 def _base(folder: Place, checkpoint: Checkpoint, options: VerifyOptions, notes: Notes, run: Run) -> Base:
@@ -167,22 +165,3 @@ def _expected(folder: Place, trained: Skeleton, options: VerifyOptions) -> Skele
         # With no base to list them, weights that the class does not load (MTP layers) must not count as strays.
         return replace(expected, base=Base(folder, str(folder)))
     return expected
-
-
-def _losses(expected: Skeleton, verification: Verification) -> Losses:
-    checkpoint = expected.checkpoint
-    held = [*expected.adapter.tensors.values()] if expected.adapter else [*expected.weights.values()]
-    held += [*expected.carried.values(), *expected.extras.tensors()]
-    fates = set(unused_tensors(expected, held, expected.fates).values())
-    state = {fate for fate in fates if fate.reason in (Reason.TRAINING_STATE, Reason.LAYER_STATE)}
-    usual = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
-    usual += [f"the weights' {describe(checkpoint).dtype} precision"] if verification.is_rounded else []
-    usual += ["the unmerged adapter"] if expected.unmerged else []
-    trained = [f"model {some(checkpoint.other_models)}"] if checkpoint.other_models else []
-    trained += ["each averaged step's own weights"] if len(expected.sources) > 1 else []
-    trained += [f"the tensor {name}" for name in verification.absent_extras]
-    return Losses(usual + _sentences(state), trained + _sentences(fates - state))
-
-
-def _sentences(fates: set[Fate]) -> list[str]:
-    return sorted({fate.loss for fate in fates if fate.loss})

@@ -30,8 +30,8 @@ def verify_folder(output: StrPath, options: VerifyOptions, progress: Progress) -
             return replace(report, outputs=[check_alone(output, options) for output in outputs])
         return _by_checksums(report, folder, options)
     from fsdp_convert.commands.against import verify_against
+    from fsdp_convert.commands.deletion import verify_run
     from fsdp_convert.commands.run import Run
-    from fsdp_convert.commands.whole_runs.deletions import verify_run
 
     if outputs:
         return verify_run(folder, outputs, options.against, options, Run(progress=progress))

@@ -129,6 +129,10 @@ class Archive:
         self.digest = digest_of(f"{member.CRC} {member.file_size} " for member in members)
         self.root, _ = unpickle(self._record("data.pkl"), storage=self._entry)
 
+    def storages(self) -> list[Entry]:
+        """All that its pickle refers to, within objects of unknown classes too."""
+        return list(self._entries.values())
+
     def _member(self, name: str) -> zipfile.ZipInfo:
         member = self._members[name]
         if member.compress_type != zipfile.ZIP_STORED:
