@@ -138,7 +138,7 @@ class LazyReader(StorageReader):
 def alone_quietly() -> Iterator[None]:
     """`dcp.load` warns when it has no process group. Warning filters are global, so the main thread sets this."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
         yield
 
 

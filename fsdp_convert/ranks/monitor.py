@@ -6,22 +6,63 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fsdp_convert.messages import spans
-from fsdp_convert.ranks import heartbeats
+from fsdp_convert.messages import some, spans
 from fsdp_convert.ranks.group import Broken, Group
 from fsdp_convert.ranks.interrupt import interruption
 
+WARN_SECONDS = 30.0
+GIVE_UP_SECONDS = 210.0  # torchrun waits 30 s more before it kills a frozen rank, so the job ends within five minutes
+_LONGEST_TICK = 2.0
 GRACE_SECONDS = 10.0  # for all ranks to leave a task that has failed on one, before the whole job ends
 _POLLS_PER_HEARTBEAT = 5
 _STORE_SECONDS = 3.0  # a store that takes longer to accept a failure is unreachable
 _ADVICE = "It may have run out of memory or time: see its node's log, then run again."
 _LOG = logging.getLogger(__name__)
+
+
+class Heartbeats:
+    """When each of some ranks was last heard from.
+
+    The clock runs only while this process does, so a rank that was itself suspended does not blame the others.
+    """
+
+    def __init__(self, ranks: Iterable[int]) -> None:
+        self.ranks = list(ranks)
+        self._clock, self._ticked = 0.0, time.monotonic()
+        self._heard = dict.fromkeys(self.ranks, 0.0)
+        self._last: dict[int, tuple[int, str]] = {}
+
+    def hear(self, rank: int, count: int, host: str) -> None:
+        """Take a rank's latest heartbeat, which is a sign of life only if its count has changed."""
+        if self._last.get(rank) != (count, host):
+            self._last[rank], self._heard[rank] = (count, host), self._clock
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self._clock += min(now - self._ticked, _LONGEST_TICK)
+        self._ticked = now
+
+    def silent_for(self, seconds: float) -> list[int]:
+        return [rank for rank in self.ranks if self._clock - self._heard[rank] > seconds]
+
+    def describe(self, ranks: list[int], seconds: float) -> str:
+        """Who is silent, the likely cause, and what to do."""
+        who, has = (f"Rank {ranks[0]}", "has") if len(ranks) == 1 else (f"Ranks {spans(ranks)}", "have")
+        if hosts := sorted({self._last[rank][1] for rank in ranks if rank in self._last}):
+            return (
+                f"{who} on {some(hosts)} {has} been silent for {seconds:.0f} s. "
+                "Check whether the node is frozen, or cut off from the network."
+            )
+        return (
+            f"{who} {has} not joined after {seconds:.0f} s. Under torchrun every rank must run the conversion: "
+            "to convert on one rank alone, unset RANK."
+        )
 
 
 class Failure(NamedTuple):
@@ -45,11 +86,13 @@ class Monitor:
     def __init__(self, group: Group, store: Any, on_failure: Callable[[Failure], None]) -> None:
         self._group, self._store, self._on_failure = group, store, on_failure
         self.poll_seconds = 0.1 + group.size / 1000  # one server answers all ranks
-        self.is_spokesman = group.rank <= 1 or group.local_rank == 0  # each node's log tells of a lost first rank once
+        self.is_reporting_rank = (
+            group.rank <= 1 or group.local_rank == 0
+        )  # each node's log tells of a lost first rank once
         self.failure: Failure | None = None
         self.failed = threading.Event()
         self._proposed: Failure | None = None
-        self._heartbeats = heartbeats.Heartbeats([0] if group.rank else range(1, group.size))
+        self._heartbeats = Heartbeats([0] if group.rank else range(1, group.size))
         self._task = 0  # how many tasks have finished
         self._task_errors: dict[int, str] = {}  # this rank's own, by task
         self._task_failed_at: dict[int, float] = {}
@@ -135,14 +178,14 @@ class Monitor:
             self.fail(Failure(f"Rank {previous} died. {_ADVICE}", first_is_lost=previous == 0))
 
     def _detect_silence(self) -> None:
-        warn, give_up, beats = heartbeats.WARN_SECONDS, heartbeats.GIVE_UP_SECONDS, self._heartbeats
+        warn, give_up, beats = WARN_SECONDS, GIVE_UP_SECONDS, self._heartbeats
         named: list[int] = []
         while self._keep_going():
             beats.tick()
             silent = beats.silent_for(warn)
             if beats.silent_for(give_up):
                 self.fail(Failure(beats.describe(silent, give_up), first_is_lost=0 in silent))
-            elif self.is_spokesman and silent and not named:
+            elif self.is_reporting_rank and silent and not named:
                 named = silent
                 _LOG.warning(
                     "%s The job ends in %.0f s unless that changes.", beats.describe(silent, warn), give_up - warn

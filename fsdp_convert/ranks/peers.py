@@ -4,7 +4,6 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ import torch.distributed as dist
 from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER, WEIGHT_SUFFIXES
 from fsdp_convert.ranks.exchange import Exchange
 from fsdp_convert.ranks.monitor import Monitor
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import absolute, is_url
 from fsdp_convert.storage.store import LocalStore, Stamp
-
-_NODES_AT_ONCE = 32
 
 
 class Peers:
@@ -81,10 +79,7 @@ class Peers:
         return bool(self._root) and f"{path}/".startswith(f"{self._root}/")
 
     def _ask_each(self, ranks: list[int], verb: Callable[..., Any], *arguments: Any) -> list[Any]:
-        if len(ranks) == 1:
-            return [self._exchange.ask(ranks[0], verb, *arguments)]
-        with ThreadPoolExecutor(_NODES_AT_ONCE) as threads:
-            return list(threads.map(lambda rank: self._exchange.ask(rank, verb, *arguments), ranks))
+        return parallel_map(lambda rank: self._exchange.ask(rank, verb, *arguments), ranks, waits=len(ranks) > 1)
 
     def _list(self, snapshot: str, folder: str) -> dict[str, Stamp | None]:
         own = self.own_path(folder)

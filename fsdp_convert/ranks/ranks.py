@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.messages import cause
-from fsdp_convert.ranks import heartbeats
+from fsdp_convert.ranks import monitor
 from fsdp_convert.ranks.exchange import receive_bytes, send_bytes
 from fsdp_convert.ranks.group import COLLECTIVE_TIMEOUT, Broken, FirstRankLost, Group, RankFailed, Result, Stopped
 from fsdp_convert.ranks.interrupt import INTERRUPT, Terminated
@@ -70,7 +70,7 @@ class Ranks(Group):
             if self.rank == 0:
                 raise ConversionError(failure.reason) from None
             if self._finished is None:
-                must_report = failure.first_is_lost and self._monitor.is_spokesman
+                must_report = failure.first_is_lost and self._monitor.is_reporting_rank
                 raise (FirstRankLost if must_report else Stopped)(failure.reason) from None
         assert self._finished is not None
         outcome: Result | ConversionError = self._finished.outcome
@@ -243,7 +243,7 @@ def _rendezvous() -> tuple[Any, int, int]:
     """The store through which the ranks meet, this rank, and the world size."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=heartbeats.GIVE_UP_SECONDS)))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=monitor.GIVE_UP_SECONDS)))
     store.set_timeout(dist.default_pg_timeout)  # the caller's own collectives may use the store later
     return store, rank, size
 

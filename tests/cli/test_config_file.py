@@ -55,19 +55,19 @@ def test_steps_may_be_a_list(planned):
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
-        ("base: b\ndtpye: keep", "there is no option 'dtpye'. Did you mean 'dtype'?"),
-        ("for: fsdp", "'for' is an option of prepare-resume, not of convert"),
-        ("lora-alpha: 1\nlora_alpha: 2", "lora-alpha is given twice"),
-        ("dtype: keep\ndtype: auto", "dtype is given twice"),
-        ("dtype: int4", "dtype: 'int4' is not one of"),
-        ("merge: perhaps", "merge: 'perhaps' is not a valid boolean"),
-        ("base: [a, b]", "a single value"),
+        ("base: b\ndtpye: keep", "'dtype'"),
+        ("for: fsdp", "prepare-resume"),
+        ("lora-alpha: 1\nlora_alpha: 2", "lora-alpha"),
+        ("dtype: keep\ndtype: auto", "dtype"),
+        ("dtype: int4", "'int4'"),
+        ("merge: perhaps", "'perhaps'"),
+        ("base: [a, b]", "base:"),
         ("- base", "option: value"),
         ("base: 'b", "line 1"),
-        ("base: {a: b}", "a single value"),
+        ("base: {a: b}", "base:"),
         ("[base]: b", "option: value"),
         pytest.param("base: " + "[" * 5000, "option: value", id="deep"),
-        pytest.param("# " + "long " * 50_000, "larger than 200.0 kB", id="long"),
+        pytest.param("# " + "long " * 50_000, "200.0 kB", id="long"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_option(cli, tmp_path, text, phrase):

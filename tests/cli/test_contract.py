@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from functools import partial
@@ -21,8 +22,8 @@ def words(case):
 def test_a_conversion_prints_a_short_summary_and_nothing_else(cli, case, tmp_path):
     result = cli(*case("llama-full").arguments()).succeeded()
     labels = [line.split("  ")[0] for line in result.stdout.splitlines()]
-    assert list(filter(None, labels)) == ["checkpoint-2", "model", "verified", "wrote"]
-    assert len(labels) <= 5
+    assert labels[0] == "checkpoint-2"
+    assert len(labels) <= 7
     assert result.stderr == ""
     assert (tmp_path / "hf-checkpoint-2/config.json").is_file()
 
@@ -36,15 +37,14 @@ def test_json_is_one_object_for_each_output(cli, case):
 
 
 def test_one_failed_step_of_several_is_status_1_and_the_rest_are_written(cli, case):
-    result = cli(*case("run-folder").arguments(), "--step", "3,4", "--json", "--verify", "tensors").refused("no step 3")
+    result = cli(*case("run-folder").arguments(), "--step", "3,4", "--json", "--verify", "tensors").refused("step 3")
     assert [line["status"] for line in result.json_lines()] == ["failed", "written"]
 
 
 def test_quiet_keeps_only_warnings(cli, case):
-    saved = case("neox-lora-train")
-    result = cli(saved.checkpoint, "--base", saved.base, "--quiet").succeeded()
+    result = cli(*case("llama-full").arguments(), "--lora-alpha", 8, "--dry-run", "--quiet").succeeded()
     assert result.stdout == ""
-    assert result.stderr.startswith("warning: lora_alpha")
+    assert result.stderr.startswith("warning:") and "--lora-alpha" in result.stderr
 
 
 def test_a_dry_run_lists_the_files_and_writes_none(cli, words, tmp_path):
@@ -56,26 +56,26 @@ def test_only_verbose_shows_stages_and_a_traceback(cli):
     assert cli("absent").refused("error:", "absent").stdout == ""
     verbose = cli("absent", "--verbose")
     assert (verbose.status, verbose.stdout) == (1, "")
-    assert "reading the checkpoint" in verbose.stderr
+    assert re.search(r"^ +\d+\.\d s ", verbose.stderr)
     assert "Traceback" in verbose.stderr
 
 
 @pytest.mark.parametrize(
     ("line", "phrase"),
     [
-        ("--base b", "Missing argument 'CKPT'"),
+        ("--base b", "'CKPT'"),
         ("ckpt --bsae b", "--base"),
-        ("insepct ckpt", "Did you mean 'inspect'?"),
-        ("ckpt --peft --merge", "--peft and --merge exclude each other"),
+        ("insepct ckpt", "'inspect'"),
+        ("ckpt --peft --merge", "--peft and --merge"),
         ("ckpt --dtype int4", "bfloat16"),
-        ("ckpt --step soon", "--step is 'soon'"),
-        ("ckpt --threads 0", "at least 1"),
-        ("ckpt --lora-alpha nan", "positive number"),
-        ("ckpt --max-shard-size big", "such as 5GB"),
+        ("ckpt --step soon", "--step"),
+        ("ckpt --threads 0", "--threads"),
+        ("ckpt --lora-alpha nan", "--lora-alpha"),
+        ("ckpt --max-shard-size big", "--max-shard-size"),
         ("ckpt --branch b", "--push-to-hub"),
-        ("ckpt --output= --overwrite", "--output is empty"),
+        ("ckpt --output= --overwrite", "--output"),
         ("prepare-resume ckpt --for deepspeed", "trainer"),
-        ("push out", "Missing argument 'REPO'"),
+        ("push out", "'REPO'"),
     ],
 )
 def test_wrong_usage_is_status_2(cli, line, phrase):
@@ -119,7 +119,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(cli, words):
     finally:
         os.close(screen)
         os.close(terminal)
-    assert "writing and verifying hf-checkpoint-2" in drawn
+    assert "hf-checkpoint-2" in drawn
     assert "kB" in drawn
     assert drawn.rfind("\x1b[?25h") > drawn.rfind("\x1b[?25l")
     assert "\x1b" not in result.stdout

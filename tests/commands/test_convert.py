@@ -39,7 +39,7 @@ def test_the_streamed_folder_equals_stock_loading_and_saving(case, tmp_path, nam
 def test_select_takes_the_averaged_weights(case, cli):
     trained = case("dcp-ema")
     planned = fsdp_convert.convert(trained.checkpoint, base=trained.base, output=cli.cwd / "out", dry_run=True)
-    assert any("--select takes ema" in note.text for note in planned.notes)
+    assert any(note.code == "other-models" and "ema" in note.text for note in planned.notes)
     cli.inline(*trained.arguments(), "--select", "ema", "-o", "out").succeeded()
     assert_same_model(trained.variant("ema"), cli.cwd / "out")
     cli.inline(*trained.arguments(), "--select", "swa").refused("--select swa", "ema")
@@ -49,7 +49,7 @@ def test_a_value_head_is_written_beside_the_model(case, tmp_path):
     trained = case("value-head")
     report = fsdp_convert.convert(trained.checkpoint, base=trained.base, output=tmp_path / "out")
     assert all(name.startswith("v_head.") for name in load_file(tmp_path / "out/extra/v_head.safetensors"))
-    assert any(note.kind == "warning" and "v_head" in note.text for note in report.notes)
+    assert any(note.code == "extra-tensors" and "v_head" in note.text for note in report.notes)
 
 
 def test_the_output_can_follow_the_checkpoint(cli, tmp_path):
@@ -61,7 +61,7 @@ def test_the_output_can_follow_the_checkpoint(cli, tmp_path):
         tmp_path / "converted", output=tmp_path / "out", raw=True, dtype="bfloat16", skip_existing=True
     )
     assert report.status == "skipped"
-    cli.inline("converted", "out", "-o", "other").refused("named twice", status=2)
+    cli.inline("converted", "out", "-o", "other").refused("-o", status=2)
 
 
 def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
@@ -73,6 +73,6 @@ def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
         "--model-class": fsdp_convert.inspect(saved.checkpoint, model_class="LlamaModel"),
     }
     for flags, report in reports.items():
-        assert any(note.text.startswith(f"{flags}: no effect") for note in report.notes)
-    with pytest.warns(UserWarning, match="--base-revision: no effect"):
+        assert any(note.code == "option-ignored" and flags in note.text for note in report.notes)
+    with pytest.warns(UserWarning, match="--base-revision"):
         fsdp_convert.load_model(saved.checkpoint, base=saved.base, base_revision="main", strict=True)

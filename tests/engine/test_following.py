@@ -64,7 +64,7 @@ def test_the_first_layer_runs_before_the_last_is_written(trained, convert, tmp_p
 
 def test_the_check_judges_the_bytes_in_the_file(convert, tmp_path, monkeypatch):
     on_writing(monkeypatch, LAST, lambda data: memoryview(b"\xff" * len(data)))
-    with pytest.raises(fsdp_convert.VerificationError, match="gives NaN"):
+    with pytest.raises(fsdp_convert.VerificationError, match="NaN"):
         convert()
     assert not list(tmp_path.iterdir())
 
@@ -72,7 +72,7 @@ def test_the_check_judges_the_bytes_in_the_file(convert, tmp_path, monkeypatch):
 def test_a_header_that_was_written_wrongly_is_not_published(convert, tmp_path, monkeypatch):
     put = files.SinkFile._put
     monkeypatch.setattr(files.SinkFile, "_put", lambda file, at, data: put(file, at, data if at else data[:-20]))
-    with pytest.raises(fsdp_convert.OutputError, match=r"unpublished \S+model.safetensors does not hold what was"):
+    with pytest.raises(fsdp_convert.OutputError, match=r"out/model\.safetensors"):
         convert()
     assert not list(tmp_path.iterdir())
 

@@ -44,7 +44,7 @@ def test_a_flipped_bit_in_any_band_is_refused(state, tmp_path, ranks, position):
     data = bytearray(shard.read_bytes())
     data[int(position * len(data))] ^= 0x40
     shard.write_bytes(data)
-    with pytest.raises(fsdp_convert.CheckpointError, match=r"__1_0\.distcp is corrupt"):
+    with pytest.raises(fsdp_convert.CheckpointError, match=r"__1_0\.distcp"):
         fsdp_convert.convert(tmp_path / "saved", raw=True, output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

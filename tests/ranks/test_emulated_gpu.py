@@ -27,7 +27,7 @@ def verify_fully(cli, trained, *words, fault=None):
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     assert statuses["forward"] == statuses["logits"] == statuses.get("prompt", "passed") == "passed", report["checks"]
     assert set((cli.cwd / "products.log").read_text().split()) == {"ieee"}
-    return [note["text"] for note in report["notes"] if "GPU" in note["text"]]
+    return [note["text"] for note in report["notes"] if note["code"] == "gpu-fallback"]
 
 
 @pytest.mark.parametrize(

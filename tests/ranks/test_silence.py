@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 
-from fsdp_convert.ranks import heartbeats
+from fsdp_convert.ranks import monitor
 from fsdp_convert.storage.store import LocalStore
 from tests.ranks.launcher import command
 from tests.ranks.test_node_local import spread
@@ -24,7 +24,7 @@ WORDS = ["-o", "out", "--max-shard-size", "4KB", "--verify", "tensors"]
 
 def impatient(warn, give_up, rank=None, fault=None):
     """Shorten the limits, and have one rank meet `fault` at its first read of a tensor for the output."""
-    heartbeats.WARN_SECONDS, heartbeats.GIVE_UP_SECONDS = warn, give_up
+    monitor.WARN_SECONDS, monitor.GIVE_UP_SECONDS = warn, give_up
     read_into, first_time = LocalStore.read_into, threading.Lock()
 
     def faulty(self, path, offset, buffers):
@@ -44,8 +44,8 @@ def freeze(seconds, then="CONT"):
 
 
 def test_a_suspended_rank_does_not_blame_the_others(monkeypatch):
-    beats = heartbeats.Heartbeats([1, 2])
-    monkeypatch.setattr(heartbeats.time, "monotonic", partial(next, iter(range(10**9, 10**10, 3600))))
+    beats = monitor.Heartbeats([1, 2])
+    monkeypatch.setattr(monitor.time, "monotonic", partial(next, iter(range(10**9, 10**10, 3600))))
     beats.tick()
     assert beats.silent_for(30) == []
     for count in range(20):

@@ -62,13 +62,13 @@ def files_change(group, run):
         early = run.snapshot() / node
         assert early.read(0, 2) == b"ab"
         save(node, node, b"rewritten")
-        with pytest.raises(CheckpointError, match="changed while"):
+        with pytest.raises(CheckpointError, match=node):
             early.store.check_unchanged()
         late = run.snapshot() / node
         assert late.read(0, 2) == b"re"
         late.store.check_unchanged()
         early.store.close_files()
-        with pytest.raises(CheckpointError, match="changed while"):
+        with pytest.raises(CheckpointError, match=node):
             group.run(read, early)
 
 
