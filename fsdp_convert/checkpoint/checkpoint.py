@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.doubts.file_times import note_late_shards
-from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, note_train_mode, sample_optimizer
-from fsdp_convert.checkpoint.doubts.weights import check_objects, check_unsharded
+from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, sample_optimizer
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
@@ -21,7 +20,7 @@ from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
 from fsdp_convert.checkpoint.steps.run_folder import note_final_saves, note_rivals, numbered_step, unnumbered_steps
 from fsdp_convert.checkpoint.surroundings import find_records, note_unused, own_files
 from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
-from fsdp_convert.checkpoint.training_state import optimizer_roots, state_roles
+from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
@@ -108,14 +107,11 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def open_checkpoint(
-    step: Step, select: str | None, notes: Notes, given: Collection[Place] = (), *, resumes: bool = False
-) -> Checkpoint:
+def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collection[Place] = ()) -> Checkpoint:
     """Read the index of one of a step's models, and find what lies beside it. No weights are read.
 
     Raises `Unfinished` for a save that has not got as far as its index, and `CheckpointError` for any other fault.
     `given` are the paths that the user passed in other options, such as the base, which are not named as unused.
-    `resumes` says that training is to go on from these weights, so that they need not be the ones to evaluate.
     """
     passed = {place.path for place in given} - {step.place.path}
     main, *rest = step.require_models()
@@ -132,7 +128,6 @@ def open_checkpoint(
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
     contents.require(keys)
     check_objects(contents, keys, roles, notes)
-    check_unsharded(contents, keys, notes)
     if len(tensors) < len(keys):
         raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
     if not tensors:
@@ -162,11 +157,11 @@ def open_checkpoint(
     )
     note_late_shards(step, contents, notes)
     with suppress(CheckpointError):  # a model converts without its optimizer
-        _check_optimizer(checkpoint, resumes, notes)
+        _check_optimizer(checkpoint, notes)
     return checkpoint
 
 
-def _check_optimizer(checkpoint: Checkpoint, resumes: bool, notes: Notes) -> None:
+def _check_optimizer(checkpoint: Checkpoint, notes: Notes) -> None:
     contents, files = checkpoint.contents, checkpoint.optimizer_files
     if checkpoint.optimizer is None:
         return
@@ -174,8 +169,6 @@ def _check_optimizer(checkpoint: Checkpoint, resumes: bool, notes: Notes) -> Non
         parts = sample_optimizer(FileSet(files or contents.shard_files, checkpoint.optimizer))
     else:
         parts = [contents]
-    if parts and not resumes:
-        note_train_mode(parts[0], notes)
     # TRL's PPOTrainer, which records episodes, makes several updates a step.
     counts_updates = checkpoint.trainer.counts_updates and "episode" not in checkpoint.records.trainer_state()
     note_step_counts(parts, checkpoint.step if counts_updates else None, notes)
@@ -200,8 +193,6 @@ def choose_checkpoints(
     wanted: str | tuple[int, ...] | None,
     select: str | None,
     given: Collection[Place] = (),
-    *,
-    resumes: bool = False,
 ) -> Iterator[Choice]:
     """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
     shared = Notes()
@@ -212,7 +203,7 @@ def choose_checkpoints(
         try:
             found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
             name = found.name
-            return Choice(name, open_checkpoint(found.snapshot(), select, notes, given, resumes=resumes), notes)
+            return Choice(name, open_checkpoint(found.snapshot(), select, notes, given), notes)
         except CheckpointError as error:
             return Choice(name, error, notes)
 

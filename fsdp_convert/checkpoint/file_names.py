@@ -62,10 +62,9 @@ _STATE = re.compile(
     + "|".join(pattern for trainer in TRAINERS for pattern in trainer.state)
 )
 _MARKERS = (name for trainer in TRAINERS for name in (trainer.unfinished_marker, trainer.done_marker, trainer.tracker))
-_SECONDARY = re.compile(
-    r"(?<![a-z])(ema|swa|avg|average[sd]?|shadow|ref|reference|teacher|target|critic|reward|value|old)(?![a-z])",
-    re.IGNORECASE,
-)
+_DERIVED = "ema|swa|avg|average[sd]?|shadow|ref|reference|teacher|target|old"
+_DERIVED_COPY = re.compile(rf"(?<![a-z])({_DERIVED})(?![a-z])", re.IGNORECASE)
+_SECONDARY = re.compile(rf"(?<![a-z])({_DERIVED}|critic|reward|value)(?![a-z])", re.IGNORECASE)
 _ARCHIVE = re.compile(r".*\.(tar|tgz|tbz2|txz|zip|gz|bz2|xz|zst|lz4|7z|rar)")
 _SCRATCH = re.compile(r"\.?(hf-|tmp[-_]).*|resume|.*[-_.](tmp|temp|partial|incomplete)")
 
@@ -125,6 +124,11 @@ def may_hold_weights(name: str) -> bool:
 def is_secondary(name: str) -> bool:
     """Whether a model is named as one that serves training or follows it, such as a critic or a moving average."""
     return bool(_SECONDARY.search(name))
+
+
+def is_derived_copy(name: str) -> bool:
+    """Whether a model is named as a secondary one that no optimizer trains, such as a moving average."""
+    return bool(_DERIVED_COPY.search(name))
 
 
 def is_archive(name: str) -> bool:

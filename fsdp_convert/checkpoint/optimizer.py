@@ -93,15 +93,30 @@ def _parameter(name: Any) -> Parameter:
     return int(name) if str(name).isdigit() else without_wrappers(str(name))
 
 
+def recorded_names(groups: list[Group]) -> dict[Parameter, str] | None:
+    """Since torch 2.6, an optimizer that was given `named_parameters()` keeps the names."""
+    if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
+        return None
+    pairs = (pair for group in groups for pair in zip(group["params"], group.get("param_names", ())))
+    return {at: without_wrappers(name) for at, name in pairs}
+
+
+def optimizer_states(checkpoint: Checkpoint) -> list[OptimizerState]:
+    if checkpoint.optimizer is None:
+        return []
+    contents = checkpoint.optimizer()
+    return [OptimizerState(contents, root) for root in sorted(optimizer_roots(contents))]
+
+
 def read_optimizer(checkpoint: Checkpoint) -> OptimizerState | None:
+    """The state of the checkpoint's only optimizer, with every tensor readable."""
     if checkpoint.optimizer is None:
         return None
-    contents = checkpoint.optimizer()
-    roots = sorted(optimizer_roots(contents))
-    if len(roots) != 1:
-        raise refusal(f"{contents.place} holds the parameter groups of {len(roots)} optimizers, not of one")
-    contents.require(key for key in contents.tensors if key.startswith(f"{roots[0]}state."))
-    return OptimizerState(contents, roots[0])
+    if len(states := optimizer_states(checkpoint)) != 1:
+        raise refusal(f"{checkpoint.place} holds the parameter groups of {len(states)} optimizers, not of one")
+    state = states[0]
+    state.contents.require(key for key in state.contents.tensors if key.startswith(f"{state.root}state."))
+    return state
 
 
 def trained_names(checkpoint: Checkpoint) -> list[str] | None:

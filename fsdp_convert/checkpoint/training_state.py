@@ -4,6 +4,8 @@ import re
 
 from fsdp_convert.checkpoint.fates import Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath
+from fsdp_convert.checkpoint.formats.damage import unsupported
+from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Unreadable
 
@@ -11,7 +13,7 @@ _SUFFIX = r"(_\d+|_states?|_state_dict)?"
 _OPTIMIZER = re.compile(rf"optim(izers?)?{_SUFFIX}")
 _TRAINING_STATE = re.compile(
     rf"((lr_)?schedulers?|grad_?scaler|(\w+_)?rng|random|(\w+_)?data_?loaders?){_SUFFIX}|dataset_state|train_state"
-    r"|loops|callbacks|(train|eval)_metrics|timestamp"
+    r"|loops|callbacks|averaging_state|(train|eval)_metrics|timestamp"
     r"|_sampler_iter_state|_index_sampler_state|_snapshot|_shared_seed|fetcher_state"  # torchdata's loader
 )
 # A module can have any of these names, so each counts only with what state of that name holds.
@@ -71,3 +73,14 @@ def holds_weights(contents: Contents) -> bool:
     unread = [key for key, tensor in contents.tensors.items() if isinstance(tensor, Unreadable)]
     unread += [key for key in contents.foreign if key.endswith(".weight")]
     return any(key not in roles for key in [*floats, *unread])
+
+
+def check_objects(contents: Contents, weights: list[str], roles: dict[str, Reason], notes: Notes) -> None:
+    """Objects that could not be read are harmless beside a model, but not within one."""
+    nests = {contents.path(key)[:-1] for key in weights}
+    for key, kind in contents.foreign.items():
+        path = contents.path(key)
+        if not weights or ("." in str(path[-1]) and path[:-1] in nests and not key.endswith("._extra_state")):
+            raise unsupported(contents.place, key, kind)
+        if key not in roles:
+            notes.add("note", "object-unread", f"{key} is an object of {kind}, not a tensor, and was left unread")

@@ -43,8 +43,7 @@ class Run:
 
     def choices(self, path: StrPath, options: SourceOptions) -> Iterator[Choice]:
         """The steps that the options ask for, opened one at a time."""
-        given, resumes = self._given(options), isinstance(options, ResumeOptions)
-        return choose_checkpoints(self.place(path), options.steps(), _select(options), given, resumes=resumes)
+        return choose_checkpoints(self.place(path), options.steps(), _select(options), self._given(options))
 
     def open(self, step: Step, options: SourceOptions) -> Choice:
         """One step, with its files as its store has them."""
@@ -81,11 +80,12 @@ class Run:
         raw: bool = False,
         drops_frozen: bool = False,
     ) -> Skeleton:
+        resumes = isinstance(options, ResumeOptions)
         if raw:
-            return raw_skeleton(checkpoint, notes)
+            return raw_skeleton(checkpoint, notes, resumes=resumes)
         self.progress.stage("rebuilding the model")
         base = self.bases.find(checkpoint, options, notes)
-        return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen)
+        return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen, resumes=resumes)
 
 
 def on_first_rank(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from fsdp_convert.checkpoint.tensor_names import is_unsaved_buffer
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
 from fsdp_convert.reports import Notes
@@ -19,11 +20,6 @@ from fsdp_convert.tensors.lazy import Lazy
 
 Json = dict[str, Any]
 Own = TypeVar("Own", bound="Architecture")
-
-COMPUTED_BUFFER = re.compile(
-    r"(.*\.)?(inv_freq|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|(cos|sin)_cached|_float_tensor"
-    r"|_extra_state|tokens_per_expert|n_averaged|(attn|attention)\.bias|(en|de)coder\.version)"
-)
 
 
 @dataclass(frozen=True)
@@ -154,11 +150,11 @@ class Architecture(ABC):
 
     def may_be_absent(self, name: str) -> bool:
         """Whether the loader accepts files without this tensor."""
-        return bool(COMPUTED_BUFFER.fullmatch(name))
+        return is_unsaved_buffer(name)
 
     def computed(self, names: Iterable[str]) -> set[str]:
-        """Those of these stored buffers that the model now computes for itself."""
-        return {name for name in names if name in self.buffers or COMPUTED_BUFFER.fullmatch(name)}
+        """Those of these tensors that the model computes for itself, and that its loader therefore ignores."""
+        return {name for name in names if name in self.buffers or is_unsaved_buffer(name)}
 
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the loader keeps this tensor in float32 when asked for `dtype`, since rounding would harm it."""

@@ -1,6 +1,5 @@
 """The plan that writes a whole model, as its library's loader reads it."""
 
-from fsdp_convert.checkpoint.fates import Fates, Reason
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.adapter import plan_adapter
 from fsdp_convert.plan.dtypes import cast_weights, output_dtype
@@ -21,7 +20,7 @@ def make_plan(skeleton: Skeleton, options: ConvertOptions) -> Plan:
 def _without_aliases(skeleton: Skeleton, weights: dict[str, Lazy]) -> dict[str, Lazy]:
     """Each tied tensor under the names that the base stores it under, or else once."""
     architecture, in_base = skeleton.architecture, skeleton.from_base.tensors
-    dropped = architecture.never_saved - in_base.keys()
+    dropped: set[str] = set()
     for group in architecture.ties:
         if len({weights.get(name) for name in group}) == 1:
             dropped |= set(group) - set([name for name in group if name in in_base] or group[:1])
@@ -29,9 +28,8 @@ def _without_aliases(skeleton: Skeleton, weights: dict[str, Lazy]) -> dict[str, 
 
 
 def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
-    architecture, weights, fates = skeleton.architecture, cast_weights(skeleton, options.dtype), Fates(skeleton.fates)
+    architecture, weights = skeleton.architecture, cast_weights(skeleton, options.dtype)
     kept = _without_aliases(skeleton, weights)
-    fates.add((weights[name] for name in architecture.never_saved & weights.keys()), Reason.COMPUTED)
     named = architecture.name_for_disk(kept, skeleton.from_base)
     parameters = set(named.values()) - {kept[name] for name in architecture.buffers & kept.keys()}
     for name, tensor in skeleton.carried.items():
@@ -48,7 +46,7 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         skeleton,
         (*sinks, *extra_sinks(skeleton.extras.files)),
         files,
-        fates,
+        skeleton.fates,
         dtype,
         is_rounded,
         model_lines(skeleton),

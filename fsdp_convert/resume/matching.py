@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_convert.checkpoint.optimizer import Group, OptimizerState, Parameter, refusal
+from fsdp_convert.checkpoint.optimizer import Group, OptimizerState, Parameter, recorded_names, refusal
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.parameters import Parameters, Spellings
-from fsdp_convert.resume.positions import Names, fits, infer_names, recorded_names, slot_shapes
+from fsdp_convert.resume.positions import Names, fits, infer_names, slot_shapes
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import Stored
 
 Slots = dict[str, Any]  # each a lazy tensor or a plain value
 
@@ -64,8 +65,9 @@ def _refuse_pieces(saved: OptimizerState) -> None:
             tensor = saved.contents.tensors.get(key)
             if re.search("qmap|absmax", slot) or (tensor and tensor.numel > 1 and tensor.dtype.itemsize == 1):
                 raise refusal(f"{key} is 8-bit state, quantised in blocks that follow each rank's own shard")
-            if key in saved.contents.divergent and tensor and tensor.shape:
-                raise refusal(f"{key} is each rank's own flat piece, with no map of where it belongs")
+            is_piece = isinstance(tensor, Stored) and tensor.shape and tensor.differing_replicas()
+            if is_piece or key in saved.contents.ragged:
+                raise refusal(f"{key} is each rank's own piece, with no map of where it belongs")
 
 
 def _refuse_other_shapes(saved: OptimizerState, count: int, parameters: Parameters) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from fsdp_convert.checkpoint.checkpoint import without_wrappers
 from fsdp_convert.checkpoint.optimizer import Group, OptimizerState, Parameter
 from fsdp_convert.resume.parameters import Spellings
 from fsdp_convert.tensors.boxes import Shape
@@ -21,14 +20,6 @@ def fits(shape: Shape, whole: Shape) -> bool:
 def slot_shapes(saved: OptimizerState) -> list[tuple[Parameter, Shape]]:
     tensors = saved.contents.tensors
     return [(at, tensors[key].shape) for at, own in saved.slots().items() for key in own.values() if key in tensors]
-
-
-def recorded_names(groups: list[Group]) -> Names | None:
-    """Since torch 2.6, an optimizer that was given `named_parameters()` keeps the names."""
-    if any(len(group.get("param_names", ())) != len(group["params"]) for group in groups):
-        return None
-    pairs = (pair for group in groups for pair in zip(group["params"], group.get("param_names", ())))
-    return {at: without_wrappers(name) for at, name in pairs}
 
 
 def infer_names(saved: OptimizerState, groups: list[Group], spellings: Spellings, is_ordered: bool) -> Names | None:

@@ -2,8 +2,8 @@
 
 import re
 
-from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.checkpoint.tensor_names import is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
@@ -48,7 +48,7 @@ def check_shapes(fit: Fit, tensors: dict[str, Lazy]) -> None:
 def _refuse_codes(fit: Fit) -> None:
     """8-bit floats are values in their own right only where nothing shows that they had scales."""
     codes = [name for name, t in fit.placed.tensors.items() if t.dtype.is_floating_point and t.dtype not in FLOATS]
-    if codes and (fit.base.is_quantized or any(map(is_quantisation_state, fit.strays))):
+    if codes and (fit.base.is_quantized or any(map(is_quantizer_state, fit.state))):
         raise ModelError(
             f"The checkpoint holds {some(codes, 2)} as quantised 8-bit codes, which is supported only for an adapter's "
             "frozen weights. Save the model dequantised, or pass --raw to consolidate the tensors as they are."
@@ -85,7 +85,7 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     base, shapes = with_aliases(fit.from_base.tensors, fit.architecture.ties), fit.architecture.shapes
     lacks = f"The checkpoint lacks {counted(len(fit.missing), 'parameter')} of {fit.architecture.class_name}"
     if not fit.options.frozen_from_base:
-        if (fit.strays or fit.outside) and (error := other_names(fit.renamed.tensors, fit.architecture, fit.base)):
+        if (fit.unexpected or fit.outside) and (error := other_names(fit.renamed.tensors, fit.architecture, fit.base)):
             raise error
         backbone, head = fit.architecture.backbone, fit.architecture.embeddings[1]
         only_head = all(not name.startswith(backbone) if backbone else name == head for name in fit.missing)
@@ -121,10 +121,10 @@ def _is_the_base_s_class(fit: Fit) -> bool:
     return all(name in supplied for name in fit.architecture.parameters)
 
 
-def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
+def carried_tensors(fit: Fit, unexpected: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
     """What the base repo holds but its class does not load, such as MTP layers. Trained copies come first."""
     unloaded = fit.from_base.unplaced
-    trained = {name: tensor for name, tensor in strays.items() if name in unloaded}
+    trained = {name: tensor for name, tensor in unexpected.items() if name in unloaded}
     names = unloaded.keys() - fit.architecture.computed(unloaded) - trained.keys()
     if not names or not _is_the_base_s_class(fit):
         return trained
@@ -139,9 +139,9 @@ def carried_tensors(fit: Fit, strays: dict[str, Lazy], notes: Notes) -> dict[str
     return trained | {name: unloaded[name] for name in sorted(names)}
 
 
-def refuse_strays(fit: Fit, strays: dict[str, Lazy]) -> None:
+def refuse_unexpected(fit: Fit, unexpected: dict[str, Lazy]) -> None:
     """A tensor inside the model that its class has no place for would change what the model computes."""
-    if inside := list(filter(fit.is_inside, strays)):
+    if inside := list(filter(fit.is_inside, unexpected)):
         advice = (
             "If they belong to a PEFT method other than LoRA, pass --adapter-config. Otherwise pass"
             if fit.is_peft
@@ -161,5 +161,4 @@ def first_fates(fit: Fit) -> Fates:
         fates.add([fit.checkpoint.tensors[key]], fate)
     for prefix, label in fit.other_models.items():
         fates.add(fit.by_owner.get(prefix, {}).values(), Fate(Reason.OTHER_MODEL, label))
-    fates.add((tensor for name, tensor in fit.placed.unplaced.items() if name not in fit.strays), Reason.COMPUTED)
     return fates

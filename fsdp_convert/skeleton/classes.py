@@ -103,9 +103,9 @@ def _refuse_later_names(first: Fit) -> None:
     """A later release may have renamed some tensors, and a smaller class would then fit the others."""
     architecture, advice = first.architecture, first.architecture.upgrade_advice
     lacking = sum(math.prod(architecture.shapes[name]) for name in first.missing)
-    if advice and lacking and lacking == sum(tensor.numel for tensor in first.strays.values()):
+    if advice and lacking and lacking == sum(tensor.numel for tensor in first.unexpected.values()):
         raise ModelError(
-            f"The checkpoint has {some(first.strays, 2)} where {architecture.class_name} has "
+            f"The checkpoint has {some(first.unexpected, 2)} where {architecture.class_name} has "
             f"{some(first.missing, 2)}.{advice}\n"
             f"{other_names(first.renamed.tensors, architecture, first.base) or 'Otherwise map them with --names.'}"
         )
@@ -116,7 +116,7 @@ def _is_remnant(fit: Fit, first: Fit) -> bool:
 
     Had the smaller class been trained, its tensors would not lie where the larger class keeps that part.
     """
-    if fit.is_peft or first.strays or first.outside or not first.missing:
+    if fit.is_peft or first.unexpected or first.outside or not first.missing:
         return False
     if fit.architecture.backbone is None and first.architecture.backbone is None:  # T5 keeps its backbone at the top
         return first.missing == [first.architecture.embeddings[1]]

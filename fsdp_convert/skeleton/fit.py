@@ -17,6 +17,7 @@ from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.optimizer import trained_names
+from fsdp_convert.checkpoint.tensor_names import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.state import Placed, with_aliases
@@ -72,10 +73,9 @@ class Fit:
             return True
         if not self.is_peft_root or not foreign:
             return False
-        unplaced = self.architecture.place_state(self.tensors).unplaced.keys()
-        return any(map(is_peft_key, foreign)) or any(
-            map(self.is_inside, unplaced - self.architecture.computed(unplaced))
-        )
+        unplaced = self.architecture.place_state(self.tensors).unplaced
+        is_changed = any(self.is_inside(name) and not self._may_be_state(name) for name in unplaced)
+        return is_changed or any(map(is_peft_key, foreign))
 
     def is_inside(self, name: str) -> bool:
         """Whether a tensor lies within one of the model's modules, and so would change what the model computes."""
@@ -107,11 +107,18 @@ class Fit:
     def from_base(self) -> Placed:
         return self.architecture.place_base(self.base.tensors)
 
+    def _may_be_state(self, name: str) -> bool:
+        return name in self.architecture.buffers or may_be_state(name)
+
     @cached_property
-    def strays(self) -> dict[str, Lazy]:
-        """The tensors under the prefix that have no place in the model, and may have been trained."""
-        computed = self.architecture.computed(self.placed.unplaced)
-        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in computed}
+    def state(self) -> dict[str, Lazy]:
+        """The tensors with no place in the model that are named like state. `skipping.py` decides on each."""
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if self._may_be_state(name)}
+
+    @cached_property
+    def unexpected(self) -> dict[str, Lazy]:
+        """The other tensors under the prefix that have no place in the model."""
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in self.state}
 
     @cached_property
     def leans_on_base(self) -> bool:
@@ -137,12 +144,12 @@ class Fit:
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
         chained = self.architecture.chain.folders if self.architecture.chain else {}
-        left = len(self.strays.keys() - excused) + len(adapted - self.architecture.modules)
+        left = len(self.unexpected.keys() - excused) + len(adapted - self.architecture.modules)
         left += 0 if self.is_prompt else sum(chained.keys().isdisjoint(key.split(".")) for key in self.outside)
         missing = set(self.missing)
         if missing and self.options.frozen_from_base:
             missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()
-        return (left, len(missing)) if self.is_peft else (left + len(missing), len(self.strays))
+        return (left, len(missing)) if self.is_peft else (left + len(missing), len(self.unexpected))
 
     @cached_property
     def proven_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -178,7 +185,14 @@ def translate(tensors: dict[str, Lazy], architecture: Architecture, world_size: 
         )
     named = unflatten(tensors, architecture, world_size)
     pieces = [key for key, tensor in tensors.items() if named.get(key, tensor) is not tensor]
-    return Renamed(named, dict.fromkeys(pieces, Fate(Reason.DUPLICATE)))
+    renamed = Renamed(named, dict.fromkeys(pieces, Fate(Reason.DUPLICATE)))
+    renamed.notes.add(
+        "assumption",
+        "flat-order-assumed",
+        "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
+        "that it did in training; the forward check's loss shows whether it does",
+    )
+    return renamed
 
 
 def _find_models(
@@ -237,7 +251,8 @@ def fit_architecture(
 
 def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
     """The refusal for tensors that have the model's shapes under names that no table knows."""
-    text = suggest_names(tensors, architecture.shapes, architecture.place_base(base.tensors).tensors)
+    weights = {key: tensor for key, tensor in tensors.items() if not may_be_state(key) or key in architecture.shapes}
+    text = suggest_names(weights, architecture.shapes, architecture.place_base(base.tensors).tensors)
     return ModelError(text) if text else None
 
 

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from fsdp_convert.checkpoint.adapters import is_peft_key, peft_root, plain_name
+from fsdp_convert.checkpoint.file_names import is_secondary
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 
-_SECONDARY = re.compile(
-    r"(?<![a-z])(ema|swa|avg|average[sd]?|shadow|ref|reference|teacher|target|critic|reward|old)(?![a-z])"
-)
 _PRIMARY = re.compile(r"(?<![a-z])(policy|actor|student)(?![a-z])")
 
 
@@ -81,7 +79,7 @@ def choose_prefix(prefixes: list[str], select: str | None) -> str:
         if len(chosen) != 1:
             raise ModelError(f"--select {select} does not name one model of this checkpoint. It holds: {labels}.")
         return chosen[0]
-    main = [prefix for prefix in prefixes if not _SECONDARY.search(prefix.lower())] or prefixes
+    main = [prefix for prefix in prefixes if not is_secondary(prefix)] or prefixes
     for preferred in (_PRIMARY.search, lambda prefix: model_label(prefix, prefixes) in ("model", "state_dict")):
         if len(main) > 1:
             main = [prefix for prefix in main if preferred(prefix)] or main

@@ -8,12 +8,15 @@ from fsdp_convert.libraries.raw import Raw
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.flat import has_flat_parameters
+from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer
 from fsdp_convert.tensors.lazy import Lazy
 
 
-def raw_skeleton(checkpoint: Checkpoint, notes: Notes) -> Skeleton:
-    chosen, fates = _selected(checkpoint), Fates()
+def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False) -> Skeleton:
+    tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
+    chosen, fates = {key: tensors[key] for key in _selected(checkpoint)}, Fates()
     fates.add((tensor for key, tensor in checkpoint.tensors.items() if key not in chosen), Reason.NOT_SELECTED)
     sections = {checkpoint.sections[key] for key in chosen}
     prefix = sections.pop() if len(sections) == 1 else ""
@@ -24,6 +27,8 @@ def raw_skeleton(checkpoint: Checkpoint, notes: Notes) -> Skeleton:
             "flat-parameters",
             "the tensors are FSDP's flat parameters, which only --base can cut back into named ones",
         )
+    else:
+        check_replicas(checkpoint, weights.values(), filter(may_be_buffer, weights.values()), notes)
     if not checkpoint.contents.has_whole_shapes:
         notes.add(
             "warning",

@@ -17,7 +17,9 @@ from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton import accounting
 from fsdp_convert.skeleton.classes import choose_class
 from fsdp_convert.skeleton.extras import Extras, find_extras, without_peft
-from fsdp_convert.skeleton.ties import settle_ties
+from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.optimizer import evaluation_weights
+from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
 from fsdp_convert.tensors.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ class Skeleton:
         """The skeleton whose `weights` hold this one's frozen weights and its adapter."""
         fates = Fates()
         fates.add(self.assembly.tensors(), Reason.DUPLICATE)
-        architecture, weights = settle_ties(self.architecture, weights, fates, self.notes)
+        architecture, weights = skip_tied(self.architecture, weights, fates, self.notes)
         if self.carried:
             self.notes.add(
                 "note", "carried-over", f"carried over, though the class does not load them: {some(self.carried, 2)}"
@@ -98,13 +100,17 @@ def build_skeleton(
     *,
     drops_frozen: bool = False,
     needs_alpha: bool = True,
+    resumes: bool = False,
 ) -> Skeleton:
     """Find the class that was trained, correct its config, and account for every parameter and stored tensor.
 
     `drops_frozen` says that an adapter is kept without its frozen weights, so they are compared whole with the base's.
     Without `needs_alpha`, an adapter's config may lack its alpha. That suits only commands that never apply it.
+    `resumes` says that training is to go on, and so needs the weights as stored and not those to evaluate.
     """
-    fit = choose_class(checkpoint, base, options, notes)
+    tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
+    fit = choose_class(replace(checkpoint, tensors=tensors), base, options, notes)
+    _check_replicas(fit, notes)
     base, before = fit.base, fit.architecture.as_base(fit.base.plain_config).vocabulary
     fit = fit.rebuilt(fit.architecture.resized(fit.proven_shapes, notes))
     architecture, fates, is_resized = (
@@ -112,14 +118,14 @@ def build_skeleton(
         accounting.first_fates(fit),
         fit.architecture.vocabulary != before,
     )
-    adapter, strays, outside = None, fit.strays, fit.outside
+    adapter, unexpected, outside = None, fit.unexpected, fit.outside
     if fit.is_peft:
         from fsdp_convert.skeleton.lora.adapter import recover_adapter  # peft takes long to import
 
         adapter = recover_adapter(
             fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen, needs_alpha=needs_alpha
         )
-        weights, strays, own = adapter.weights, adapter.strays, set(adapter.tensors.values())
+        weights, unexpected, own = adapter.weights, adapter.unexpected, set(adapter.tensors.values())
         outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in fates}
         if peft_root(fit.prefix) not in (None, fit.prefix):
             outside = without_peft(outside, adapter.name, fates)
@@ -130,10 +136,11 @@ def build_skeleton(
                 "quantization-config-dropped",
                 "quantization_config is dropped, since the checkpoint's weights are not quantised",
             )
-        architecture, weights = settle_ties(architecture, accounting.full_weights(fit, notes), fates, notes)
-    carried = accounting.carried_tensors(fit, strays, Notes() if adapter else notes)
-    strays = {name: tensor for name, tensor in strays.items() if name not in carried}
-    accounting.refuse_strays(fit, strays)
+        architecture, weights = skip_tied(architecture, accounting.full_weights(fit, notes), fates, notes)
+    unexpected = unexpected | skip_state(fit, fates, notes)
+    carried = accounting.carried_tensors(fit, unexpected, Notes() if adapter else notes)
+    unexpected = {name: tensor for name, tensor in unexpected.items() if name not in carried}
+    accounting.refuse_unexpected(fit, unexpected)
     if base.fault:
         notes.add(
             "warning", "base-unreadable", f"the base's weights are not consulted for names and dtypes: {base.fault}"
@@ -149,6 +156,15 @@ def build_skeleton(
         from_base=fit.from_base,
         adapter=adapter,
         carried=carried,
-        extras=find_extras(fit, strays, outside, notes),
+        extras=find_extras(fit, unexpected, outside, notes),
         is_resized=is_resized,
     )
+
+
+def _check_replicas(fit: Fit, notes: Notes) -> None:
+    """This precedes the check of shapes, which would blame the base for one rank's share of the experts."""
+    others = [*fit.unexpected.values(), *fit.outside.values()]
+    buffers = [tensor for name, tensor in fit.placed.tensors.items() if name not in fit.architecture.parameters]
+    tensors = {*fit.tensors.values(), *others} - {*fit.state.values()}
+    in_order = [tensor for tensor in fit.renamed.tensors.values() if tensor in tensors]
+    check_replicas(fit.checkpoint, in_order, [*buffers, *filter(may_be_buffer, others)], notes)

@@ -16,7 +16,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import BAND_BYTES, Place
-from fsdp_convert.tensors.boxes import Box, Indices, Shape, dot, is_row_major, reach, row_major, tiles
+from fsdp_convert.tensors.boxes import Box, Indices, Shape, bands, dot, is_row_major, reach, row_major, tiles
 from fsdp_convert.tensors.dtypes import empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -64,6 +64,9 @@ class Storage:
         self.verified = True
 
 
+Signature = tuple[int, int, int, Shape]  # a storage's size and checksum, and a chunk's offset and strides in it
+
+
 class Extent(NamedTuple):
     """How a chunk's elements lie in their storage."""
 
@@ -83,6 +86,11 @@ class Chunks:
     def locate(self, index: int, sizes: Shape) -> Extent:
         raise NotImplementedError
 
+    def signature(self, index: int, sizes: Shape) -> Signature | None:
+        """Chunks with equal signatures have equal values. None if the format has no checksums."""
+        storage, offset, strides = self.locate(index, sizes)
+        return None if storage.checksum is None else (storage.size, storage.checksum, offset, strides)
+
     def read_whole(self, indices: Indices, sizes: Shape, buffer: memoryview) -> int:
         """Read and verify whole chunks of one shape, end to end, if the format has a shortcut for that.
 
@@ -101,6 +109,7 @@ class _Tiling(NamedTuple):
     indices: Indices  # each chunk's position in the file format's own list
     starts: Indices
     sizes: Indices
+    replicas: Indices  # a row for each other piece with a chunk's box: that chunk, and the piece's position
     is_exact: bool  # they cover every element once
     by_rows: bool  # each holds whole rows
 
@@ -111,11 +120,13 @@ def _tiling(shape: Shape, count: int, listed: bytes) -> _Tiling:
     boxes = np.frombuffer(listed, dtype=np.int64).reshape(count, 2 * len(shape))
     order = np.lexsort(boxes.T[::-1]) if shape else np.arange(count)
     order = order[(boxes[order, len(shape) :] != 0).all(axis=1)]
-    if len(order) > 1:
-        order = order[np.append(True, (boxes[order[1:]] != boxes[order[:-1]]).any(axis=1))]
+    is_first = np.ones(len(order), dtype=bool)
+    is_first[1:] = (boxes[order[1:]] != boxes[order[:-1]]).any(axis=1)
+    replicas = np.stack([np.cumsum(is_first) - 1, order], axis=1)[~is_first]
+    order = order[is_first]
     starts, sizes = boxes[order, : len(shape)], boxes[order, len(shape) :]
     by_rows = bool(shape) and bool((sizes[:, 1:] == shape[1:]).all())
-    return _Tiling(order, starts, sizes, tiles(shape, starts, sizes), by_rows)
+    return _Tiling(order, starts, sizes, replicas, tiles(shape, starts, sizes), by_rows)
 
 
 class Unreadable(Lazy):
@@ -138,14 +149,14 @@ class Stored(Lazy):
     def __init__(
         self, name: str, shape: Shape, dtype: torch.dtype, starts: Any, sizes: Any, chunks: Chunks, where: Place
     ) -> None:
-        """Empty chunks and replicas are dropped. The rest must tile the tensor."""
+        """The boxes must tile the tensor. Of pieces with one box only the first is read: see `differing_replicas`."""
         if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0 or prod(n or 1 for n in shape) > MAX_ELEMENTS:
             raise CheckpointError(f"{where} is damaged: {name} has the impossible shape {list(shape)[:16]}.")
         self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks
         self.store = where.store
         sides = [np.asarray(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)]
         tiling = _tiling(shape, len(starts), np.concatenate(sides, axis=1).tobytes())
-        self.indices, self.starts, self.sizes, is_exact, self._by_rows = tiling
+        self.indices, self.starts, self.sizes, self._replicas, is_exact, self._by_rows = tiling
         if not is_exact:
             held = sum(prod(size) for size in self.sizes.tolist())
             boxes = [(*start, *size) if prod(size) else None for start, size in zip(*(s.tolist() for s in sides))]
@@ -202,13 +213,25 @@ class Stored(Lazy):
 
     def signature(self) -> list[Any] | None:
         """The chunks' layout and checksums, if they have any. Tensors with equal signatures have equal values."""
-        signature: list[Any] = [self.dtype]
-        for index, box in zip(self.indices.tolist(), self.boxes()):
-            storage, offset, strides = self.chunks.locate(index, box.sizes)
-            if storage.checksum is None:
-                return None
-            signature.append((box, storage.size, storage.checksum, offset, strides))
-        return signature
+        boxes = self.boxes()
+        signatures = [self.chunks.signature(index, box.sizes) for index, box in zip(self.indices.tolist(), boxes)]
+        return None if None in signatures else [self.dtype, *boxes, *signatures]
+
+    def differing_replicas(self) -> tuple[Place, Place] | None:
+        """Two files that hold different values for one box. Data is read only where checksums do not show equality."""
+        for chunk, other in self._replicas.tolist():
+            first, sizes = int(self.indices[chunk]), tuple(self.sizes[chunk].tolist())
+            signature = self.chunks.signature(first, sizes)
+            if signature is not None and signature == self.chunks.signature(other, sizes):
+                continue
+            extents = [self.chunks.locate(index, sizes) for index in (first, other)]
+            for box in bands(sizes, self.band_numel):
+                pair = [empty(box.sizes, self.dtype) for _ in extents]
+                for extent, out in zip(extents, pair):
+                    self._read(extent, box, out)
+                if raw_bytes(pair[0]).tobytes() != raw_bytes(pair[1]).tobytes():
+                    return self.chunks.file(first), self.chunks.file(other)
+        return None
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         direct = out.dtype == self.dtype and out.is_cpu and out.is_contiguous()

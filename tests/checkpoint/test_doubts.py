@@ -11,11 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from fsdp_convert.checkpoint.doubts import optimizer_state
-from tests.checkpoint.reading import opened, texts, weights, write_step
+from tests.checkpoint.reading import opened, texts, write_step
 from tests.training import loop, models
 from tests.training.ranks import run_on_ranks
-from tests.training.synthetic import write_dcp
 
 NOON = 1_700_000_000
 
@@ -96,21 +94,6 @@ def test_only_an_optimizer_that_is_ahead_of_its_step_draws_a_warning(saves, tmp_
     step = shutil.copytree(saves / "dcp" / "step_5", tmp_path / "saved")
     (step / "trainer_state.json").write_text(json.dumps(state))
     assert ("has made 5 updates" in warnings(step)) == warns
-
-
-@pytest.mark.parametrize("train_mode", [True, False])
-@pytest.mark.parametrize("form", ["DCP", "large DCP", "one file"])
-def test_a_schedule_free_optimizer_in_train_mode_draws_a_warning(tmp_path, monkeypatch, form, train_mode):
-    step = write_step(tmp_path, 4)
-    state = {name: {"z": tensor} for name, tensor in weights().items()}
-    optimizer = {"state": state, "param_groups": [{"train_mode": train_mode, "params": list(state)}]}
-    if form == "one file":
-        torch.save(optimizer, step / "optimizer.pt")
-    else:
-        write_dcp({"optimizer": optimizer}, step / "optimizer_0")
-    if form == "large DCP":
-        monkeypatch.setattr(optimizer_state, "_MAX_INDEX_BYTES", 0)
-    assert ("optimizer.eval()" in warnings(step)) == train_mode
 
 
 def test_a_damaged_optimizer_does_not_cost_the_weights(tmp_path):

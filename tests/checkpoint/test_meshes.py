@@ -1,7 +1,10 @@
 """Per-rank DTensor files: every shard goes where torch's own placement logic took it from."""
 
+import inspect
 import itertools
+import json
 import pickle
+from contextlib import nullcontext
 from math import prod
 from pathlib import Path
 from unittest import mock
@@ -12,14 +15,16 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fsdp_convert.errors import CheckpointError
-from tests.checkpoint.reading import opened, read, texts
+import fsdp_convert
+from fsdp_convert import CheckpointError
+from tests.checkpoint.reading import read
 from tests.tensors.strategies import numbered
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, tensors_on_disk
 from tests.training.ranks import run_on_ranks
 
 
@@ -168,7 +173,7 @@ def test_a_scripts_own_file_names_are_read_in_numeric_order(tmp_path, names):
 def test_a_lost_last_rank_is_named_though_no_file_name_counts_the_ranks(tmp_path):
     save_ranks(tmp_path, (4,), lambda mesh: shard_of(numbered((3, 2)), mesh, [0], [0]))
     (tmp_path / "pytorch_model_fsdp_0_rank3.bin").unlink()
-    with pytest.raises(CheckpointError, match=r"1 of 4 shard files are missing \(pytorch_model_fsdp_0_rank3.bin"):
+    with pytest.raises(CheckpointError, match=r"pytorch_model_fsdp_0_rank3.bin"):
         read(tmp_path)
 
 
@@ -176,19 +181,67 @@ def test_one_ranks_file_in_place_of_anothers_is_refused(tmp_path):
     save_ranks(tmp_path, (2,), lambda mesh: shard_of(numbered((4, 2)), mesh, [0], [0]))
     first, second = sorted(tmp_path.iterdir())
     second.write_bytes(first.read_bytes())
-    with pytest.raises(CheckpointError, match="gaps"):
+    with pytest.raises(CheckpointError, match=second.name):
         read(tmp_path)
 
 
 def test_partial_sums_are_refused(tmp_path):
     save_ranks(tmp_path, (2,), lambda mesh: DTensor.from_local(torch.ones(3), mesh, [Partial()]))
-    with pytest.raises(CheckpointError, match="placement Partial"):
+    with pytest.raises(CheckpointError, match="Partial"):
         read(tmp_path)
 
 
-def test_local_pieces_without_placements_are_never_taken_for_the_whole_in_silence(tmp_path):
-    save_ranks(tmp_path, (2,), lambda mesh: shard_of(numbered((4, 2)), mesh, [0], [0]).to_local().clone())
-    assert "warning: weight: not sharded, yet different on each rank" in texts(opened(tmp_path)[1])
-    save_ranks(tmp_path, (2,), lambda mesh: shard_of(numbered((5, 2)), mesh, [0], [0]).to_local().clone())
-    with pytest.raises(CheckpointError, match="own piece of weight as a plain tensor"):
+@pytest.mark.parametrize("rows", [4, 5])
+def test_local_pieces_without_placements_are_refused(tmp_path, rows):
+    save_ranks(tmp_path, (2,), lambda mesh: shard_of(numbered((rows, 2)), mesh, [0], [0]).to_local().clone())
+    with pytest.raises(CheckpointError, match="weight"):
         read(tmp_path)
+
+
+def test_statistics_that_each_rank_keeps_for_itself_are_the_first_rank_s(tmp_path, tmp_path_factory):
+    save_ranks(tmp_path, (2,), lambda mesh: torch.full((3,), 1.0 + mesh.get_coordinate()[0]))
+    report = fsdp_convert.convert(tmp_path, raw=True, output=tmp_path_factory.mktemp("output"))
+    assert [note.code for note in report.notes if note.kind == "warning"] == ["ranks-differ"]
+    assert tensors_on_disk(Path(report.output))["weight"].equal(torch.ones(3))
+
+
+def _save_two_groups(folder: Path, experts: list[torch.Tensor]) -> None:
+    """Each pair of ranks shards its own tensor under the same key, as under expert parallelism."""
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "ep_fsdp"))
+    own = experts[grid.get_coordinate()[0]]
+    state = {"experts": distribute_tensor(own, grid["ep_fsdp"], [Shard(1)])}
+    for name, is_zip in (("zip", True), ("no checksums", False)):
+        (folder / name).mkdir(exist_ok=True)
+        file = folder / name / f"model_world_size_4_rank_{dist.get_rank()}.pt"
+        torch.save(state, file, _use_new_zipfile_serialization=is_zip)
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        dcp.save(state, checkpoint_id=folder / "dcp", use_collectives=False)
+
+
+def _save_equal_and_unequal_groups(folder: Path) -> None:
+    first, second = numbered((2, 4, 3)), numbered((2, 4, 3))
+    second[-1, -1, -1] += 1
+    _save_two_groups(folder / "equal", [first, first])
+    _save_two_groups(folder / "unequal", [first, second])
+
+
+def test_pieces_with_one_box_are_replicas_only_if_they_are_equal(tmp_path):
+    for name in ("equal", "unequal"):
+        (tmp_path / name).mkdir()
+    run_on_ranks(4, _save_equal_and_unequal_groups, tmp_path)
+    for folder in (tmp_path / "equal").iterdir():
+        assert read(folder)["experts"].equal(numbered((2, 4, 3)))
+        with pytest.raises(CheckpointError, match="experts"):
+            read(tmp_path / "unequal" / folder.name)
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_safetensors_pieces_with_one_box_are_compared_by_value(tmp_path, change):
+    whole = numbered((4, 2))
+    for rank, start in enumerate((0, 2, 2)):
+        offsets = json.dumps({"weight": {"saved_offsets": [start, 0]}})
+        piece = {"weight": whole[start : start + 2] + change * (rank == 2)}
+        file = tmp_path / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file(piece, file, {"DCP_SHARDING_INFO": offsets})
+    with pytest.raises(CheckpointError, match="shard-00003") if change else nullcontext():
+        assert read(tmp_path)["weight"].equal(whole)

@@ -1,7 +1,5 @@
 """torchtitan's names and tensor layouts, of each generation, against the model that they were made from."""
 
-import re
-
 import pytest
 import torch
 import transformers as tf
@@ -97,8 +95,8 @@ def test_the_model_is_recovered_exactly(tmp_path, kind, fused):
 
 def test_a_balancing_bias_is_set_aside_with_a_warning(tmp_path):
     report = convert("qwen3_moe", False, tmp_path, **{"layers.0.moe.expert_bias": torch.ones(EXPERTS)})
-    assert re.search("warning: .*expert_bias", texts(report.notes))
-    assert "inside a layer" in report.unused["model.layers.0.moe.expert_bias"]
+    assert "routing-bias-skipped" in [note.code for note in report.notes]
+    assert "model.layers.0.moe.expert_bias" in report.unused
 
 
 def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):
@@ -106,11 +104,6 @@ def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):
         convert("llama", True, tmp_path, **{"layers.0.attention.sinks": torch.ones(HEADS)})
 
 
-def test_the_rope_table_of_the_first_versions_is_named_as_unused(tmp_path):
-    report = convert("llama", False, tmp_path, freqs_cis=torch.ones(4, 4, dtype=torch.complex64))
-    assert "computes for itself" in report.unused["model.freqs_cis"]
-
-
-def test_a_computed_buffer_inside_a_layer_is_named_as_unused(tmp_path):
+def test_a_counter_inside_a_layer_is_named_as_unused(tmp_path):
     report = convert("qwen3_moe", False, tmp_path, **{"layers.0.moe.tokens_per_expert": torch.ones(EXPERTS)})
-    assert "computes for itself" in report.unused["model.layers.0.moe.tokens_per_expert"]
+    assert "model.layers.0.moe.tokens_per_expert" in report.unused

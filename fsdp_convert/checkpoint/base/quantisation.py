@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fsdp_convert.checkpoint.formats.damage import read_json
+from fsdp_convert.checkpoint.tensor_names import is_activation_scale, is_quantizer_state
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.dtypes import FLOATS
@@ -27,14 +28,6 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _MXFP4_BLOCK = 32
 
 _PACKED = re.compile(r"(?P<module>.*\.)(qweight|weight_packed|W_q)|(?P<weight>.*proj)_blocks")
-# Scales of the activations and of the key-value cache, which have no part in a weight's value.
-_ACTIVATION_STATE = re.compile(
-    r".*[._]((input|output|activation)_(global_)?(scale(_ub)?|zero_point)|qscale_act)|.*\.(k|v|q|kv|prob)_scale"
-)
-_WEIGHT_STATE = re.compile(
-    r".*\.(weight\.(absmax|quant_map|nested_\w+|quant_state\..*)|SCB|qzeros|scales|g_idx|pre_quant_scale|qscale_weight"
-    r"|\w*(weight|proj)_((global_)?scale(s|_inv|_2)?|zero_point|shape|g_idx|format))"
-)
 
 
 @dataclass(frozen=True)
@@ -59,18 +52,13 @@ def packed_weight(name: str) -> str | None:
     return match and (match["weight"] or f"{match['module']}weight")
 
 
-def is_quantisation_state(name: str) -> bool:
-    """Whether only a quantised model has a tensor of this name."""
-    return any(pattern.fullmatch(name) for pattern in (_PACKED, _WEIGHT_STATE, _ACTIVATION_STATE))
-
-
 def dequantise(stored: dict[str, Lazy], config: Json, folder: Place) -> Weights:
     """Give each FP8 or MXFP4 weight the value that transformers gives it when it loads the base dequantised."""
     declared = list(_declarations(config, folder))
     codes = {name: tensor for name, tensor in stored.items() if _is_codes(name, stored)}
     if not declared and not codes:
         return Weights(stored)
-    plain = {name: t for name, t in stored.items() if name not in codes and not is_quantisation_state(name)}
+    plain = {name: t for name, t in stored.items() if name not in codes and not is_quantizer_state(name)}
     if not declared:
         obstacle = f"{next(iter(codes))} holds 8-bit or packed codes, and no config declares how to scale them"
         return Weights({}, "an undeclared scheme", obstacle, plain)
@@ -119,7 +107,7 @@ def _is_codes(name: str, stored: dict[str, Lazy]) -> bool:
     if tensor.dtype in FLOATS:
         return f"{name}_scale_inv" in stored or f"{name}.absmax" in stored
     if tensor.dtype in _FP8:
-        return not _WEIGHT_STATE.fullmatch(name)
+        return bool(packed_weight(name)) or not is_quantizer_state(name)
     return bool(packed_weight(name)) or (name.endswith(("weight", "proj")) and len(tensor.shape) > 1)
 
 
@@ -133,7 +121,7 @@ def _weight(
     beside = [
         other
         for other in takewhile(lambda other: other.startswith(owner), following)
-        if other not in (name, f"{owner}bias") and not _ACTIVATION_STATE.fullmatch(other)
+        if other not in (name, f"{owner}bias") and not is_activation_scale(other)
     ]
     spellings = (f"{plain}_scale_inv", f"{plain}_scale", f"{plain}_scales", f"{owner}scale", f"{owner}qscale_weight")
     if not beside:

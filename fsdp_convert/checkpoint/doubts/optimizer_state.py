@@ -47,22 +47,6 @@ def _mentions(file: Place, word: bytes) -> bool:
     return any(word in file.read(start, min(BAND_BYTES + len(word), file.size - start)) for start in starts)
 
 
-def note_train_mode(part: Contents, notes: Notes) -> None:
-    """Warn if a schedule-free optimizer left its extrapolated point in the model, in place of the averaged weights."""
-    with parsing(part.place):
-        modes = [read() for key, read in part.values.items() if key.endswith(f".{_TRAIN_MODE}")]
-        for key in {f"{root}param_groups" for root in optimizer_roots(part)} & part.values.keys():
-            modes += [group.get(_TRAIN_MODE) for group in part.values[key]()]  # one pickle, up to torch 2.3
-    if any(mode is True for mode in modes):
-        notes.add(
-            "warning",
-            "schedule-free",
-            "the schedule-free optimizer was in train mode at this save, so these are the weights at which it takes "
-            "gradients, and not the averaged ones that it evaluates with. The model will usually be somewhat worse "
-            "than the run's evaluations showed. To get those weights, resume, call optimizer.eval() and save again",
-        )
-
-
 def _counters(parts: list[Contents]) -> dict[Place, list[Counter]]:
     """The parameters' step counters, under the file that holds each. DCP deals them out among the ranks."""
     by_file: dict[Place, list[Counter]] = {}

@@ -28,8 +28,7 @@ class Contents:
     values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # everything else, each read when called
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
     foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
-    divergent: set[str] = field(default_factory=set)  # unsharded tensors that differ between ranks
-    ragged: set[str] = field(default_factory=set)  # those of them that differ even in shape
+    ragged: set[str] = field(default_factory=set)  # unsharded tensors whose shape or dtype differs between ranks
 
     def path(self, key: str) -> KeyPath:
         return self.paths.get(key, (key,))

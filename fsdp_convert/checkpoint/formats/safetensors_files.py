@@ -2,7 +2,6 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from safetensors import safe_open
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of, integers
 from fsdp_convert.checkpoint.formats.damage import MAX_RANKS, damaged, missing_files, parsing, read_index
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box, Shape
 from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
@@ -74,8 +74,7 @@ def read_safetensors(files: list[Place]) -> Contents:
     folder = files[0].parent
     ranks = {int(match[1]) - 1 for file in files if (match := RANK_FILE.fullmatch(file.name))}
     world_size = min(max(ranks, default=0) + 1, MAX_RANKS)
-    with ThreadPoolExecutor(16) as pool:
-        headers = list(pool.map(read_header, files))
+    headers = parallel_map(read_header, files)
     by_name: dict[str, list[Piece]] = {}
     for pieces, _ in headers:
         for name, piece in pieces.items():

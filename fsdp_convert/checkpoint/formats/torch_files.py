@@ -1,7 +1,6 @@
 """State dicts written by `torch.save`: one whole file, the files of an index, or one file for each rank."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -21,9 +20,10 @@ from fsdp_convert.checkpoint.formats.meshes import Pieces, pieces_of
 from fsdp_convert.checkpoint.formats.unpickle import Inert, collector_paused
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import cause
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
-from fsdp_convert.tensors.stored import Chunks, Extent, Stored, Unreadable
+from fsdp_convert.tensors.stored import Chunks, Extent, Signature, Stored, Unreadable
 
 _MAX_ENTRIES = 10_000_000
 
@@ -37,6 +37,10 @@ class _SavedChunks(Chunks):
 
     def locate(self, index: int, sizes: Shape) -> Extent:
         return self.parts[index].extent()
+
+    def signature(self, index: int, sizes: Shape) -> Signature | None:
+        part, entry = self.parts[index], self.parts[index].entry  # the zip's directory has the checksum already
+        return None if entry.checksum is None else (entry.size, entry.checksum, part.offset, part.strides)
 
     def second_reading(self, tensor: Stored) -> torch.Tensor | None:
         if self.path is None or (file := self.parts[0].entry.place.local) is None:
@@ -115,8 +119,8 @@ def read_torch_files(files: list[Place], names: str | None = None) -> Contents:
 
     `names` is the pattern of per-rank files, with `{}` for the rank.
     """
-    with collector_paused(), ThreadPoolExecutor(1 if files[0].local else 16) as pool:
-        read = list(pool.map(_read_file, files))
+    with collector_paused():
+        read = parallel_map(_read_file, files, waits=not files[0].local)
     where = files[0] if len(files) == 1 else files[0].parent
     contents = Contents(where, "torch.save", digest=digest_of(own.digest for own, _ in read))
     contents.keeps_order, contents.shard_files = True, files
@@ -161,13 +165,11 @@ def check_ranks(folder: Place, names: str, world_size: int) -> None:
 
 def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
     first, sharded = shares[0], shares[0].world_size is not None
-    if not sharded:
-        if len({(share.shape, *(saved.entry.checksum for _, saved in share.parts)) for share in shares}) > 1:
-            contents.divergent.add(key)
-        if any(share.shape != first.shape for share in shares):
-            contents.ragged.add(key)
+    is_uniform = all((share.shape, share.dtype) == (first.shape, first.dtype) for share in shares)
+    if not is_uniform and not sharded:
+        contents.ragged.add(key)
         shares = [first]
-    elif any((share.shape, share.dtype) != (first.shape, first.dtype) for share in shares):
+    elif not is_uniform:
         raise CheckpointError(
             f"The ranks in {contents.place} disagree on the shape or dtype of {key}, so their files come from "
             "different runs. Put one save's files in a folder of their own."

@@ -35,7 +35,7 @@ class Adapter:
     changed: list[str]  # those of them that were frozen, yet are not the base's that users will load the adapter on
     lost: list[str]  # the base model's parameters that neither holds
     needs_initialiser: bool  # the base's weights are right only once the adapter's initialiser has changed them
-    strays: dict[str, Lazy]
+    unexpected: dict[str, Lazy]
 
     @property
     def is_prompt(self) -> bool:
@@ -103,7 +103,7 @@ def recover_adapter(
         changed=changed,
         lost=lost,
         needs_initialiser=needs_initialiser,
-        strays=stored.strays if settings.is_lora or fit.is_prompt else {},
+        unexpected=fit.unexpected if settings.is_lora or fit.is_prompt else {},
     )
 
 
@@ -154,7 +154,6 @@ def _add_fates(stored: StoredAdapter, key: str, fates: Fates) -> None:
         )
     fates.add(fit.sorted.spare, Reason.DUPLICATE)
     fates.add((fit.placed.tensors[name] for name in stored.packed), Reason.QUANTISED)
-    fates.add((tensor for name, tensor in fit.strays.items() if name not in stored.strays), Reason.QUANTISED)
     for name, tensor in stored.held.items():
         reason = Reason.FROZEN_CHANGED if name in changed else Reason.FROZEN_UNCHECKED
         fates.add([tensor], Reason.FROZEN if name in stored.same else reason)

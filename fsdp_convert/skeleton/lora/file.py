@@ -76,7 +76,7 @@ def require_inferable(stored: StoredAdapter) -> None:
     else:
         return
     raise ModelError(
-        f"The checkpoint holds {what} ({some(stored.strays or stored.fit.tensors, 2)}). Pass --adapter-config "
+        f"The checkpoint holds {what} ({some(stored.fit.unexpected or stored.fit.tensors, 2)}). Pass --adapter-config "
         "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
     )
 
@@ -127,7 +127,7 @@ def _own_tensors(stored: StoredAdapter, settings: LoraSettings, model: PeftModel
     if settings.is_lora:
         return tensors
     fit = stored.fit
-    own = {PEFT_PREFIX + key: t for key, t in fit.tensors.items() if plain_name(key) in stored.strays}
+    own = {PEFT_PREFIX + key: t for key, t in fit.tensors.items() if plain_name(key) in fit.unexpected}
     outer = fit.prefix.removesuffix(PEFT_PREFIX)
     own |= {key.removeprefix(outer): t for key, t in fit.outside.items()}  # what layers share, as in VeRA
     # The adapter's name, where the keys have one, follows the method's own attribute, as in `ia3_l.default`.

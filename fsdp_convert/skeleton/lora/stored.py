@@ -4,13 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
-from fsdp_convert.checkpoint.base.quantisation import is_quantisation_state, packed_weight
+from fsdp_convert.checkpoint.base.quantisation import packed_weight
 from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.skipping import holds_codes
 from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
@@ -33,7 +34,6 @@ class StoredAdapter:
     held: dict[str, Lazy]  # the model's other tensors, frozen or trained, as far as they were saved
     packed: set[str]  # frozen weights that were quantised for training, for which the base's are used
     holds_base: bool  # every parameter of the model was saved
-    strays: dict[str, Lazy]
     is_resized: bool
     # What `compare_with_base` finds. A frozen tensor in neither `same` nor `changed` was only sampled, if that.
     saved_with_adapter: set[str] = field(default_factory=set)  # held tensors that were trained, added or resized
@@ -58,7 +58,7 @@ def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_re
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
     only_copied = _in_memory(fit, {name: t for name, t in all_copies.items() if name not in found.plain})
     packed, covered = _packed_names(fit), set(with_aliases(fit.placed.tensors, fit.architecture.ties))
-    covered |= {fit.architecture.memory_name(plain)[0] for plain in map(packed_weight, fit.strays) if plain}
+    covered |= {fit.architecture.memory_name(plain)[0] for plain in map(packed_weight, fit.state) if plain}
     return StoredAdapter(
         fit=fit,
         name=name,
@@ -69,7 +69,6 @@ def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_re
         held={name: t for name, t in fit.placed.tensors.items() if name not in packed and name not in only_copied},
         packed=packed,
         holds_base=all(name in covered for name in fit.architecture.parameters),
-        strays={name: t for name, t in fit.strays.items() if not is_quantisation_state(name)},
         is_resized=is_resized,
     )
 
@@ -114,8 +113,8 @@ def _packed_names(fit: Fit) -> set[str]:
 
     def is_packed(name: str, tensor: Lazy) -> bool:
         is_column = tensor.shape[1:] == (1,) and tensor.shape != expected[name]  # as bitsandbytes packs 4 bits
-        is_scaled = f"{name}_scale_inv" in fit.strays or f"{name}_scale" in fit.strays
-        return tensor.dtype not in FLOATS or is_column or is_scaled
+        is_scaled = f"{name}_scale_inv" in fit.state or f"{name}_scale" in fit.state
+        return tensor.dtype not in FLOATS or is_column or (is_scaled and holds_codes(tensor))
 
     return {
         name

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.checkpoint.tensor_names import may_be_state
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.architecture import COMPUTED_BUFFER
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.namings.draft import suggest_names
-from fsdp_convert.skeleton.namings.layer_state import find_layer_state
 from fsdp_convert.skeleton.namings.naming import Naming
 from fsdp_convert.skeleton.namings.patterns import layer_of, one_of_each_kind
 from fsdp_convert.skeleton.namings.reading import TABLES, built_in, read_naming
@@ -41,17 +40,14 @@ def apply_naming(tensors: dict[str, Lazy], settings: Any, shapes: Mapping[str, S
     text_settings = setting(settings, "text_config") or settings
     model_type = (own and own.treat_as) or setting(text_settings, "model_type")
     target = Target(text_settings, one_of_each_kind(shapes), model_type)
-    in_rows = [source.text for row in own.all_rows() for source in row.sources] if own else []
-    set_aside = find_layer_state(tensors, [*target.names, *in_rows], notes)
-
     renaming = Renaming(target, notes)
-    named = {key: Named(tensor, key) for key, tensor in tensors.items() if key not in set_aside}
+    named = {key: Named(tensor, key) for key, tensor in tensors.items()}
     if own:
         named = renaming.apply(own, own.prefixes(one_of_each_kind(named)) or [""], named)
         _report_unused_rows(own, renaming)
     named = _apply_built_in(named, renaming)
     _refuse_unknown([key for key, item in named.items() if not item.is_renamed], renaming)
-    set_aside |= dict.fromkeys(renaming.left_out, Fate(Reason.NOT_SELECTED))
+    set_aside = dict.fromkeys(renaming.left_out, Fate(Reason.NOT_SELECTED))
     places = {key: place for place, key in enumerate(tensors)}
     in_stored_order = sorted(named, key=lambda name: places[named[name].key])
     return Renamed({name: named[name].tensor for name in in_stored_order}, set_aside, notes)
@@ -94,7 +90,7 @@ def _report_unused_rows(naming: Naming, renaming: Renaming) -> None:
 def _refuse_unknown(keys: list[str], renaming: Renaming) -> None:
     """A tensor that stayed behind when its layer was renamed would pass for one that lies outside the model."""
     behind = [key for key in keys if layer_of(key) in renaming.moved_layers]
-    if unknown := [key for key in behind if not COMPUTED_BUFFER.fullmatch(key)]:
+    if unknown := [key for key in behind if not may_be_state(key)]:
         raise ModelError(
             f"No table of names has a row for {counted(len(unknown), 'tensor')} inside the model's layers: "
             f"{some(unknown)}. The model would compute something else without them. With --names, give each its name "
