@@ -20,10 +20,13 @@ class ModelError(ConversionError):
 class MissingOption(ModelError):
     """No file tells something that the result depends on. On a terminal, the command line asks for it."""
 
-    def __init__(self, message: str, option: str = "", question: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, remedy: str, option: str, question: str) -> None:
+        super().__init__(problem, remedy, option, question)
+        self.problem, self.remedy, self.question = problem, remedy, question
         self.option = option  # as Python spells it, such as `lora_alpha`
-        self.question = question
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy}"
 
 
 class OutputError(ConversionError):

@@ -64,10 +64,11 @@ class LoraSettings:
         if self.unproven:
             problem += f" Not taken: {some(self.unproven)}."
         raise MissingOption(
-            f"{problem} Pass --lora-alpha with the value from the training script, or --adapter-config. "
+            problem,
+            "Pass --lora-alpha with the value from the training script, or --adapter-config. "
             "fsdp_convert.SaveConfigCallback stores it in future runs.",
-            "lora_alpha",
-            f"{problem}\nlora_alpha, as in the training script",
+            option="lora_alpha",
+            question="lora_alpha, as in the training script",
         )
 
 

@@ -15,6 +15,7 @@ from fsdp_convert import api
 from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
 from fsdp_convert.cli.process import is_first_rank, run, start
+from fsdp_convert.errors import MissingOption
 from fsdp_convert.options import (
     BRANCH,
     PRIVATE,
@@ -83,11 +84,23 @@ def _call(verb: Callable[..., Any], operands: list[Any], kind: type[SourceOption
 def _work(
     verb: Callable[..., Any], operands: list[Any], kind: type[SourceOptions], given: dict[str, Any], display: Display
 ) -> None:
-    """Ranks share a verb that writes, which reports each output as it is done. The first runs any other alone."""
-    if issubclass(kind, OutputOptions):
-        verb(*operands, kind(**given, distributed=under_torchrun()), display)
-    elif is_first_rank():
-        display.finished(verb(*operands, kind(**given), display))
+    """Ranks share a verb that writes, which reports each output as it is done. The first runs any other alone.
+
+    If it needs an option that no file tells, a user at a terminal is asked, and the verb starts again.
+    """
+    try:
+        if issubclass(kind, OutputOptions):
+            verb(*operands, kind(**given, distributed=under_torchrun()), display)
+        elif is_first_rank():
+            display.finished(verb(*operands, kind(**given), display))
+        return
+    except MissingOption as missing:
+        if under_torchrun() or not (sys.stdin and sys.stdin.isatty()):
+            raise
+        is_number = declared(kind)[missing.option].type is float
+        answer = display.ask(missing, click.FloatRange(0, min_open=True) if is_number else click.STRING)
+        given = given | {missing.option: answer}
+    _work(verb, operands, kind, given, display)
 
 
 class _Commands(click.Group):

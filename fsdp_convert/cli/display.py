@@ -15,6 +15,7 @@ import click
 
 from fsdp_convert.cli.summary import summary
 from fsdp_convert.cli.wrapping import wrapped
+from fsdp_convert.errors import MissingOption
 from fsdp_convert.messages import size_text
 from fsdp_convert.reports import BaseReport, InspectReport, Progress
 
@@ -123,6 +124,16 @@ class Display(Progress):
         self.clear()
         self._failures.add(output)
         self._say(f"error: {text}")
+
+    def ask(self, missing: MissingOption, kind: click.ParamType) -> Any:
+        """The user's answer. If they give none, the error stands."""
+        self.clear()
+        self._say(missing.problem)
+        try:
+            return click.prompt(_printable(missing.question, sys.stderr), type=kind, err=True)
+        except click.Abort:
+            echo("", err=True)
+            raise missing from None
 
     def finished(self, report: BaseReport) -> None:
         self.clear()

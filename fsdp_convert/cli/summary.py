@@ -20,7 +20,8 @@ from fsdp_convert.reports import (
 Lines = list[tuple[str, str]]
 _INDENT = 17  # of the text, past its label
 _WIDTH = 100  # of the text beside a label
-_LABELS = {"correction": "corrected", "assumption": "assumed", "note": "note"}
+# The labels of notes, in their order, by code or else by kind. Warnings go to stderr.
+_LABELS = {"correction": "corrected", "assumption": "assumed", "tokenizer-source": "tokenizer", "note": "note"}
 
 
 def _source(source: Source | None) -> Lines:
@@ -31,8 +32,12 @@ def _source(source: Source | None) -> Lines:
     return [(source.name, ", ".join([*facts, f"{size_text(source.size)} {source.dtype or ''}".strip()]))]
 
 
+def _label(note: Note) -> str | None:
+    return _LABELS.get(note.code) or _LABELS.get(note.kind)
+
+
 def _findings(notes: list[Note], checks: list[Check]) -> Lines:
-    lines = [(label, note.text) for kind, label in _LABELS.items() for note in notes if note.kind == kind]
+    lines = [(label, note.text) for label in _LABELS.values() for note in notes if _label(note) == label]
     passed = [check for check in checks if check.status == "passed"]
     lines += _block("verified", _packed([check.detail for check in passed if check.name != "prompt"]))
     lines += [(check.status, f"{check.name}: {check.detail}") for check in checks if check.status != "passed"]

@@ -9,11 +9,14 @@ from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run
 from fsdp_convert.engine.live import load_live, load_with_peft
 from fsdp_convert.libraries.assembly import Assembly, unwrapped
+from fsdp_convert.messages import some
 from fsdp_convert.options import LoadOptions, StrPath
 from fsdp_convert.plan.dtypes import cast_weights
 from fsdp_convert.plan.side_files import generation_config
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import enforce_strict
+from fsdp_convert.skeleton.extras import EXTRA_FOLDER
+from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.verification.levels import check_source
 
 
@@ -31,11 +34,17 @@ def load(path: StrPath, options: LoadOptions, group: Group) -> None:
         if options.strict:
             enforce_strict([*skeleton.notes, *idle], [])
         for note in (*(note for note in skeleton.notes if note.kind == "warning"), *idle):  # there is no report
-            warnings.warn(note.text.replace("written under extra/", "not loaded"), stacklevel=2)
+            warnings.warn(_not_loaded(skeleton) if note.code == "extra-tensors" else note.text, stacklevel=2)
         assembly, adapter = replace(skeleton.assembly, weights=cast_weights(skeleton, options.dtype)), skeleton.adapter
         skeleton.base.fetch(assembly.tensors())
         initialise = adapter.needs_initialiser if adapter and adapter.why_not_streamed else None
         run.group.run(_keep_model, assembly, options, generation, initialise)
+
+
+def _not_loaded(skeleton: Skeleton) -> str:
+    files = [tensors for path, tensors in skeleton.extras.files.items() if path.startswith(EXTRA_FOLDER)]
+    names = some((name for tensors in files for name in tensors), 3)
+    return f"{names}: no place in {skeleton.architecture.class_name}, so not loaded"
 
 
 def _keep_model(

@@ -5,7 +5,7 @@ from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.dtypes import cast_all
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink
-from fsdp_convert.plan.side_files import json_bytes, tokenizer_files
+from fsdp_convert.plan.side_files import TokenizerChoice, json_bytes
 from fsdp_convert.plan.usage import adapter_lines
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import is_lossy
@@ -25,7 +25,7 @@ def plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         sink, files = peft_files(skeleton, tensors)
         if chain := architecture.chain:  # it is loaded from the adapter's folder alone, tokenizer and all
             files |= {path: json_bytes(document) for path, document in chain.files.items()}
-        files |= tokenizer_files(skeleton, options.tokenizer, from_base=bool(chain))
+        files |= TokenizerChoice(skeleton, options.tokenizer).choose(from_base=bool(chain)).files
         _note_serving(skeleton)
         _note_padding(skeleton)
     is_rounded = any(is_lossy(stored[name].dtype, tensor.dtype) for name, tensor in tensors.items())

@@ -16,7 +16,7 @@ from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.adapter import peft_files
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink
-from fsdp_convert.plan.side_files import json_bytes, model_files, tokenizer_files
+from fsdp_convert.plan.side_files import TokenizerChoice, json_bytes, model_files
 from fsdp_convert.plan.torch_sink import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer
@@ -116,10 +116,10 @@ def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, 
 
 def _side_files(skeleton: Skeleton, options: ResumeOptions, dtype: torch.dtype | None) -> dict[str, bytes]:
     if skeleton.adapter:
-        files = tokenizer_files(skeleton, options.tokenizer, from_base=False)
+        files = TokenizerChoice(skeleton, options.tokenizer, is_for_inference=False).choose(from_base=False).files
         files |= peft_files(skeleton, {})[1]
     else:
-        files = model_files(skeleton, options.tokenizer, dtype)
+        files = model_files(skeleton, options.tokenizer, dtype, is_for_inference=False)
     folder = skeleton.checkpoint.layout.folder
     return files | {name: (folder / name).read() for name in folder.files() if _COPIED.fullmatch(name)}
 

@@ -1,6 +1,6 @@
 """The output's tokenizer, tried as its user will use it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +18,10 @@ from fsdp_convert.storage.store import Place
 _SIGNS = ("tokenizer_config.json", "tokenizer.json")
 _NEEDED = (*TOKENIZER_KINDS, FileKind.CONFIG, FileKind.CODE, FileKind.UNKNOWN)
 _ADVICE = "Pass --tokenizer with the one that was trained with"
-_EMPTY = "has no vocabulary"
-_LOSES_TEXT = "does not give back the text that it encodes"
 
 
 class _Trial(NamedTuple):
-    faults: dict[str, str]  # what is wrong, and any detail that can differ between two tokenizers with that fault
+    faults: dict[str, str]  # what is wrong, by the code of its note
     pad: int | None = None
 
 
@@ -57,15 +55,17 @@ def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleto
             "note", "tokenizer-not-tried", f"the tokenizer was not tried, since it cannot be loaded here ({error})"
         )
         return [], None
-    inherited: Collection[str] = ()
+    in_base: dict[str, str] = {}
     if trial.faults and not base.is_own_config and has_tokenizer(base.folder):
         with suppress(ConversionError):
-            inherited = _try(base.folder, architecture.as_base(base.plain_config)).faults.keys() - {_EMPTY}
-    for fault, detail in trial.faults.items():
-        if fault in inherited:
-            notes.add("note", "base-tokenizer-fault", f"like the base's, the output's tokenizer {fault}{detail}")
+            in_base = _try(base.folder, architecture.as_base(base.plain_config)).faults
+    for code, fault in trial.faults.items():
+        # A loader's error names its folder, so two of those are never worded alike.
+        is_inherited = in_base.get(code) == fault or (code == "tokenizer-unloadable" and code in in_base)
+        if is_inherited and code != "tokenizer-empty":
+            notes.add("note", code, f"like the base's, the output's tokenizer {fault}")
         else:
-            notes.add("warning", "tokenizer-fault", f"the output's tokenizer {fault}{detail}. {_ADVICE}")
+            notes.add("warning", code, f"the output's tokenizer {fault}. {_ADVICE}")
     return [] if trial.faults else [Check("tokenizer", "passed", "tokenizer")], trial.pad
 
 
@@ -82,20 +82,25 @@ def _try(folder: Place, architecture: Architecture) -> _Trial:
         try:
             tokenizer, stops = load_tokenizer(str(path), architecture.trust_remote_code), stop_tokens(str(path))
             words = sample_words(tokenizer)
-            faults = [] if round_trips(tokenizer, words) else [_LOSES_TEXT if words else _EMPTY]
+            keeps_text = round_trips(tokenizer, words)
         except Exception as error:
             if isinstance(error, ImportError) or _needs_trust(folder, architecture):
                 raise _CannotTry(cause(error)) from error
-            return _Trial({"does not load": f" ({cause(error)})"})
+            return _Trial({"tokenizer-unloadable": f"does not load ({cause(error)})"})
+    faults = {}
+    if not keeps_text and words:
+        faults["tokenizer-loses-text"] = "does not give back the text that it encodes"
+    elif not keeps_text:
+        faults["tokenizer-empty"] = "has no vocabulary"
     if reason := template_fault(tokenizer):
-        faults.append(f"has a chat template that does not compile ({reason})")
+        faults["template-broken"] = f"has a chat template that does not compile ({reason})"
     rows = architecture.vocabulary
     for role in ("bos", "eos", "pad"):
         if rows and (token := getattr(tokenizer, f"{role}_token_id")) is not None and token >= rows:
-            faults.append(f"has the {role} token {token}, beyond the model's {rows} embeddings")
-    if architecture.generates and stops and tokenizer.eos_token_id not in (None, *stops):
-        faults.append(f"ends a text with token {tokenizer.eos_token_id}, but generation stops only at {stops}")
-    return _Trial(dict.fromkeys(faults, ""), tokenizer.pad_token_id)
+            faults[f"{role}-out-of-range"] = f"has the {role} token {token}, beyond the model's {rows} embeddings"
+    if architecture.generates and stops and (eos := tokenizer.eos_token_id) not in (None, *stops):
+        faults["eos-does-not-stop"] = f"ends a text with token {eos}, but generation stops only at {stops}"
+    return _Trial(faults, tokenizer.pad_token_id)
 
 
 def _needs_trust(folder: Place, architecture: Architecture) -> bool:

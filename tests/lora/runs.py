@@ -131,9 +131,5 @@ def written_config(report: fsdp_convert.Report, name: str = "adapter_config.json
     return json.loads(Path(report.output, name).read_text())
 
 
-def codes(report: fsdp_convert.Report, kind: str | None = None) -> set[str]:
-    return {note.code for note in report.notes if kind in (None, note.kind)}
-
-
 def notes(report: fsdp_convert.Report, kind: str = "warning") -> str:
     return "\n".join(note.text for note in report.notes if note.kind == kind)

@@ -9,7 +9,8 @@ import yaml
 
 import fsdp_convert
 from fsdp_convert import ModelError
-from tests.lora.runs import ALPHA, Scenario, codes, lora, written_config
+from tests.lora.runs import ALPHA, Scenario, lora, written_config
+from tests.training.assertions import codes, note_text
 
 WANDB = "wandb/run-20250101_120000-abc/files/config.yaml"
 MLFLOW = "mlruns/0/abc/params"
@@ -41,10 +42,10 @@ def log(project, path, arguments):
 
 def logged(run, logs):
     """The run's folder, in a project with these logs."""
+    (folder := run.folder / "saves/run").mkdir(parents=True)
+    run.save().rename(folder / "checkpoint-5")
     for path, arguments in logs.items():
         log(run.folder, path, arguments)
-    (folder := run.folder / "saves/run").mkdir(parents=True, exist_ok=True)
-    run.save().rename(folder / "checkpoint-5")
     return folder
 
 
@@ -68,12 +69,10 @@ def logged(run, logs):
 )
 def test_the_runs_log_gives_the_live_models_scale_and_start(start, path, arguments, trained):
     run = start(Scenario(lora(**trained)))
-    folder = logged(run, {path: arguments} if "checkpoint" not in path else {})
-    if "checkpoint" in path:
-        log(run.folder, path, arguments)
+    folder = logged(run, {path: arguments})
     report = run.convert(folder, lora_alpha=None)
     run.assert_adapter(report)
-    assert any(path in note.text for note in report.notes if note.code == "alpha-from-log")
+    assert path in note_text(report, "alpha-from-log")
     assert fsdp_convert.inspect(folder).adapters[0]["lora_alpha"] == trained.get("lora_alpha", ALPHA)
 
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers as tf
 
-from fsdp_convert.errors import CheckpointError, ModelError
-from tests.skeleton.bench import IDS, Bench, edit_json, said
+import fsdp_convert
+from fsdp_convert import CheckpointError, ModelError
+from tests.skeleton.bench import IDS, Bench, edit_json
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, note_text, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint
 
 REMOTE_CODE = """
@@ -64,6 +65,33 @@ def test_the_trained_tokenizer_brings_its_template_and_its_stop_token(tmp_path, 
     tokenizer = tf.AutoTokenizer.from_pretrained(bench.output)
     assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a<end>"
     assert bench.written("generation_config.json")["eos_token_id"] == [trained.eos_token_id, 2]
+    assert bench.written()["eos_token_id"] == trained.eos_token_id
+
+
+@pytest.mark.parametrize(("published", "trained"), [(67, 72), (80, 68)], ids=["grown", "cut to its added tokens"])
+def test_rows_that_the_base_s_tokenizer_cannot_reach_need_a_tokenizer(tmp_path, published, trained):
+    bench = Bench(tmp_path).publish(models.llama(vocab_size=published))
+    (live := bench.train()).resize_token_embeddings(trained, mean_resizing=False)
+    with pytest.raises(ModelError, match="--tokenizer"):
+        bench.convert(live)
+    assert not bench.output.exists()
+    fsdp_convert.convert(bench.checkpoint, base=bench.base, output=bench.output, tokenizer=bench.base, strict=True)
+    bench.assert_gives(live)
+    fsdp_convert.load_model(bench.checkpoint, base=bench.base, device="cpu")
+    fsdp_convert.prepare_resume(bench.checkpoint, base=bench.base, output=tmp_path / "resume", weights_only=True)
+
+
+def test_embeddings_resized_to_fit_the_base_s_tokenizer_need_no_other(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(vocab_size=80))
+    (live := bench.train()).resize_token_embeddings(models.VOCAB_SIZE)
+    assert "--tokenizer" in note_text(bench.convert(live, strict=True), "tokenizer-source")
+
+
+def test_a_base_s_own_disagreement_on_its_eos_is_left_alone(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(eos_token_id=5))
+    models.tokenizer().save_pretrained(bench.checkpoint)
+    assert str(bench.checkpoint) in note_text(bench.convert(bench.train()), "tokenizer-source")
+    assert bench.written()["eos_token_id"] == 5
 
 
 def test_the_base_s_stop_tokens_and_sampling_settings_are_kept(tmp_path):
@@ -107,12 +135,12 @@ def test_a_trained_processor_outranks_the_base_s(tmp_path, place):
 def test_a_tokenizer_larger_than_the_embeddings_is_a_warning(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _chat_tokenizer().save_pretrained(bench.checkpoint)
-    assert "68 tokens, but the embeddings have 67 rows" in said(bench.convert(bench.train()), "warning")
+    assert "tokenizer-too-large" in codes(bench.convert(bench.train()), "warning")
 
 
 def test_a_folder_without_a_tokenizer_is_refused_as_one(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
-    with pytest.raises(ModelError, match="holds no tokenizer files"):
+    with pytest.raises(ModelError, match="--tokenizer"):
         bench.convert(bench.train(), tokenizer=tmp_path)
 
 
@@ -147,7 +175,7 @@ def test_an_ordinary_repo_draws_no_word_about_its_files(tmp_path):
     _write(bench.base, dict.fromkeys(["README.md", ".gitattributes", "LICENSE"], b"text"))
     models.tokenizer().save_pretrained(bench.checkpoint)
     models.tokenizer().save_pretrained(bench.checkpoint.parent)
-    assert not [note for note in bench.convert(bench.train()).notes if "copied" in note.text or "used" in note.text]
+    assert not codes(bench.convert(bench.train())) & {"files-copied", "files-not-copied", "unused-tokenizer"}
 
 
 def test_each_other_file_of_the_base_is_copied_or_named(tmp_path):
@@ -156,15 +184,18 @@ def test_each_other_file_of_the_base_is_copied_or_named(tmp_path):
     stale = dict.fromkeys(["original/params.json", "pytorch_model.bin", "trainer_state.json", "params.json"], b"{}")
     stale["best.pth"] = (bench.base / "model.safetensors").read_bytes()
     _write(bench.base, needed | stale)
-    text = said(bench.convert(bench.train(), strict=True), "note")
+    report = bench.convert(bench.train(), strict=True)
     assert {name: (bench.output / name).read_bytes() for name in needed} == needed
     assert not any((bench.output / name).exists() for name in stale)
-    assert all(name.partition("/")[0] in text for name in needed | stale)
+    assert all(name in note_text(report, "files-copied") for name in needed)
+    assert all(name.partition("/")[0] in note_text(report, "files-not-copied") for name in stale)
 
 
 def test_a_base_tensor_that_the_class_has_no_place_for_is_named(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
-    assert "lm_head.weight" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "note")
+    assert "lm_head.weight" in note_text(
+        bench.convert(bench.train(tf.LlamaForSequenceClassification)), "base-tensors-dropped"
+    )
 
 
 def _with_mtp(tmp_path):
@@ -177,14 +208,14 @@ def _with_mtp(tmp_path):
 def test_a_carried_layer_that_a_resize_leaves_behind_is_a_warning(tmp_path):
     bench, live = _with_mtp(tmp_path)
     live.resize_token_embeddings(80, mean_resizing=False)
-    assert "shared_head.head.weight come from the base and have its 67 rows" in said(bench.convert(live), "warning")
+    assert "shared_head.head.weight" in note_text(bench.convert(live, tokenizer=bench.base), "carried-vocabulary-stale")
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "awq"])
 def test_the_mtp_layer_of_a_quantised_base_is_carried_or_is_a_warning(tmp_path, scheme):
     bench, live = _with_mtp(tmp_path)
     edit_json(bench.base / "config.json", quantization_config={"quant_method": scheme})
-    warned = "model.layers.2" in said(bench.convert(live), "warning")
+    warned = "quantised-layers-dropped" in codes(bench.convert(live), "warning")
     is_carried = "model.layers.2.shared_head.head.weight" in tensors_on_disk(bench.output)
     assert (is_carried, warned) == (scheme == "fp8", scheme == "awq")
 
@@ -203,7 +234,7 @@ def test_the_base_s_processor_is_a_warning_if_training_changed_the_inputs(tmp_pa
     (bench.base / "preprocessor_config.json").write_text("{}")
     live = bench.train(image_seq_length=3)
     live.config.save_pretrained(bench.checkpoint)
-    assert "changed image_seq_length" in said(bench.convert(live), "warning")
+    assert "image_seq_length" in note_text(bench.convert(live), "processor-from-base")
 
 
 def test_the_base_s_nested_processor_does_not_hide_a_trained_one(tmp_path):
@@ -221,7 +252,7 @@ def test_a_partial_tokenizer_is_completed_from_the_base_with_a_warning(tmp_path,
     trained.save_pretrained(bench.checkpoint)
     (bench.checkpoint / "tokenizer.json").unlink()
     _write(bench.checkpoint, {"tokenizer.json": remains} if remains else {})
-    assert "lacks its vocabulary" in said(bench.convert(bench.train()), "warning")
+    assert "tokenizer-incomplete" in codes(bench.convert(bench.train()), "warning")
     loaded = tf.AutoTokenizer.from_pretrained(bench.output)
     assert (loaded.get_vocab(), loaded.chat_template) == (trained.get_vocab(), "trained")
 
@@ -238,7 +269,7 @@ def test_a_template_or_a_vocabulary_saved_alone_joins_the_base_s_other_files(tmp
 def test_a_tokenizer_in_an_unknown_place_is_named(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _chat_tokenizer().save_pretrained(bench.checkpoint / "mine")
-    assert "mine is not used" in said(bench.convert(bench.train()), "warning")
+    assert "mine" in note_text(bench.convert(bench.train()), "unused-tokenizer", "warning")
 
 
 @pytest.mark.parametrize(("target", "is_taken"), [("cache/blobs/ab/abcd", True), ("private/key", False)])
@@ -248,7 +279,7 @@ def test_a_tokenizer_may_link_into_the_hub_s_cache_and_nowhere_else(tmp_path, ta
     _write(tmp_path, {target: (link := bench.checkpoint / "tokenizer.json").read_bytes()})
     link.unlink()
     link.symlink_to(tmp_path / target)
-    with nullcontext() if is_taken else pytest.raises(CheckpointError, match="outside the run's folder"):
+    with nullcontext() if is_taken else pytest.raises(CheckpointError, match=r"tokenizer\.json"):
         bench.convert(bench.train())
     assert (bench.output / "tokenizer.json").is_file() == is_taken
 
@@ -276,7 +307,7 @@ def test_a_tokenizer_from_transformers_5_is_spelled_as_the_base_s_from_version_4
 def test_a_classifier_takes_its_padding_from_the_tokenizer(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
     live = bench.train(tf.LlamaForSequenceClassification, pad_token_id=0).eval()
-    assert "pad_token_id is the tokenizer's" in said(bench.convert(live, strict=True), "assumption")
+    assert "pad-token-from-tokenizer" in codes(bench.convert(live, strict=True), "assumption")
     batch, loaded = torch.tensor([[5, 6, 7], [8, 9, 0]]), type(live).from_pretrained(bench.output)
     torch.testing.assert_close(loaded(batch).logits, live(batch).logits)
 
@@ -285,20 +316,20 @@ def test_a_classifier_with_no_padding_anywhere_is_a_warning(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
     edit_json(bench.base / "tokenizer_config.json", without=("pad_token",))
     (bench.base / "special_tokens_map.json").unlink(missing_ok=True)
-    assert "no pad_token_id" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "warning")
+    assert "no-pad-token" in codes(bench.convert(bench.train(tf.LlamaForSequenceClassification)), "warning")
 
 
 def test_a_classifier_with_no_tokenizer_passes_strict(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(pad_token_id=None))
     for file in [*bench.base.glob("*token*"), *bench.base.glob("*.jinja")]:
         file.unlink()
-    assert "no pad_token_id" in said(bench.convert(bench.train(tf.LlamaForSequenceClassification), strict=True), "note")
+    assert "no-pad-token" in codes(bench.convert(bench.train(tf.LlamaForSequenceClassification), strict=True), "note")
 
 
 def test_a_pointer_in_place_of_the_base_s_vocabulary_is_named(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _write(bench.base, {"tokenizer.json": b"version https://git-lfs.github.com/spec/v1\n"})
-    assert "Git LFS pointer" in said(bench.convert(bench.train()), "warning")
+    assert "lfs-pointer" in codes(bench.convert(bench.train()), "warning")
 
 
 def test_a_vocabulary_that_outnumbers_the_embeddings_is_a_warning(tmp_path):
@@ -307,11 +338,11 @@ def test_a_vocabulary_that_outnumbers_the_embeddings_is_a_warning(tmp_path):
     document = json.loads((file := bench.checkpoint / "tokenizer.json").read_text())
     document["model"]["vocab"]["far"] = 9999
     file.write_text(json.dumps(document))
-    assert "the tokenizer has 10000 tokens" in said(bench.convert(bench.train()), "warning")
+    assert "tokenizer-too-large" in codes(bench.convert(bench.train()), "warning")
 
 
 def test_a_tokenizer_that_lies_with_a_config_beside_the_step_is_named(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _chat_tokenizer().save_pretrained(assets := bench.checkpoint.parent / "assets")
     (live := bench.train()).config.save_pretrained(assets)
-    assert "assets is not used" in said(bench.convert(live), "note")
+    assert "assets" in note_text(bench.convert(live), "unused-tokenizer", "note")

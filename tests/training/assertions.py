@@ -10,6 +10,15 @@ from safetensors.torch import load_file
 from tests.training.case import Case, Tensors
 
 
+def codes(report, kind: str | None = None) -> set[str]:
+    return {note.code for note in report.notes if kind in (None, note.kind)}
+
+
+def note_text(report, code: str, kind: str | None = None) -> str:
+    """For checking that a note names a file, a tensor or an option. Empty if there is no such note."""
+    return "\n".join(note.text for note in report.notes if note.code == code and kind in (None, note.kind))
+
+
 def tensors_on_disk(folder: Path) -> Tensors:
     """The weights of a model or adapter folder, under their names on disk."""
     files = [*folder.glob("model*.safetensors"), *folder.glob("adapter_model*.safetensors")]

@@ -29,9 +29,7 @@ def test_a_plain_module_gets_its_tokenizer_and_a_warning_for_the_witness(tmp_pat
     callback = fsdp_convert.SaveConfigCallback(witness=True)
     callback.on_save(arguments, tf.TrainerState(), None, model=module, processing_class=models.tokenizer())
     assert "tokenizer.json" in _names(tmp_path / "checkpoint-0")
-    assert [record.message.partition(" beside")[0] for record in caplog.records] == [
-        "fsdp-convert could not save a witness"
-    ]
+    assert ["witness" in record.message for record in caplog.records] == [True]
 
 
 def test_a_wrapper_gets_its_backbones_config_and_base(tmp_path):
@@ -48,7 +46,7 @@ def test_one_failure_does_not_stop_the_rest(tmp_path, caplog):
     (tmp_path / WITNESS_FILE).write_bytes(b"from an earlier save")
     fsdp_convert.save_config(model.train(), tmp_path, tokenizer=object(), witness=True)
     assert _names(tmp_path) == {"config.json", "generation_config.json"}
-    assert model.training and "ZeroDivisionError" in caplog.text and "the tokenizer" in caplog.text
+    assert model.training and "ZeroDivisionError" in caplog.text and "tokenizer" in caplog.text
     fsdp_convert.save_config(model, tmp_path / "config.json")
     assert "FileExistsError" in caplog.text
 

@@ -4,8 +4,9 @@ import pytest
 import transformers as tf
 
 import fsdp_convert
-from tests.skeleton.bench import Bench, edit_json, said
+from tests.skeleton.bench import Bench, edit_json
 from tests.training import models
+from tests.training.assertions import codes
 from tests.verification.outputs import passed
 
 
@@ -31,28 +32,28 @@ def _other_eos(folder):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "phrase"),
+    ("spoil", "faults"),
     [
-        (_without_vocabulary, "the output's tokenizer"),
-        (_pointer, "does not load"),
-        (_new_pad_token, "pad token 67, beyond the model's 67 embeddings"),
-        (_cut_template, "chat template that does not compile"),
-        (_other_eos, "ends a text with token 3, but generation stops only at [2]"),
+        (_without_vocabulary, {"tokenizer-empty", "tokenizer-unloadable"}),
+        (_pointer, {"tokenizer-unloadable"}),
+        (_new_pad_token, {"pad-out-of-range"}),
+        (_cut_template, {"template-broken"}),
+        (_other_eos, {"eos-does-not-stop"}),
     ],
 )
-def test_a_tokenizer_that_would_fail_its_user_is_a_warning(tmp_path, spoil, phrase):
+def test_a_tokenizer_that_would_fail_its_user_is_a_warning(tmp_path, spoil, faults):
     bench = Bench(tmp_path).publish(models.llama())
     assert "tokenizer" in passed(bench.convert(bench.train(), strict=True))
     (bench.output / "conversion.json").unlink()
     spoil(bench.output)
     report = fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)
-    assert phrase in said(report, "warning") and "tokenizer" not in passed(report)
+    assert faults & codes(report, "warning") and "tokenizer" not in passed(report)
 
 
 def test_a_quirk_of_the_bases_own_tokenizer_is_no_warning(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     _new_pad_token(bench.base)
-    assert "beyond" not in said(bench.convert(bench.train()), "warning")
+    assert "pad-out-of-range" in codes(bench.convert(bench.train()), "note")
 
 
 @pytest.mark.parametrize("spoil", [_without_vocabulary, _pointer])
@@ -70,4 +71,4 @@ def test_a_classifier_is_run_on_a_padded_batch(tmp_path, pad, is_right):
     )
     report = bench.convert(bench.train())
     assert ("padded batch" in passed(report)["forward"]) == is_right
-    assert ("pad_token_id 3" in said(report, "warning")) != is_right
+    assert ("padding-mismatch" in codes(report, "warning")) != is_right

@@ -12,7 +12,7 @@ from fsdp_convert.checkpoint.steps import Step, step_number
 from fsdp_convert.commands.pipeline import check_push, convert, output_of, pushed
 from fsdp_convert.commands.run import Run
 from fsdp_convert.commands.whole_runs.arrivals import POLL_SECONDS, Arrival, Arrivals
-from fsdp_convert.errors import CheckpointError, ConversionError
+from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.messages import cause, some
 from fsdp_convert.options import StrPath, WatchOptions
 from fsdp_convert.reports import Report
@@ -98,6 +98,8 @@ class _Session:
             elif is_repeat:
                 return
             report = pushed(report, options, self.run)
+        except MissingOption:
+            raise  # every later step would need it too
         except ConversionError as error:
             self._fail(arrival.step, str(error))
         except Exception as error:

@@ -3,6 +3,6 @@
 from fsdp_convert.plan.side_files.generation import generation_config
 from fsdp_convert.plan.side_files.kinds import json_bytes
 from fsdp_convert.plan.side_files.model import model_files
-from fsdp_convert.plan.side_files.tokenizer import tokenizer_files
+from fsdp_convert.plan.side_files.tokenizer import TokenizerChoice
 
-__all__ = ["generation_config", "json_bytes", "model_files", "tokenizer_files"]
+__all__ = ["TokenizerChoice", "generation_config", "json_bytes", "model_files"]

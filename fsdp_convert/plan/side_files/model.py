@@ -28,18 +28,22 @@ _NESTED = {
 }
 
 
-def model_files(skeleton: Skeleton, tokenizer: StrPath | None, dtype: torch.dtype | None) -> Files:
+def model_files(
+    skeleton: Skeleton, tokenizer: StrPath | None, dtype: torch.dtype | None, *, is_for_inference: bool = True
+) -> Files:
     """The configs, tokenizer, processor and the base's other files, for weights that are mostly of `dtype`."""
     architecture = skeleton.architecture
     if architecture.library is None:
         return {}
+    choice = TokenizerChoice(skeleton, tokenizer, is_for_inference)
     saved, configs = SavedTokenizer({}), architecture.config_files(dtype)
     if architecture.reads_text:
-        choice = TokenizerChoice(skeleton, tokenizer)
         saved = choice.choose()
         saved.files |= _processor_files(skeleton, choice.given)
     if architecture.generates and (generation := generation_config(skeleton, saved.token_id("eos_token"))):
         configs["generation_config.json"] = generation
+    if "config.json" in configs and architecture.generates and saved.files:
+        configs["config.json"] = _with_eos(configs["config.json"], skeleton, saved, choice)
     if "config.json" in configs and architecture.reads_text and architecture.task_type == "SEQ_CLS":
         configs["config.json"] = _with_padding(configs["config.json"], skeleton, saved)
     settings = [architecture.config, *(saved.document(name) for name in saved.files if name.endswith("_config.json"))]
@@ -96,5 +100,20 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
         "pad-token-from-tokenizer",
         f"pad_token_id is the tokenizer's, {pad}; a classifier needs one for batches",
     )
-    nested = {"text_config": config["text_config"] | {"pad_token_id": pad}} if config.get("text_config") else {}
-    return config | nested | {"pad_token_id": pad}
+    return _with_token(config, "pad_token_id", pad)
+
+
+def _with_eos(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer, choice: TokenizerChoice) -> Json:
+    """Converters such as llama.cpp's read the eos from config.json, and never from the generation config."""
+    eos, old = tokenizer.token_id("eos_token"), getattr(skeleton.architecture.text_settings, "eos_token_id", None)
+    is_new = eos not in (old if isinstance(old, list) else [old]) and eos != choice.base.token_id("eos_token")
+    if eos is None or not is_new or eos >= (skeleton.architecture.vocabulary or 0):
+        return config
+    new = [eos, *old] if isinstance(old, list) else eos
+    skeleton.notes.add("correction", "eos-token", f"eos_token_id {old} -> {new} (the trained tokenizer's)")
+    return _with_token(config, "eos_token_id", new)
+
+
+def _with_token(config: Json, name: str, value: int | list[int]) -> Json:
+    nested = {"text_config": config["text_config"] | {name: value}} if config.get("text_config") else {}
+    return config | nested | {name: value}

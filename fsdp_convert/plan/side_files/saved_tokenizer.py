@@ -56,6 +56,10 @@ class SavedTokenizer:
         ids = [*self.added_tokens.values(), *self.pieces.values()]
         return 1 + max((number for number in ids if isinstance(number, int)), default=-1)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self.of_kind(FileKind.TEMPLATE) or self.document(CONFIG).get("chat_template"))
+
     def token_id(self, role: str) -> int | None:
         """The id of the token that has a role, such as `eos_token`."""
         token = self.document(CONFIG).get(role) or self.document("special_tokens_map.json").get(role)

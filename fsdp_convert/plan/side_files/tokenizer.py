@@ -2,14 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fsdp_convert.checkpoint.base import open_repo
 from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind
 from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.checkpoint.layouts.tree import is_within
-from fsdp_convert.errors import CheckpointError, ModelError
+from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
 from fsdp_convert.plan.side_files.kinds import Files, listed, read_files, read_from_run
@@ -23,12 +23,7 @@ _NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia)Tokenizer")
 _COMPARED_BYTES = 1 << 20  # larger files of equal size are taken to be equal
 
 
-def tokenizer_files(skeleton: Skeleton, given: StrPath | None, *, from_base: bool = True) -> Files:
-    """`from_base` is False for an adapter, which needs a tokenizer only if training had its own."""
-    return TokenizerChoice(skeleton, given).choose(from_base=from_base).files
-
-
-def _has_tokenizer(folder: Place) -> bool:
+def has_tokenizer(folder: Place) -> bool:
     return CONFIG in folder.entries or bool(listed(folder, FileKind.VOCABULARY))
 
 
@@ -36,20 +31,21 @@ def _has_tokenizer(folder: Place) -> bool:
 class TokenizerChoice:
     skeleton: Skeleton
     name: StrPath | None  # that of --tokenizer
+    is_for_inference: bool = True  # a script that resumes training brings its own tokenizer
     _base_faults: Notes = field(default_factory=Notes)  # they matter only if the base's tokenizer is used
 
     @cached_property
     def given(self) -> Place | None:
         if self.name is None:
             return None
-        if not _has_tokenizer(folder := open_repo(self.name, None, LocalStore())):
+        if not has_tokenizer(folder := open_repo(self.name, None, LocalStore())):
             raise ModelError(f"--tokenizer {self.name} holds no tokenizer files. Pass the folder of a saved tokenizer.")
         return folder
 
     @cached_property
     def base_folder(self) -> Place:
         base = self.skeleton.base
-        return base.folder if _has_tokenizer(base.folder) else base.repo
+        return base.folder if has_tokenizer(base.folder) else base.repo
 
     @cached_property
     def base(self) -> SavedTokenizer:
@@ -59,18 +55,15 @@ class TokenizerChoice:
         return SavedTokenizer(read_files(folder, listed(folder, *TOKENIZER_KINDS), self._base_faults))
 
     def choose(self, *, from_base: bool = True) -> SavedTokenizer:
+        """`from_base` is False for an adapter, which needs a tokenizer only if training had its own."""
         skeleton, notes = self.skeleton, self.skeleton.notes
         if not skeleton.architecture.reads_text:
             return SavedTokenizer({})
         own, source = self._gather()
         self._name_unused(own.files, source)
-        if source is None and skeleton.is_resized:
-            notes.add(
-                "warning",
-                "resized-with-base-tokenizer",
-                "the embeddings were resized, but the only tokenizer is the base's. If tokens were added, pass "
-                "--tokenizer with the one that was trained with",
-            )
+        has_own_template = own.has_template
+        if source is None:
+            self._require_tokens_for_rows(own)
         if source is not None:
             self._complete(own, source)
         elif from_base or own.files:
@@ -80,7 +73,43 @@ class TokenizerChoice:
             self._add_base_templates(own)
             own.respell_for_v4(self.base)
             self._check(own, is_trained=source is not None)
+        self._say_whose(own, source, has_own_template)
         return own
+
+    def _require_tokens_for_rows(self, own: SavedTokenizer) -> None:
+        """Rows that the base's tokenizer never produces are added tokens or padding, and only the user knows which."""
+        base, rows = self.skeleton.base.name, self.skeleton.architecture.vocabulary
+        if not (self.skeleton.is_resized and rows and self.base.of_kind(*_TOKENIZER)):
+            return
+        tokenizer = replace(self.base, files=self.base.of_kind(*_TOKENIZER) | own.files)
+        if tokenizer.size >= rows:
+            return
+        missing = MissingOption(
+            f"Training resized the embeddings to {rows} rows, but the only tokenizer is the base's, which has fewer "
+            "tokens and so cannot produce any that were added.",
+            f"Pass --tokenizer with the one that was trained with, or --tokenizer {base} if the rows are padding.",
+            option="tokenizer",
+            question=f"Folder or Hub id of the trained tokenizer ({base} if the rows are padding)",
+        )
+        if self.is_for_inference:
+            raise missing
+        self.skeleton.notes.add("warning", "resized-with-base-tokenizer", str(missing))
+
+    def _say_whose(self, shipped: SavedTokenizer, source: Place | None, has_own_template: bool) -> None:
+        """A checkpoint without a tokenizer cannot show that training changed the chat template."""
+        if source is None and not has_tokenizer(self.base_folder):
+            return
+        whose = "the base's" if source is None else f"from {self.name or source}"
+        if not shipped.files:
+            template = "which the adapter's users load with its chat template, if any"
+        elif not shipped.has_template:
+            template = "with no chat template"
+        elif has_own_template == (source is not None):
+            template = "with its chat template"
+        else:
+            template = f"with the {'checkpoint' if has_own_template else 'base'}'s chat template"
+        remedy = "" if self.name else " (--tokenizer takes another)"
+        self.skeleton.notes.add("note", "tokenizer-source", f"{whose}, {template}{remedy}")
 
     def _gather(self) -> tuple[SavedTokenizer, Place | None]:
         """The nearest whole tokenizer and its folder. Settings and templates in nearer folders outrank its own."""
@@ -95,11 +124,11 @@ class TokenizerChoice:
             )
             if not has_template:
                 nearer.files |= found.of_kind(FileKind.TEMPLATE)
-                has_template = bool(nearer.of_kind(FileKind.TEMPLATE)) or "chat_template" in found.document(CONFIG)
+                has_template = found.has_template
             if self._is_whole(found):
                 found.files = found.of_kind(*_TOKENIZER) | nearer.files
                 return found, folder
-            if _has_tokenizer(folder):
+            if has_tokenizer(folder):
                 nearer.files = found.of_kind(FileKind.TOKENIZER_SETTINGS) | nearer.files
                 notes.add(
                     "warning",
