@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from fsdp_convert import ConversionError
 from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.storage.store import LocalStore
-from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
+from tests.lora.runs import ALPHA, STYLES, Scenario, lora, train, written_config
 from tests.skeleton.bench import edit_json
 from tests.training import models
-from tests.training.assertions import tensors_on_disk
+from tests.training.assertions import codes, note_text, tensors_on_disk
 from tests.training.versions import needs
 
 
@@ -58,20 +58,20 @@ def test_frozen_weights_outrank_a_base_that_differs(start):
     merged = run.convert(checkpoint, base=other, merge=True)
     run.assert_merged(merged)
     for report in (merged, run.convert(checkpoint, base=other)):
-        assert "frozen weights in the checkpoint differ" in notes(report)
+        assert "frozen-differ" in codes(report, "warning")
 
 
 def test_without_frozen_weights_the_base_is_said_to_be_unchecked(start):
     run = start()
-    assert "could not be checked" in notes(run.convert(run.save()), "assumption")
-    assert "could not be checked" not in notes(run.convert(run.save("with-base")), "assumption")
+    assert "adapter-base-assumed" in codes(run.convert(run.save()), "assumption")
+    assert "adapter-base-assumed" not in codes(run.convert(run.save("with-base")), "assumption")
 
 
 @pytest.mark.parametrize("build", [lambda: models.llama(hidden_size=32), lambda: models.llama(num_hidden_layers=1)])
 def test_a_base_of_another_size_is_refused(start, build):
     run = start()
     build().save_pretrained(other := run.new_folder("other"))
-    with pytest.raises(ConversionError, match="as --base"):
+    with pytest.raises(ConversionError, match="--base"):
         run.convert(run.save(), base=other)
 
 
@@ -80,7 +80,7 @@ def test_a_base_without_weights_serves_an_adapter_and_a_merge_only_from_frozen_w
     run.untrained().config.from_pretrained(run.base).save_pretrained(bare := run.new_folder("bare"))
     run.assert_adapter(run.convert(run.save("with-base"), base=bare))
     run.assert_merged(run.convert(run.save("with-base"), base=bare, merge=True))
-    with pytest.raises(ConversionError, match="needs the base's weights"):
+    with pytest.raises(ConversionError, match="--base"):
         run.convert(run.save(), base=bare, merge=True)
 
 
@@ -90,7 +90,7 @@ def test_qlora_merges_into_the_unquantised_base(start, dtype):
     checkpoint = run.save(state=_as_qlora(run.state("with-base"), dtype))
     merged = run.convert(checkpoint, merge=True)
     run.assert_merged(merged)
-    assert "are quantised" in notes(merged, "note")
+    assert "frozen-quantised" in codes(merged, "note")
     run.assert_adapter(run.convert(checkpoint))
 
 
@@ -103,14 +103,14 @@ def test_a_quantised_base_serves_an_adapter_but_no_merge(start, style):
     (quantised / "config.json").write_text(json.dumps(config))
     checkpoint = run.save(state=_as_qlora(run.state(style), torch.uint8))
     run.assert_adapter(run.convert(checkpoint, base=quantised))
-    with pytest.raises(ConversionError, match=r"is quantised.*Pass the unquantised model as --base"):
+    with pytest.raises(ConversionError, match="--base"):
         run.convert(checkpoint, base=quantised, merge=True)
 
 
 def test_resized_embeddings_that_were_not_saved_are_not_made_up(start):
     run = start(Scenario(lora(target_modules=["q_proj", "lm_head"]), vocab_size=80))
     checkpoint = run.save(state={key: t for key, t in run.state().items() if "lora_" in key})
-    assert "frozen and not saved" in notes(run.convert(checkpoint))
+    assert "new-weights-unsaved" in codes(run.convert(checkpoint), "warning")
     with pytest.raises(ConversionError, match="embed_tokens"):
         run.convert(checkpoint, merge=True)
 
@@ -128,28 +128,28 @@ def test_parameters_unfrozen_by_hand_travel_with_the_adapter_or_are_reported_los
     run.model.base_model.model.model.norm.requires_grad_()
     train(run.model)
     run.assert_adapter(run.convert(run.save("with-base")))
-    assert "model.norm.weight were trained" in notes(run.convert(run.save(), merge=True))
+    assert "model.norm.weight" in note_text(run.convert(run.save(), merge=True), "trained-weights-unsaved", "warning")
 
 
 def test_pissa_streams_with_its_frozen_weights_and_is_repeated_in_memory_without(start):
     run = start("pissa")
-    assert "whole model in memory" in notes(run.convert(run.save(config=True), merge=True), "note")
-    assert "whole model in memory" not in notes(run.convert(run.save("with-base", config=True), merge=True), "note")
+    assert "merged-in-memory" in codes(run.convert(run.save(config=True), merge=True), "note")
+    assert "merged-in-memory" not in codes(run.convert(run.save("with-base", config=True), merge=True), "note")
     without_config = run.convert(run.save("with-base"), merge=True)
     run.assert_merged(without_config)
-    assert "as after PiSSA" in notes(without_config)
+    assert "frozen-differ" in codes(without_config, "warning")
 
 
 def test_a_randomised_initialiser_is_said_to_be_inexact(start):
     run = start(Scenario(lora(init_lora_weights="pissa_niter_2")))
-    assert "cannot be repeated exactly" in notes(run.convert(run.save(config=True), merge=True))
+    assert "initialiser-unrepeatable" in codes(run.convert(run.save(config=True), merge=True), "warning")
     run.assert_merged(run.convert(run.save("with-base", config=True), merge=True))
 
 
 def test_an_initialiser_that_needs_training_data_is_not_merged_without_the_frozen_weights(start):
     run = start()
     run.model.peft_config["default"].init_lora_weights = "lora_ga"
-    with pytest.raises(ConversionError, match=r"lora_ga.*residual"):
+    with pytest.raises(ConversionError, match=r"lora_ga.*--base"):
         run.convert(run.save(config=True), merge=True)
 
 
@@ -190,21 +190,19 @@ def _naming(run, name):
 def test_another_base_than_the_one_that_the_checkpoint_names_is_a_warning(start):
     run = start()
     report = run.convert(_naming(run, run.base), base=_other_base(run), merge=True)
-    assert f"names {run.base} as the base" in notes(report)
+    assert str(run.base) in note_text(report, "other-base-named", "warning")
 
 
 def test_the_named_base_is_recognised_under_other_names(start):
     run = start()
     run.untrained().bfloat16().save_pretrained(narrow := run.new_folder("copy"))
     for name in (narrow, "someone/Base-bnb-4bit", "/gone/base/", "/gone/models--someone--base/snapshots/0123"):
-        assert not any("as the base" in note.text for note in run.convert(_naming(run, name)).notes)
+        assert not codes(run.convert(_naming(run, name))) & {"other-base-named", "base-assumed-same"}
 
 
 def test_a_named_base_that_cannot_be_compared_is_an_assumption(start):
     run = start()
-    assert "names someone/llama as the base" in notes(
-        run.convert(_naming(run, "someone/llama"), strict=True), "assumption"
-    )
+    assert "base-assumed-same" in codes(run.convert(_naming(run, "someone/llama"), strict=True), "assumption")
 
 
 def test_the_base_is_taken_from_the_run_s_model_card(start):
@@ -213,7 +211,7 @@ def test_the_base_is_taken_from_the_run_s_model_card(start):
     (run.folder / "README.md").write_text(f"---\nbase_model: {run.base}\n---\n", encoding="utf-8-sig")
     report = run.convert(checkpoint, base=None, merge=True)
     run.assert_merged(report)
-    assert "model card" in notes(report, "note")
+    assert "base-recorded" in codes(report, "note")
 
 
 def test_a_base_folder_s_name_need_not_be_utf_8(start):
@@ -231,5 +229,5 @@ def test_a_pipeline_s_parts_are_its_folders_with_a_config(tmp_path):
     pipeline = Bases(LocalStore()).open(tmp_path, None)
     assert {part.subfolder: list(part.tensors) for part in pipeline.parts(None)} == {"unet": ["unet"], "vae": ["vae"]}
     assert [part.origin for part in pipeline.parts("unlisted/")] == [str(tmp_path)]
-    with pytest.raises(ConversionError, match="Pass one of unet, unlisted, vae"):
+    with pytest.raises(ConversionError, match="unet, unlisted, vae"):
         pipeline.parts("scheduler")

@@ -15,10 +15,10 @@ from fsdp_convert.storage.store import LocalStore
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Held
 from fsdp_convert.tensors.quantised import Dequantised, Fp4
-from tests.lora.runs import STYLES, Scenario, lora, notes, train, written_config
+from tests.lora.runs import STYLES, Scenario, lora, train, written_config
 from tests.skeleton.bench import Bench, edit_json
 from tests.training import models
-from tests.training.assertions import tensors_on_disk
+from tests.training.assertions import codes, tensors_on_disk
 from tests.training.versions import needs
 
 FP8 = torch.float8_e4m3fn
@@ -145,24 +145,24 @@ def test_any_box_of_a_dequantised_tensor_is_that_part_of_the_whole():
 
 
 @pytest.mark.parametrize(
-    ("declaration", "changes", "words"),
+    ("declaration", "changes", "named"),
     [
-        (None, {}, "no config declares"),
-        ({"quant_method": "gptq"}, {}, "uses gptq"),
-        ({"quant_algo": "NVFP4"}, {}, "uses modelopt nvfp4"),
-        (COMPRESSED | {"transform_config": {"config_groups": {"R1": {}}}}, {}, "only plain FP8"),
-        (BLOCKS, {"weight_scale_inv": None}, "has no scales"),
-        (BLOCKS, {"weight_scale_inv": torch.ones(7, 7)}, "does not fit"),
-        (BLOCKS, {"weight_zero_point": torch.ones(1)}, "comes with"),
+        (None, {}, "base"),
+        ({"quant_method": "gptq"}, {}, "gptq"),
+        ({"quant_algo": "NVFP4"}, {}, "nvfp4"),
+        (COMPRESSED | {"transform_config": {"config_groups": {"R1": {}}}}, {}, "base"),
+        (BLOCKS, {"weight_scale_inv": None}, LAYER),
+        (BLOCKS, {"weight_scale_inv": torch.ones(7, 7)}, LAYER),
+        (BLOCKS, {"weight_zero_point": torch.ones(1)}, "zero_point"),
     ],
 )
-def test_other_codes_serve_an_adapter_but_are_never_merged_into(start, declaration, changes, words):
+def test_other_codes_serve_an_adapter_but_are_never_merged_into(start, declaration, changes, named):
     run = start()
     stored = _quantise(run, declaration) | {f"{LAYER}.{name}": tensor for name, tensor in changes.items()}
     save_file({name: t for name, t in stored.items() if t is not None}, run.base / "model.safetensors")
-    with pytest.raises(ConversionError, match=f"is quantised.*{words}.*Pass the unquantised model"):
+    with pytest.raises(ConversionError, match=f"{named}.*--base"):
         run.convert(run.save(), merge=True)
-    assert not notes(run.convert(run.save()))
+    assert not codes(run.convert(run.save()), "warning")
 
 
 @pytest.mark.parametrize("labelled", [FP8, torch.float32])
@@ -181,7 +181,7 @@ def test_an_adapter_over_fp8_frozen_weights_converts_and_merges(start, labelled)
 def test_frozen_weights_that_were_dequantised_for_training_are_recognised_as_the_base_s(start):
     run = start(Scenario(build=lambda: models.llama().bfloat16()))
     _quantise(run, BLOCKS)
-    assert not notes(run.convert(run.save("with-base")))
+    assert not codes(run.convert(run.save("with-base")), "warning")
 
 
 def test_a_whole_model_of_codes_without_their_scales_is_refused(tmp_path):

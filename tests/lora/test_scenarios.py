@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from tests.lora.runs import STYLES, notes
+from tests.lora.runs import STYLES
 from tests.lora.scenarios import LORA, OTHER_METHODS
+from tests.training.assertions import codes
 
 # The keys of both heads are the same, so without a config only the frozen weights can tell them apart.
 _AMBIGUOUS = {("bert-tagger", "adapter-alone")}
@@ -37,14 +38,14 @@ def test_adapter_and_merge_compute_what_the_live_model_does(start, name, style, 
     run.assert_adapter(adapter)
     run.assert_merged(merged)
     # PEFT merges and unmerges attention in each forward pass, which rounds its frozen weights.
-    assert "frozen weights" not in notes(adapter) or name == "torch-attention"
-    assert "LOST" not in notes(adapter)
+    assert "frozen-differ" not in codes(adapter) or name == "torch-attention"
+    assert "trained-weights-unsaved" not in codes(adapter)
 
 
 @pytest.mark.parametrize("name", ["rslora", "alpha-pattern", "pissa"])
 def test_what_the_keys_cannot_show_is_wrong_without_its_config_and_said_to_be_assumed(start, name):
     run = start(name)
     report = run.convert(run.save(), merge=True)
-    assert "plain LoRA" in notes(report, "assumption")
+    assert "plain-lora-assumed" in codes(report, "assumption")
     with pytest.raises(AssertionError, match="not close"):
         run.assert_merged(report)

@@ -8,7 +8,8 @@ import pytest
 
 import fsdp_convert
 from fsdp_convert import ConversionError, ModelError
-from tests.lora.runs import ALPHA, STYLES, Scenario, lora, notes, train, written_config
+from tests.lora.runs import ALPHA, STYLES, Scenario, lora, train, written_config
+from tests.training.assertions import note_text
 from tests.training.versions import needs
 
 
@@ -111,13 +112,13 @@ def test_a_config_in_the_run_folder_is_found(start, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"r": 8}, "it has r=8 on q_proj, v_proj, and the checkpoint has r=4 on q_proj, v_proj"),
-        ({"target_modules": ["q_proj"]}, "it has r=4 on q_proj, and the checkpoint has r=4 on q_proj, v_proj"),
-        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "the config needs .*k_proj"),
-        ({"target_modules": ["nothing"]}, "on nothing, and the checkpoint has"),
-        ({"use_dora": True}, "the config needs .*lora_magnitude_vector"),
-        ({"modules_to_save": ["lm_head"]}, "the config needs .*lm_head"),
-        ({"peft_type": "UNHEARD_OF"}, "unknown peft_type"),
+        ({"r": 8}, "r=8.*r=4"),
+        ({"target_modules": ["q_proj"]}, "v_proj"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "k_proj"),
+        ({"target_modules": ["nothing"]}, "nothing"),
+        ({"use_dora": True}, "lora_magnitude_vector"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"peft_type": "UNHEARD_OF"}, "UNHEARD_OF"),
         ({"layer_replication": [[1, 2], [0, 1]]}, "layer_replication"),
     ],
 )
@@ -134,7 +135,7 @@ def test_a_config_that_omits_a_trained_module_never_drops_it(start, style):
     checkpoint = run.save(style, config=True)
     _edit(checkpoint, modules_to_save=None)
     if style == "with-base":
-        with pytest.raises(ConversionError, match="contradicts the checkpoint"):
+        with pytest.raises(ConversionError, match="modules_to_save"):
             run.convert(checkpoint, merge=True)
     else:
         run.assert_merged(run.convert(checkpoint, merge=True))
@@ -142,7 +143,7 @@ def test_a_config_that_omits_a_trained_module_never_drops_it(start, style):
 
 def test_an_alpha_that_contradicts_the_saved_config_is_refused_showing_both(start):
     run = start()
-    with pytest.raises(ConversionError, match=r"--lora-alpha is 5, but .* says lora_alpha is 12"):
+    with pytest.raises(ConversionError, match=r"--lora-alpha.* 5.*adapter_config\.json.* 12"):
         run.convert(run.save(config=True), lora_alpha=5)
 
 
@@ -150,7 +151,7 @@ def test_an_alpha_that_contradicts_the_saved_config_is_refused_showing_both(star
 @pytest.mark.parametrize("name", ["tokens", "ia3", "adalora", "torch-attention"])
 def test_what_is_not_plain_lora_needs_its_config(start, name, style):
     run = start(name)
-    with pytest.raises(ConversionError, match="Pass --adapter-config"):
+    with pytest.raises(ConversionError, match="--adapter-config"):
         run.convert(run.save(style), merge=True)
 
 
@@ -158,7 +159,7 @@ def test_a_variant_that_the_installed_peft_does_not_know_is_not_merged(start):
     run = start()
     _edit(checkpoint := run.save(config=True), use_next_years_lora=True)
     assert written_config(run.convert(checkpoint))["use_next_years_lora"]
-    with pytest.raises(ConversionError, match=r"use_next_years_lora.*Upgrade peft"):
+    with pytest.raises(ConversionError, match=r"use_next_years_lora.*peft"):
         run.convert(checkpoint, merge=True)
 
 
@@ -186,7 +187,7 @@ def test_of_several_adapters_the_trained_one_is_taken_unless_another_is_named(st
     checkpoint = run.save("with-base")
     report = run.convert(checkpoint)
     run.assert_adapter(report)
-    assert "--adapter-name takes reference" in notes(report, "note")
+    assert "reference" in note_text(report, "other-adapters")
     run.model.set_adapter("reference")
     run.assert_adapter(run.convert(checkpoint, adapter_name="reference", lora_alpha=3))
     run.assert_merged(run.convert(checkpoint, adapter_name="reference", lora_alpha=3, merge=True))
@@ -195,9 +196,9 @@ def test_of_several_adapters_the_trained_one_is_taken_unless_another_is_named(st
 def test_several_adapters_with_no_sign_of_which_need_a_name_that_exists(start):
     run = _with_second_adapter(start)
     checkpoint = run.save("with-base", optimizer=False)
-    with pytest.raises(ConversionError, match=r"several adapters: policy, reference\. Pass --adapter-name"):
+    with pytest.raises(ConversionError, match=r"policy, reference.*--adapter-name"):
         run.convert(checkpoint)
-    with pytest.raises(ConversionError, match="other is not in the checkpoint, which holds policy, reference"):
+    with pytest.raises(ConversionError, match=r"other.*policy, reference"):
         run.convert(checkpoint, adapter_name="other")
 
 

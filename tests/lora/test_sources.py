@@ -5,9 +5,9 @@ import pytest
 import transformers
 
 import fsdp_convert
-from tests.lora.runs import STYLES, lora, notes, train
+from tests.lora.runs import STYLES, lora, train
 from tests.training import models
-from tests.training.assertions import assert_same_adapter, assert_same_logits, assert_same_model
+from tests.training.assertions import assert_same_adapter, assert_same_logits, assert_same_model, codes
 from tests.training.loop import STEPS
 from tests.training.recipe import Recipe
 from tests.training.recipes.trainer import with_trainer
@@ -61,7 +61,7 @@ def test_the_main_job_prints_lines_that_load_the_adapter(case, cli):
 @pytest.mark.parametrize(("name", "is_servable"), [("plain", True), ("dora", False), ("saved-norms", False)])
 def test_a_merge_is_suggested_for_what_vllm_cannot_serve(start, name, is_servable):
     run = start(name)
-    assert ("--merge" in notes(run.convert(run.save()), "note")) != is_servable
+    assert ("vllm-unsupported" in codes(run.convert(run.save()), "note")) != is_servable
 
 
 @pytest.mark.parametrize(
@@ -113,5 +113,5 @@ def test_load_model_gives_a_peft_model_or_its_merge(start, name, style):
 def test_adapter_flags_on_a_full_model_are_refused(start, flag):
     run = start()
     checkpoint = run.save(state=run.untrained().state_dict(), optimizer=False)
-    with pytest.raises(fsdp_convert.ConversionError, match="needs an adapter"):
+    with pytest.raises(fsdp_convert.ConversionError, match=f"--{flag}"):
         run.convert(checkpoint, **{flag: True})
