@@ -103,6 +103,15 @@ def steps(model: transformers.PreTrainedModel, ranks: int, folder: Path, first: 
             _save_trainer_state(copy, step)
 
 
+def long_run(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """10,000 checkpoints, whose shards are hard links to the first one's."""
+    checkpoint(model, ranks, folder)
+    for step in range(2, 10_001):
+        copy = folder.with_name(f"checkpoint-{step}")
+        shutil.copytree(folder / MODEL, copy / MODEL, copy_function=os.link)
+        _save_trainer_state(copy, step)
+
+
 def hollow(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
     """Real metadata over sparse shard files, for commands that read no tensor data."""
     write_shards(folder / MODEL, _model_state(_weights(model)), ranks, sparse=True)
@@ -166,7 +175,8 @@ def _training_state(parameters: dict[str, torch.Tensor]) -> tuple[dict[KeyPath, 
 
 
 KINDS = {
-    kind.__name__: kind for kind in (config, base, checkpoint, steps, hollow, lora, expert_lora, training, combined)
+    kind.__name__: kind
+    for kind in (config, base, checkpoint, steps, long_run, hollow, lora, expert_lora, training, combined)
 }
 
 if __name__ == "__main__":

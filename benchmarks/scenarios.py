@@ -211,6 +211,15 @@ def inspect(work: Workspace) -> Iterator[Scenario]:
     )
 
 
+def many_steps(work: Workspace) -> Iterator[Scenario]:
+    run = work.input("long_run", "dense-1x8", 2).parent
+    yield Scenario(
+        "`fsdp-convert inspect` of a run of a one-layer model",
+        [Contender("ours", "10,000 steps from 2 ranks", [*OURS, "inspect", run])],
+        [Target("ours", "seconds", 30.0), Target("ours", "peak_gb", 0.6)],
+    )
+
+
 def s3(work: Workspace) -> Iterator[Scenario]:
     source, base = work.input("checkpoint", S3_SHAPE), work.input("base", S3_SHAPE)
     keys = {
@@ -237,5 +246,8 @@ def s3(work: Workspace) -> Iterator[Scenario]:
         yield Scenario(title, contenders, [Target("30", "seconds", 2.0, "0")])
 
 
-_ALL = (convert, memory, ranks, tensors, experts, expert_merge, chunks, inspect, merge, adapter, average, resume, s3)
+_ALL = (
+    *(convert, memory, ranks, tensors, experts, expert_merge, chunks),
+    *(inspect, many_steps, merge, adapter, average, resume, s3),
+)
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}

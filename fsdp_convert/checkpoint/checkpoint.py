@@ -11,14 +11,10 @@ from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, sam
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
-from fsdp_convert.checkpoint.layouts.file_sets import FileSet, Reader
-from fsdp_convert.checkpoint.layouts.folder import Layout, find_optimizer
-from fsdp_convert.checkpoint.layouts.foreign import refuse_foreign_keys
-from fsdp_convert.checkpoint.layouts.tree import choose_model
-from fsdp_convert.checkpoint.records import Records, has_model_config
-from fsdp_convert.checkpoint.steps import Step, best_step, find_steps
-from fsdp_convert.checkpoint.steps.run_folder import note_final_saves, note_rivals, numbered_step, unnumbered_steps
-from fsdp_convert.checkpoint.surroundings import find_records, note_unused, own_files
+from fsdp_convert.checkpoint.layouts import FileSet, Layout, Reader, find_optimizer, refuse_foreign_keys
+from fsdp_convert.checkpoint.models import Model, choose_model
+from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
+from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
 from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
@@ -43,7 +39,7 @@ class Checkpoint:
     trainer: Trainer
     layout: Layout
     contents: Contents
-    records: Records
+    records: Sidecars
     tensors: dict[str, Lazy]  # all that can be weights, under their prefixes but without wrappers' names
     sections: dict[str, str]  # for each of those, the part of its name that comes from the nesting of dicts
     set_aside: dict[str, Fate]  # the other tensors, by their stored keys
@@ -51,6 +47,7 @@ class Checkpoint:
     other_models: list[str]
     optimizer: Reader | None
     optimizer_files: list[Place] = field(default_factory=list)  # none if it shares the model's files
+    unfinished: str | None = None  # the sign by which its trainer shows that the save did not finish
 
     def __enter__(self) -> "Checkpoint":
         return self
@@ -133,9 +130,10 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
     if not tensors:
         held = f"only {some(sorted(set(map(str, set_aside.values()))))}" if set_aside else "no tensors"
         raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
-    records = find_records(step, model)
+    records = find_sidecars(step, model)
     note_unused(step, records, adapter_names(keys), given, notes)
-    trainer = detect_trainer(step.name, own_files(step, model), [*contents.tensors, *contents.values])
+    if unfinished := step.why_unfinished():
+        notes.add("warning", "save-unfinished", f"{step.name} may not be whole, since {unfinished}")
     optimizer = find_optimizer(model.layout)
     if (place := records.find("trainer_state.json")) and not records.trainer_state():
         notes.add("note", "trainer-state-damaged", f"{place} is damaged or empty, so the training loss is unknown")
@@ -143,7 +141,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         place=step.place,
         name=step.name,
         step=records.trainer_state().get("global_step", step.number),
-        trainer=trainer or (TRANSFORMERS if any(map(has_model_config, records.folders)) else PYTORCH),
+        trainer=_trainer(step, model, contents, records),
         layout=model.layout,
         contents=contents,
         records=records,
@@ -154,11 +152,25 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         other_models=others,
         optimizer=optimizer.read if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
         optimizer_files=optimizer.files if optimizer else [],
+        unfinished=unfinished,
     )
     note_late_shards(step, contents, notes)
     with suppress(CheckpointError):  # a model converts without its optimizer
         _check_optimizer(checkpoint, notes)
     return checkpoint
+
+
+def _trainer(step: Step, model: Model, contents: Contents, sidecars: Sidecars) -> Trainer:
+    """Trainers are told by the state dict's keys, and by the paths of files from each of the model's own folders."""
+    files = [
+        (folder / name).relative_to(owner)
+        for owner in model_folders(step, model)
+        for folder in dict.fromkeys([owner, *step.folders])
+        if folder.is_within(owner)
+        for name in folder.files()
+    ]
+    trainer = detect_trainer(step.name, files, [*contents.tensors, *contents.values])
+    return trainer or (TRANSFORMERS if any(map(has_model_config, sidecars.folders)) else PYTORCH)
 
 
 def _check_optimizer(checkpoint: Checkpoint, notes: Notes) -> None:
@@ -202,8 +214,10 @@ def choose_checkpoints(
         notes, name = Notes(shared), f"step {step}"
         try:
             found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
-            name = found.name
-            return Choice(name, open_checkpoint(found.snapshot(), select, notes, given), notes)
+            name, found = found.name, found.snapshot()
+            if is_run and (sign := found.why_unfinished()):
+                raise Unfinished(f"{found.place} is an unfinished save: {sign}. To try it anyway, pass its path.")
+            return Choice(name, open_checkpoint(found, select, notes, given), notes)
         except CheckpointError as error:
             return Choice(name, error, notes)
 
@@ -217,16 +231,15 @@ def choose_checkpoints(
         if not steps:
             yield skipped[0]
             return
+    others = [*steps, *(last.run.unnumbered() if last.run else [])]
     if wanted == "all":
-        for choice in map(attempt, [*steps, *(unnumbered_steps(last.place.parent) if is_run else [])]):
+        for choice in map(attempt, others):
             if isinstance(choice.outcome, Unfinished):
                 skipped.append(choice)
             else:
                 yield choice
     else:
-        note_rivals(last, steps, newest.notes)
-        if is_run:
-            note_final_saves(last, newest.notes)
+        note_later_steps(last, others, newest.notes)
     for choice in skipped:
         newest.notes.add(
             "warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}"

@@ -11,7 +11,7 @@ from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA, read_adapter_c
 from fsdp_convert.checkpoint.adapters import Parts
 from fsdp_convert.checkpoint.base import open_config
 from fsdp_convert.checkpoint.formats.damage import read_json
-from fsdp_convert.checkpoint.records import Records
+from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
 from fsdp_convert.errors import MissingOption, ModelError
 from fsdp_convert.messages import some
@@ -73,7 +73,7 @@ class LoraSettings:
 
 
 def find_lora_settings(
-    records: Records, name: str, modules: dict[str, Parts], options: SourceOptions, notes: Notes, *, is_alone: bool
+    records: Sidecars, name: str, modules: dict[str, Parts], options: SourceOptions, notes: Notes, *, is_alone: bool
 ) -> LoraSettings:
     """From --adapter-config, else the saved config, else the run's arguments. --lora-alpha fills a gap.
 
@@ -128,7 +128,7 @@ def _with_alpha(settings: LoraSettings, given: float) -> LoraSettings:
 
 
 def _from_arguments(
-    records: Records, name: str, modules: dict[str, Parts], given_alpha: float | None, notes: Notes, is_main: bool
+    records: Sidecars, name: str, modules: dict[str, Parts], given_alpha: float | None, notes: Notes, is_main: bool
 ) -> LoraSettings:
     """The settings on which all the logs agree that are shown to be this adapter's."""
     ranks, is_dora = factor_ranks(modules), any("lora_magnitude_vector" in parts for parts in modules.values())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from fsdp_convert.checkpoint.formats.damage import parsing, read_index, read_json
-from fsdp_convert.checkpoint.records import Records
+from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import LocalStore, Place
 
@@ -27,7 +27,7 @@ class LoggedArguments(NamedTuple):
     is_this_run: bool  # its place or its output_dir shows that
 
 
-def logged_arguments(records: Records) -> Iterator[LoggedArguments]:
+def logged_arguments(records: Sidecars) -> Iterator[LoggedArguments]:
     """Nearest first. A file that cannot be parsed is passed over, since nothing says that it was the trainer's."""
     run = records.run_folder
     output_folder = run or records.folders[0]

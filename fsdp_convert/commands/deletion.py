@@ -10,8 +10,7 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.archive import Archive
 from fsdp_convert.checkpoint.formats.damage import parsing
 from fsdp_convert.checkpoint.optimizer import read_optimizer
-from fsdp_convert.checkpoint.steps import Step, best_step
-from fsdp_convert.checkpoint.steps.run_folder import numbered_step
+from fsdp_convert.checkpoint.steps import Step, best_step, numbered_step
 from fsdp_convert.commands.against import as_recorded, compare_output
 from fsdp_convert.commands.run import Run
 from fsdp_convert.commands.verify import check_alone, with_checksums

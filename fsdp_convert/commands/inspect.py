@@ -1,10 +1,12 @@
 """The `inspect` verb: what a folder is, whether it is whole, and which command converts it."""
 
+import math
 import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +14,18 @@ import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, is_peft_key, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, first_elements
+from fsdp_convert.checkpoint.file_names import OPTIMIZER_FOLDER
 from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settings
 from fsdp_convert.checkpoint.optimizer import read_optimizer
+from fsdp_convert.checkpoint.sidecars import Sidecars
+from fsdp_convert.checkpoint.steps import Step, best_step
 from fsdp_convert.commands.idle_options import note_idle, report_idle_options
 from fsdp_convert.commands.run import Run, describe
-from fsdp_convert.commands.whole_runs.overview import overview
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
-from fsdp_convert.reports import InspectReport, Notes
+from fsdp_convert.reports import InspectReport, Notes, RunStep
 from fsdp_convert.skeleton.skeleton import build_skeleton
 from fsdp_convert.tensors.dtypes import dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
@@ -145,9 +149,46 @@ def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: So
     return shlex.join([*words, *(["--lora-alpha", "ALPHA"] if needs_alpha else [])])
 
 
+def _unfinished(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.place} is an unfinished save: {checkpoint.unfinished}. Use another step."
+
+
+def _overview(steps: list[Step], options: SourceOptions, run: Run) -> list[RunStep]:
+    """One row for each step. Each index is read in turn and dropped, so that memory does not grow with the run."""
+    best = None
+    with suppress(CheckpointError):
+        best = best_step(steps, Notes()) if steps else None
+    return [_row(step.snapshot(), best, options, run) for step in steps]
+
+
+def _row(step: Step, best: int | None, options: SourceOptions, run: Run) -> RunStep:
+    run.progress.stage(f"reading {step.name}")
+    try:
+        checkpoint = run.open(step, options).checkpoint()
+        problem = _unfinished(checkpoint) if checkpoint.unfinished else None
+        sidecars, optimizer_size = checkpoint.records, checkpoint.optimizer_size
+    except CheckpointError as error:
+        problem, sidecars = str(error), Sidecars((step.place,), None)
+        files = [file for file in step.files() if OPTIMIZER_FOLDER.search(file.relative_to(step.place))]
+        optimizer_size = sum(file.size for file in files)
+    loss = sidecars.last_loss()
+    step.place.store.close_files()
+    return RunStep(
+        step=step.number,
+        name=step.name,
+        path=str(step.place),
+        complete=problem is None,
+        size=step.size,
+        optimizer_size=optimizer_size,
+        loss=loss if loss is not None and math.isfinite(loss) else None,
+        best=best is not None and step.number == best,
+        problem=problem,
+    )
+
+
 def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectReport:
     """Describe the chosen step from its indexes, and for a run folder list every step as well."""
-    rows = overview(run.steps(path, wants_run=options.step is not None), options, run)
+    rows = _overview(run.steps(path, wants_run=options.step is not None), options, run)
     numbers = [row.step for row in rows if row.step is not None]
     report = InspectReport(path=str(run.place(path)), complete=False, steps=numbers, run=rows)
     try:
@@ -155,6 +196,8 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
         checkpoint, notes = choice.checkpoint(), choice.notes
     except CheckpointError as error:
         return replace(report, problem=str(error))
+    if checkpoint.unfinished:
+        return replace(report, problem=_unfinished(checkpoint))
     optimizer, trained = _optimizer(checkpoint, notes)
     sizes: Counter[str] = Counter()
     for tensor in (distinct := _distinct_tensors(checkpoint, notes)):

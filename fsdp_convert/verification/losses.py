@@ -15,7 +15,7 @@ from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.checkpoint.formats.dcp import read_dcp
 from fsdp_convert.checkpoint.layouts import find_layouts, pretrained_weights, read_files
-from fsdp_convert.checkpoint.records import card_fields, has_model_config
+from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
 from fsdp_convert.checkpoint.training_state import holds_weights, optimizer_roots
 from fsdp_convert.errors import CheckpointError, ConversionError
 from fsdp_convert.libraries.differences import differences, is_incidental, model_differences

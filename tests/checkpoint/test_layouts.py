@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import fsdp_convert
-from tests.checkpoint.reading import opened, read, texts, weights
+from tests.checkpoint.reading import opened, read, weights
 from tests.tensors.strategies import numbered, shapes, tilings
 from tests.training import models, synthetic
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
@@ -166,7 +166,7 @@ def test_a_layout_is_converted_exactly_and_with_no_warning(base, trained, tmp_pa
     write(trained, tmp_path / "saved")
     report = fsdp_convert.convert(tmp_path / "saved", base=base, output=tmp_path / "out", verify="tensors")
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), trained)
-    assert not (tmp_path / "out" / "extra").exists(), texts(report.notes)
+    assert not (tmp_path / "out" / "extra").exists(), report.notes
 
 
 @pytest.mark.fuzz

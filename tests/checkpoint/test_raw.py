@@ -46,7 +46,7 @@ def test_several_models_keep_their_prefixes_unless_one_is_selected(tmp_path):
     write_dcp({"unet": weights(1), "ema": weights(2)}, tmp_path)
     assert {name.partition(".")[0] for name in read(tmp_path)} == {"unet", "ema"}
     assert_same_tensors(read(tmp_path, select="ema"), weights(2))
-    with pytest.raises(CheckpointError, match="It holds: ema, unet"):
+    with pytest.raises(CheckpointError, match="ema, unet"):
         read(tmp_path, select="vae")
 
 
@@ -59,5 +59,5 @@ def test_weights_that_are_named_like_training_state_are_kept(tmp_path, nest):
 
 def test_a_dtype_that_safetensors_lacks_is_refused_by_name(tmp_path):
     torch.save({"scale": torch.ones(2).to(torch.float8_e4m3fnuz)}, tmp_path / "saved.pt")
-    with pytest.raises(CheckpointError, match=r"no type for scale \(float8_e4m3fnuz\)"):
+    with pytest.raises(CheckpointError, match=r"scale.*float8_e4m3fnuz"):
         fsdp_convert.convert(tmp_path / "saved.pt", raw=True, output=tmp_path / "out")

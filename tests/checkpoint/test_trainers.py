@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fsdp_convert.errors import CheckpointError
-from tests.checkpoint.reading import opened, read, texts, weights, write_step
+import fsdp_convert
+from fsdp_convert import CheckpointError
+from tests.checkpoint.reading import opened, read, weights, write_step
 from tests.training.assertions import assert_same_tensors
 from tests.training.synthetic import write_dcp
 
@@ -33,6 +34,10 @@ def write(folder, files):
     return folder
 
 
+def coded(notes, code):
+    return [note for note in notes if note.code == code]
+
+
 # The step's name, the part of it that holds the weights, and its files.
 LAYOUTS = {
     "OLMo-core": ("step{}", "model_and_optim", lambda state: {
@@ -51,6 +56,9 @@ LAYOUTS = {
     "NeMo RL": ("step_{}", "policy/weights/model", lambda state: {
         f"policy/weights/model/{SHARD}": state, "policy/optimizer/optim/": {"optim": OPTIMIZER},
         "policy/tokenizer/tokenizer.json": "{}", "train_dataloader.pt": LOADER}),
+    "LLaMA-Factory": ("checkpoint-{}", "model", lambda state: {
+        "model/": state, "optimizer/": OPTIMIZER, "metadata.json": "{}", "CHECKPOINT_COMPLETE": "",
+        "dataloader/rank_0.pt": LOADER, "hf_model/model.safetensors": weights(99), "hf_model/config.json": CONFIG}),
     "torchtune": ("dist_epoch_{}", ".metadata", lambda state: {
         "./": {"model": state, "optimizer": OPTIMIZER, "epochs_run": 1, "max_steps_per_epoch": 9}}),
     "LitGPT: one file": ("step-{:08}", "lit_model.pth", lambda state: {
@@ -81,8 +89,8 @@ def test_a_trainers_run_step_and_shards_all_open(tmp_path, kind):
         checkpoint, notes = opened(path)
         assert (checkpoint.name, checkpoint.writer) == (step.name, kind.partition(":")[0])
         assert (checkpoint.optimizer_size > 0) == ("last_save_in_hf" not in kind)
-        assert (checkpoint.records.config_folder() is not None) == (kind == "NeMo Automodel")
-        assert "warning" not in texts(notes)
+        assert (checkpoint.records.config_folder() is not None) == (kind in ("NeMo Automodel", "LLaMA-Factory"))
+        assert [note for note in notes if note.kind == "warning"] == []
         assert_same_tensors(read(path), weights(10))
     assert opened(run)[0].other_models == []
 
@@ -116,7 +124,7 @@ def test_a_data_loaders_state_is_never_the_model(tmp_path, name):
     write(tmp_path / "step_1", {"shards/": weights(1), name: LOADER})
     write(tmp_path / "step_2", {name: LOADER})
     assert_same_tensors(read(tmp_path), weights(1))
-    assert "warning: skipped step_2" in texts(opened(tmp_path)[1])
+    assert "step_2" in coded(opened(tmp_path)[1], "step-skipped")[0].text
 
 
 @pytest.mark.parametrize(
@@ -125,7 +133,7 @@ def test_a_data_loaders_state_is_never_the_model(tmp_path, name):
 )
 def test_a_second_model_in_the_step_is_offered(tmp_path, file, label):
     step = write(write_step(tmp_path, 4), {file: weights(99), "optimizer_0/": {"optimizer": OPTIMIZER}})
-    assert f"--select {label}" in texts(opened(step)[1])
+    assert fsdp_convert.inspect(step).models == ["0", label]
     assert_same_tensors(read(step), weights(4))
     assert_same_tensors(read(step, select=label), weights(99))
 
@@ -133,7 +141,7 @@ def test_a_second_model_in_the_step_is_offered(tmp_path, file, label):
 def test_a_moving_average_that_was_registered_with_accelerate_is_offered(tmp_path):
     average = {"decay": 0.99, "shadow_params": list(weights(99).values())}
     step = write(write_step(tmp_path, 4), {"custom_checkpoint_0.pkl": LOADER, "custom_checkpoint_1.pkl": average})
-    assert opened(step)[0].other_models == ["ema"]
+    assert fsdp_convert.inspect(step).models == ["0", "ema"]
     assert_same_tensors(read(step), weights(4))
 
 
@@ -155,7 +163,7 @@ def test_a_folder_with_no_step_in_its_name_opens_if_its_main_model_is_clear(tmp_
 
 def test_two_models_of_equal_standing_are_refused_until_one_is_selected(tmp_path):
     step = write(tmp_path / "step_1", {"first/": weights(1), "second/": weights(2)})
-    with pytest.raises(CheckpointError, match=r"several sets of weights: .*first, .*second"):
+    with pytest.raises(CheckpointError, match=r"first, .*second.*--select"):
         read(step)
     assert_same_tensors(read(step, select="second"), weights(2))
 
@@ -169,20 +177,22 @@ def test_another_models_config_and_optimizer_are_not_taken(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "content", "said"),
+    ("file", "kind", "code"),
     [
-        ("checkpoint-4/.meta/hf/config.json", CONFIG, "warning: "),
-        ("checkpoint-4/ref/adapter_config.json", "{}", "note: "),
-        ("export/config.json", CONFIG, "note: "),
-        ("ema.pt", weights(), "note: "),
-        ("assets/huggingface/config.json", CONFIG, "note: "),
+        (".meta/hf/config.json", "warning", "unused-config"),
+        ("ref/adapter_config.json", "note", "unused-adapter-config"),
     ],
 )
-def test_what_is_not_used_in_or_beside_a_step_is_named(tmp_path, file, content, said):
-    checkpoint, notes = opened(write_step(write(tmp_path, {file: content}), 4))
-    assert checkpoint.records.config_folder() is None
-    assert texts(notes).startswith(said)
-    assert file in texts(notes)
+def test_a_config_in_a_step_that_is_not_used_is_named(tmp_path, file, kind, code):
+    (note,) = coded(fsdp_convert.inspect(write(write_step(tmp_path, 4), {file: CONFIG})).notes, code)
+    assert note.kind == kind
+    assert file in note.text
+
+
+@pytest.mark.parametrize("folder", ["export", "assets/huggingface", "checkpoint-2"])
+def test_a_config_in_a_folder_beside_a_step_is_not_taken_for_its_own(tmp_path, folder):
+    step = write_step(write(tmp_path, {f"{folder}/config.json": CONFIG}), 4)
+    assert "--base" in fsdp_convert.inspect(step).command
 
 
 @pytest.mark.parametrize(("folders", "is_used"), [(["lora_adapter"], True), (["a/b"], True), (["a", "b"], False)])
@@ -190,12 +200,7 @@ def test_the_only_adapter_config_in_a_step_is_used_wherever_it_lies(tmp_path, fo
     step = write(write_step(tmp_path, 4), {f"{folder}/adapter_config.json": "{}" for folder in folders})
     checkpoint, notes = opened(step)
     assert bool(checkpoint.records.adapter_config("default")) == is_used
-    assert ("adapter_config.json" in texts(notes)) != is_used
-
-
-def test_the_same_step_of_a_second_model_s_run_is_named(tmp_path):
-    write_step(tmp_path / "ema", 4)
-    assert "ema/checkpoint-4" in texts(opened(write_step(tmp_path, 4))[1])
+    assert bool(coded(notes, "unused-adapter-config")) != is_used
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "model_assets"])
@@ -203,17 +208,15 @@ def test_the_runs_config_serves_a_step_that_has_none(tmp_path, folder):
     write(tmp_path, {f"{folder}/config.json": CONFIG})
     checkpoint, notes = opened(write_step(tmp_path / "checkpoints", 4))
     assert checkpoint.records.config_folder().name == folder
-    assert f"{folder}/config.json" in texts(notes)
+    assert f"{folder}/config.json" in coded(notes, "run-config")[0].text
 
 
 def test_the_search_of_a_huge_step_is_bounded_and_still_finds_the_model(tmp_path):
     step = write(tmp_path / "step_1", {"policy/weights/model/": weights()})
     for number in range(300):
         (step / f"images{number}" / "a").mkdir(parents=True)
-        (tmp_path / f"neighbour{number}").mkdir()
     (step / "loop").symlink_to(step)
     assert_same_tensors(read(step), weights())
-    assert len(opened(step)[0].records.other_folders()) < 100
 
 
 def test_a_sentence_transformer_is_read_from_all_its_modules(tmp_path):

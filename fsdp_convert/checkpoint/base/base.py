@@ -11,7 +11,7 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
-from fsdp_convert.checkpoint.records import card_fields
+from fsdp_convert.checkpoint.sidecars import card_fields
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.hub import HubStore
@@ -38,7 +38,7 @@ def _weight_layout(folder: Place) -> Layout | None:
         if match["variant"] and match["stem"] in MODEL_STEMS and not match["index"]:
             form = (match["suffix"] == "bin", match["variant"], match["stem"])
             variants.setdefault(form, []).append(folder / match[0])
-    return Layout("0", folder, partial(read_files, variants[min(variants)]), True) if variants else None
+    return Layout("0", folder, partial(read_files, variants[min(variants)]), is_pretrained=True) if variants else None
 
 
 @dataclass

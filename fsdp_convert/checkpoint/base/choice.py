@@ -9,7 +9,7 @@ from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base.base import Base
 from fsdp_convert.checkpoint.base.identity import is_same_name, same_weights
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.records import NamedBase
+from fsdp_convert.checkpoint.sidecars import NamedBase
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import NoteKind, Notes

@@ -6,7 +6,7 @@ from typing import Any
 from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing
 from fsdp_convert.checkpoint.formats.torch_files import read_unsharded
-from fsdp_convert.checkpoint.layouts.file_sets import FileSet
+from fsdp_convert.checkpoint.layouts import FileSet
 from fsdp_convert.checkpoint.training_state import optimizer_roots
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
