@@ -10,8 +10,9 @@ import transformers as tf
 
 import fsdp_convert
 from fsdp_convert.libraries import catalog
+from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
 from tests.libraries.training import moved, run_usage, statuses, train_on_ranks
-from tests.skeleton.bench import STACK, TOKENS, said
+from tests.skeleton.bench import STACK, TOKENS
 from tests.training.assertions import assert_same_tensors
 from tests.training.ranks import run_on_ranks
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
@@ -143,7 +144,7 @@ def test_added_input_channels_correct_the_config(pipeline, convert, tmp_path):
     live = unet()
     live.conv_in = torch.nn.Conv2d(8, 8, 3, padding=1)
     live.register_to_config(in_channels=8)
-    assert "in_channels 4 -> 8" in said(convert(moved(live), pipeline), "correction")
+    assert "config-corrected" in [note.code for note in convert(moved(live), pipeline).notes]
     assert_denoises_alike(type(live).from_pretrained(tmp_path / "out"), live)
 
 
@@ -174,27 +175,56 @@ def test_lora_on_a_part_that_load_lora_weights_skips_is_loaded_by_the_printed_li
 
 ONE_LAYER = {"in_channels": 4, "num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 8}
 TEXTS = {"joint_attention_dim": 24, "pooled_projection_dim": 12}
-# Between them: images, videos and rows of patches; pooled text, positions, extra conditions, and a second image.
-RUNNABLE = {
+CAPTIONS = ONE_LAYER | {"cross_attention_dim": 16, "caption_channels": 24}
+ROPE = {"joint_attention_dim": 24, "axes_dims_rope": (2, 2, 4)}
+TEXT_UNET = LAYERS | {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "cross_attention_dim": 24}
+SDXL = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 32}
+CODER = LAYERS | {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+TINY = {
+    "AutoencoderKL": CODER,
+    "AutoencoderKLFlux2": CODER,
+    "VQModel": CODER,
+    "UNet2DModel": LAYERS | {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2},
+    "UNet2DConditionModel": TEXT_UNET | SDXL | {"up_block_types": ("UpBlock2D",) * 2},
+    "ControlNetModel": TEXT_UNET | {"conditioning_embedding_out_channels": (4, 8)},
+    "DiTTransformer2DModel": ONE_LAYER,
+    "PixArtTransformer2DModel": CAPTIONS | {"sample_size": 8},
+    "SanaTransformer2DModel": ONE_LAYER
+    | {
+        "num_cross_attention_heads": 2,
+        "cross_attention_head_dim": 8,
+        "cross_attention_dim": 16,
+        "caption_channels": 24,
+    },
     "SD3Transformer2DModel": ONE_LAYER | TEXTS | {"caption_projection_dim": 16},
-    "FluxTransformer2DModel": ONE_LAYER | TEXTS | {"num_single_layers": 1, "axes_dims_rope": (2, 2, 4)},
-    "QwenImageTransformer2DModel": ONE_LAYER | {"joint_attention_dim": 24, "axes_dims_rope": (2, 2, 4)},
-    "PixArtTransformer2DModel": ONE_LAYER | {"cross_attention_dim": 16, "caption_channels": 24, "sample_size": 8},
+    "FluxTransformer2DModel": ONE_LAYER | TEXTS | ROPE | {"num_single_layers": 1, "guidance_embeds": True},
+    "Flux2Transformer2DModel": ONE_LAYER | ROPE | {"num_single_layers": 1},
+    "ChromaTransformer2DModel": ONE_LAYER | ROPE | {"num_single_layers": 1, "approximator_hidden_dim": 16},
+    "QwenImageTransformer2DModel": ONE_LAYER | ROPE,
+    "ZImageTransformer2DModel": {"dim": 16, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2}
+    | {"cap_feat_dim": 24, "axes_dims": (2, 2, 4)},
     "WanTransformer3DModel": ONE_LAYER | {"text_dim": 24, "ffn_dim": 16, "attention_head_dim": 12},
-    "ControlNetModel": LAYERS
-    | {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "cross_attention_dim": 24, "attention_head_dim": 2},
+    "LTXVideoTransformer3DModel": CAPTIONS,
 }
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
-def test_the_forward_check_finds_an_input(convert, tmp_path, name):
-    (base := getattr(diffusers, name)(**RUNNABLE[name])).save_pretrained(tmp_path / "base")
+@pytest.mark.parametrize("name", EXAMPLE_INPUTS)
+def test_each_class_runs_on_its_example_inputs(convert, tmp_path, name):
+    (base := getattr(diffusers, name)(**TINY[name])).save_pretrained(tmp_path / "base")
     assert statuses(convert(moved(base, 0.002), tmp_path / "base"))["forward"] == "passed"
 
 
-def test_a_model_that_cannot_run_alone_converts_and_says_so(convert, tmp_path):
-    (base := diffusers.ControlNetXSAdapter.from_unet(unet(), size_ratio=0.5)).save_pretrained(tmp_path / "base")
-    assert statuses(convert(moved(base, 0.002), tmp_path / "base"))["forward"] == "not run"
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: diffusers.ControlNetXSAdapter.from_unet(unet(), size_ratio=0.5),
+        lambda: diffusers.UNet2DModel(**TINY["UNet2DModel"], num_class_embeds=3),
+    ],
+    ids=["another class", "another conditioning"],
+)
+def test_a_model_without_example_inputs_passes_strict_and_claims_no_forward_pass(convert, tmp_path, build):
+    (base := build()).save_pretrained(tmp_path / "base")
+    assert statuses(convert(moved(base, 0.002), tmp_path / "base", strict=True))["forward"] == "not applicable"
     assert_same_tensors(type(base).from_pretrained(tmp_path / "out").state_dict(), base.state_dict())
 
 

@@ -73,5 +73,5 @@ def run_trial(name: str, folder: Path) -> Outcome:
         assert_same_tensors(type(live).from_pretrained(folder / "out").state_dict(), live.state_dict())
     except Exception as error:
         return Outcome(name, "differs", brief(error))
-    skipped = {check.name: check.detail for check in report.checks if check.status == "not run"}
+    skipped = {check.name: check.detail for check in report.checks if check.status != "passed"}
     return Outcome(name, "same", checks_not_run=skipped)

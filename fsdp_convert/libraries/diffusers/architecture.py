@@ -19,7 +19,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.building import building, check_limits
 from fsdp_convert.libraries.differences import brief, differences
-from fsdp_convert.libraries.diffusers.probe import find_probe
+from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import Placed, place_by_name
 from fsdp_convert.options import SourceOptions
@@ -99,7 +99,9 @@ class DiffusersModel(Architecture):
         return [f"model = diffusers.{self.class_name}.from_pretrained({source}{more}{typed})"]
 
     def example_inputs(self, tokenizer_file: Place) -> Probe | None:
-        return find_probe(self.build(), self.parsed_config)
+        row = EXAMPLE_INPUTS.get(self.class_name)
+        inputs = row(self.settings) if row else None
+        return Probe(inputs) if inputs else None
 
 
 def _as_json(value: Any) -> Any:
