@@ -25,9 +25,9 @@ def why_not_streamed(model: PeftModel, config: Json) -> str | None:
         return str(config["peft_type"])
     for layer in model.modules():
         if isinstance(layer, lora.LoraLayer):
-            variant = type(getattr(layer, "lora_variant", {}).get("default")).__name__  # PEFT 0.15 has only DoRA
-            if not variant.startswith(("NoneType", "Dora")):
-                return variant
+            variant = getattr(layer, "lora_variant", {}).get("default")  # PEFT 0.15 has only DoRA, and no variants
+            if variant is not None and "default" not in layer.lora_magnitude_vector:  # which DoRA alone fills
+                return type(variant).__name__
             if type(layer) not in _STREAMED or getattr(layer.get_base_layer(), "groups", 1) != 1:
                 return f"LoRA on {type(layer.get_base_layer()).__name__}"
     return None

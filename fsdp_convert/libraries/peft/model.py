@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,7 +90,7 @@ def parse_config(document: Json) -> Any:
             config = config_class(**config_class.check_kwargs(**known))
     except Exception as error:
         raise PeftError(f"PEFT rejects the adapter's config ({cause(error)})") from error
-    config._peft_version_missing = "peft_version" not in document
+    config._peft_version_missing = "peft_version" not in document  # as `from_pretrained` marks it
     return config
 
 
@@ -147,23 +149,32 @@ def _short(key: str) -> str:
     return key.removeprefix(PEFT_PREFIX).replace(".default", "")
 
 
+@contextmanager
+def _intercepted_load(module: Any) -> Iterator[dict[str, torch.Tensor]]:
+    """For a while, this one module's `load_state_dict` only collects what it is given."""
+    caught: dict[str, torch.Tensor] = {}
+    module.load_state_dict = lambda tensors, **_: caught.update(tensors)
+    try:
+        yield caught
+    finally:
+        del module.load_state_dict
+
+
 def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
     """Run PEFT's own loader on proxies, and catch what it hands to `load_state_dict`."""
     name, state = model.active_adapter, model.state_dict(keep_vars=True)
 
     def catch(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        caught: dict[str, torch.Tensor] = {}
-        model.load_state_dict = lambda tensors, **_: caught.update(tensors)
-        if is_prompt := model.active_peft_config.is_prompt_learning:
+        with ExitStack() as stack:
+            caught = stack.enter_context(_intercepted_load(model))
+            if not model.active_peft_config.is_prompt_learning:
+                peft.set_peft_model_state_dict(model, tensors, name)
+                return caught
             key = f"prompt_encoder.{name}.embedding"
-            model.get_submodule(key).load_state_dict = lambda own, **_: caught.update({f"{key}.weight": own["weight"]})
-        try:
+            prompt = stack.enter_context(_intercepted_load(model.get_submodule(key)))
             peft.set_peft_model_state_dict(model, tensors, name)
-            if is_prompt:
-                caught.pop("prompt_embeddings", None)
-        finally:
-            del model.load_state_dict
-        return caught
+        caught.pop("prompt_embeddings", None)
+        return caught | {f"{key}.weight": prompt["weight"]}
 
     try:
         loaded = trace(catch, saved)

@@ -1,30 +1,48 @@
 """A transformers model as an `Architecture`."""
 
+import json
 import re
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
-from fsdp_convert.libraries.building import building, check_limits
+from fsdp_convert.libraries.building import building, check_limits, quietly
 from fsdp_convert.libraries.probe import Probe
-from fsdp_convert.libraries.releases import may_need_newer, needs_newer
+from fsdp_convert.libraries.releases import installed, may_need_newer, needs_newer
 from fsdp_convert.libraries.state import Placed, Ties
-from fsdp_convert.libraries.transformers import probe, sizes, ties
-from fsdp_convert.libraries.transformers.config import config_dtype, final_config, with_floats
-from fsdp_convert.libraries.transformers.loaders import loader
+from fsdp_convert.libraries.transformers import probe
+from fsdp_convert.libraries.transformers.config import (
+    config_dtype,
+    final_config,
+    untied,
+    with_floats,
+    with_label_count,
+    with_vocabulary,
+)
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.dtypes import HALVES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
+# transformers 5 rewrote what `from_pretrained` and `save_pretrained` do.
+if TYPE_CHECKING or installed("transformers") >= (5, 0):
+    from fsdp_convert.libraries.transformers import loader_v5 as loader
+else:
+    from fsdp_convert.libraries.transformers import loader_v4 as loader
+
+# For each task, the class that the `AutoModel` of that task builds for each model type.
+AUTO_TABLES = [table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL\w*_MAPPING_NAMES", name)]
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
@@ -40,6 +58,18 @@ def _unknown_type(origin: str, kind: object) -> ModelError:
         )
     error = needs_newer("transformers", f"The config of {origin} has the unknown model_type {kind!r}")
     return ModelError(f"{error} Or use --raw, which needs no model.")
+
+
+@lru_cache(maxsize=16)
+def _auto_config_class(text: str) -> Any:
+    """The class that `AutoConfig` chooses for this JSON, or None if it cannot read it. It takes only a file."""
+    with tempfile.TemporaryDirectory(prefix="fsdp-convert-") as folder:
+        Path(folder, "config.json").write_text(text, "utf-8")
+        try:
+            with quietly():
+                return type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        except Exception:
+            return None  # parsing it with the class of its model_type then tells what is wrong
 
 
 @dataclass(frozen=True)
@@ -73,8 +103,18 @@ class TransformersModel(Architecture):
 
         return get_class_from_dynamic_module(reference, self.origin, revision=self.revision)
 
-    def _config_class(self) -> Any:
+    @cached_property
+    def _model_type(self) -> Any:
+        """The type as which `AutoConfig` reads the config. Other fields can overrule its `model_type`."""
         kind = self.config.get("model_type")
+        if kind not in transformers.CONFIG_MAPPING or "AutoConfig" in self.auto_map:
+            return kind
+        check_limits(self.config, self.origin)
+        chosen = _auto_config_class(json.dumps(self.config))
+        return kind if chosen in (None, transformers.CONFIG_MAPPING[kind]) else chosen.model_type
+
+    def _config_class(self) -> Any:
+        kind = self._model_type
         if own := self.auto_map.get("AutoConfig"):
             return self._remote(own)
         if kind in transformers.CONFIG_MAPPING:
@@ -89,7 +129,10 @@ class TransformersModel(Architecture):
         check_limits(self.config, self.origin)
         with building(self.class_name, self.origin):
             try:
-                return loader.parse_config(self._config_class(), with_floats(self.config))
+                config_class, document = self._config_class(), with_floats(self.config)
+                if self._model_type:
+                    document["model_type"] = self._model_type
+                return loader.parse_config(config_class, document)
             except (KeyError, ValueError) as error:
                 if kind := self._unknown_part():
                     raise _unknown_type(self.origin, kind) from error
@@ -111,9 +154,16 @@ class TransformersModel(Architecture):
         with building(self.class_name, self.origin):
             return loader.ignored_fields(self.settings, with_floats(self.config))
 
+    @property
+    def _built_class_name(self) -> str:
+        """Where `AutoConfig` overrules the model type, `AutoModel` builds that type's class for the same task."""
+        named, read = self.config.get("model_type"), self._model_type
+        tables = (table for table in AUTO_TABLES if table.get(named) == self.class_name and read in table)
+        return str(next((table[read] for table in tables), self.class_name))
+
     def model_class(self) -> Any:
         reference = self.remote_classes.get(self.class_name)
-        found = self._remote(reference) if reference else getattr(transformers, self.class_name, None)
+        found = self._remote(reference) if reference else getattr(transformers, self._built_class_name, None)
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
             raise ModelError(
                 f"transformers has no model class {self.class_name!r}. Check --model-class.{self.upgrade_advice}"
@@ -152,11 +202,23 @@ class TransformersModel(Architecture):
 
     @cached_property
     def ties(self) -> Ties:
-        return ties.kept_ties(self)
+        """transformers 5 ties T5's head whatever the config says, and unties it when the files differ."""
+        is_flat = self.text_settings is self.settings
+        head = self.embeddings[1] if is_flat and self.config.get("tie_word_embeddings") is False else None
+        groups = ([name for name in group if name != head] for group in self.declared_ties)
+        return [group for group in groups if len(group) > 1]
 
     @cached_property
     def embeddings(self) -> tuple[str | None, str | None]:
-        return ties.embedding_names(self.model)
+        names = {id(module): name for name, module in reversed(list(self.model.named_modules(remove_duplicate=False)))}
+        found = []
+        for getter in (self.model.get_input_embeddings, self.model.get_output_embeddings):
+            try:
+                module = getter()
+            except (NotImplementedError, AttributeError):
+                module = None
+            found.append(f"{names[id(module)]}.weight" if id(module) in names and hasattr(module, "weight") else None)
+        return found[0], found[1]
 
     @property
     def backbone(self) -> str | None:
@@ -195,16 +257,23 @@ class TransformersModel(Architecture):
         return name, converter is not None
 
     def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
-        return loader.name_for_disk(self.model, tensors, base)
+        return loader.name_for_disk(self.model, tensors, base, self._has_other_head(tensors, base))
+
+    def _has_other_head(self, tensors: dict[str, Lazy], base: Placed) -> bool:
+        """True if the base was saved from a class with another head, so that its names have the wrong prefix."""
+        prefix = f"{self.model.base_model_prefix}."
+        is_headless = any(name == prefix + key for name, key in base.renamed_from.items())
+        has_head = any(key == prefix + name for name, key in base.renamed_from.items())
+        return has_head or (is_headless and any(name not in base.tensors for name in tensors))
 
     def disk_names(self) -> set[str]:
         return loader.default_disk_names(self.model)
 
     def resized(self: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
-        return sizes.with_label_count(sizes.with_vocabulary(self, shapes, notes), shapes, notes)
+        return with_label_count(with_vocabulary(self, shapes, notes), shapes, notes)
 
     def untied(self: Own) -> Own | None:
-        return ties.untied(self)
+        return untied(self)
 
     @property
     def base_dtype(self) -> torch.dtype | None:
@@ -215,7 +284,7 @@ class TransformersModel(Architecture):
 
     def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
         remote = [auto for auto, reference in self.auto_map.items() if reference.endswith(f".{self.class_name}")]
-        reader, trust = (remote[0], ", trust_remote_code=True") if remote else (self.class_name, "")
+        reader, trust = (remote[0], ", trust_remote_code=True") if remote else (self._built_class_name, "")
         typed = f", {loader.DTYPE_KEYWORD}={dtype_name(dtype)!r}" if dtype else ""
         return [f"model = transformers.{reader}.from_pretrained({source}{more}{typed}{trust})"]
 

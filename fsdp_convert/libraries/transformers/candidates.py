@@ -1,9 +1,10 @@
 """The transformers classes that a checkpoint of some base could have been trained as."""
 
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers.models.auto import modeling_auto
@@ -14,14 +15,46 @@ from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import building
-from fsdp_convert.libraries.transformers.architecture import TransformersModel
+from fsdp_convert.libraries.releases import Release, installed, needs_newer
+from fsdp_convert.libraries.transformers.architecture import AUTO_TABLES, TransformersModel
 from fsdp_convert.libraries.transformers.config import adopt_own_config
-from fsdp_convert.libraries.transformers.newer import check_installed_release
+from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 
 _LIKELIEST = ("CausalLM", "ConditionalGeneration", "SequenceClassification", "MaskedLM", "TokenClassification")
 _TASK_ENDINGS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+
+
+class _Change(NamedTuple):
+    """A change to the names of models' tensors, which older releases cannot undo."""
+
+    since: Release
+    what: str
+    before: str  # a pattern that the model's names matched until then
+    after: str  # one that they match now
+
+
+_CHANGES = (
+    _Change(
+        (4, 52),
+        "a vision-language model's parts under `model`",
+        r"^(language_model|visual)\.",
+        r"(^|\.)model\.language_model\.(layers|embed_tokens)\.",
+    ),
+    _Change(
+        (5, 0),
+        "each layer's experts fused into one tensor",
+        r"\.experts\.0\.",
+        r"\.experts\.(gate_up_proj$|(base_layer\.)*lora_A\.)",
+    ),
+    _Change(
+        (5, 6),
+        "a vision tower without its `vision_model` level",
+        r"vision_tower\.vision_model\.",
+        r"vision_tower\.(embeddings|encoder)\.",
+    ),
+)
 
 
 def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[TransformersModel]:
@@ -53,7 +86,7 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
                 failure = failure or error
             else:
                 if is_first:
-                    check_installed_release(candidate, checkpoint, base, notes)
+                    _check_installed_release(candidate, checkpoint, base, notes)
                     is_first = False
                 yield replace(candidate, is_named=name in named)
     if failure:
@@ -76,10 +109,9 @@ def _family(start: TransformersModel) -> list[str]:
 
 def _built_in_classes(kind: str | None, is_decoder: bool) -> list[str]:
     names: list[str] = []
-    for table, classes in vars(modeling_auto).items():
-        if table.startswith("MODEL") and table.endswith("_MAPPING_NAMES"):
-            found = classes.get(kind, ())
-            names += [found] if isinstance(found, str) else found
+    for table in AUTO_TABLES:
+        found = table.get(kind, ())
+        names += [found] if isinstance(found, str) else found
     if any(name.endswith("ForMaskedLM") for name in names) and not is_decoder:
         # An encoder's causal class has the tensors of its masked one, and only the config tells them apart.
         return [name for name in names if name != modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)]
@@ -111,3 +143,25 @@ def _with_class(start: TransformersModel, name: str, base_config: Json) -> Trans
     kind = start.config.get("model_type")
     parts = (key for key, inner in base_config.items() if isinstance(inner, dict) and inner.get("model_type") == kind)
     return candidate if kind == base_config.get("model_type") else replace(candidate, part=next(parts, None))
+
+
+def _check_installed_release(model: TransformersModel, checkpoint: Checkpoint, base: Base, notes: Notes) -> None:
+    """Refuse names that the installed transformers cannot place, and warn of settings that it would ignore."""
+    for change in _CHANGES:
+        if installed("transformers") < change.since and any(re.search(change.before, name) for name in model.shapes):
+            _refuse(change, "The checkpoint", checkpoint.tensors)
+            _refuse(change, base.name, base.tensors)
+    if ignored := model.ignored_fields:
+        notes.add(
+            "warning",
+            "newer-config",
+            f"the config was saved by transformers 5, and the installed transformers loads it with another "
+            f"{some(ignored)}. The output keeps that config, so it needs the major version that training ran with",
+        )
+
+
+def _refuse(change: _Change, holder: str, keys: Iterable[str]) -> None:
+    """Such tensors would otherwise be reported as missing, or be taken for those of a smaller class."""
+    if key := next(filter(re.compile(change.after).search, keys), None):
+        since = ".".join(map(str, change.since))
+        raise needs_newer("transformers", f"{holder} has {change.what}, as in transformers {since} and later ({key})")

@@ -1,6 +1,7 @@
 """Corrections to the base's config. They are made in its own JSON, so that whatever read that reads the result."""
 
 import copy
+import inspect
 import json
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.libraries.releases import installed, release_of
 from fsdp_convert.reports import Notes
+from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.dtypes import dtype_name, named_float
 
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
@@ -91,7 +93,7 @@ def adopt_own_config(base: Own, own: Json, notes: Notes) -> Own:
     return trained if any(differences(corrected.settings.to_dict(), wanted)) else corrected
 
 
-def with_text_field(architecture: Own, field: str, value: Any) -> Own:
+def _with_text_field(architecture: Own, field: str, value: Any) -> Own:
     """Set a field of the language model, at each level of a nested config that has it."""
     config, document = architecture.settings, copy.deepcopy(architecture.config)
     text = config.get_text_config()
@@ -104,11 +106,60 @@ def with_text_field(architecture: Own, field: str, value: Any) -> Own:
     return replace(architecture, config=document)
 
 
-def with_labels(architecture: Own, count: int) -> Own:
+def _with_labels(architecture: Own, count: int) -> Own:
     document = {key: value for key, value in architecture.config.items() if key not in ("num_labels", "_num_labels")}
     document["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
     document["label2id"] = {f"LABEL_{index}": index for index in range(count)}
     return replace(architecture, config=document)
+
+
+def _changed_rows(architecture: Architecture, shapes: dict[str, Shape]) -> dict[str, tuple[int, int]]:
+    """The matrices that differ from the base's in their rows alone, with the rows before and after."""
+    expected = architecture.shapes
+    return {
+        name: (expected[name][0], shape[0])
+        for name, shape in shapes.items()
+        if len(shape) == len(expected.get(name, ())) == 2 and shape[1] == expected[name][1] and shape != expected[name]
+    }
+
+
+def with_vocabulary(architecture: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
+    old, changed = architecture.vocabulary, _changed_rows(architecture, shapes)
+    names = {*filter(None, architecture.embeddings), "lm_head.weight"}  # a CTC model declares no embeddings
+    names.update(*(group for group in architecture.ties if names & set(group)))
+    growths = [after - before for name, (before, after) in sorted(changed.items()) if name in names]
+    if not old or not growths:
+        return architecture
+    new = old + growths[0]
+    result = _with_text_field(architecture, "vocab_size", new)
+    if result.config.get("decoder_vocab_size") == old:
+        result = _with_text_field(result, "decoder_vocab_size", new)
+    change = "larger" if new > old else "smaller"
+    notes.add("correction", "vocab-size", f"vocab_size {old} -> {new} (the checkpoint's embeddings are {change})")
+    return result
+
+
+def with_label_count(architecture: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
+    for name, (before, after) in _changed_rows(architecture, shapes).items():
+        if before == getattr(architecture.settings, "num_labels", None):
+            result = _with_labels(architecture, after)
+            if result.shapes[name][0] == after:
+                notes.add(
+                    "correction", "label-count", f"{after} labels (the rows of {name}); their names are not stored"
+                )
+                return result
+    return architecture
+
+
+def untied(tied: Own) -> Own | None:
+    """In T5 and its relatives the flag also scales the logits, so a forward pass that reads it keeps it."""
+    result = _with_text_field(tied, "tie_word_embeddings", False)
+    forward = getattr(inspect.unwrap(type(tied.module).forward), "__code__", None)
+    before, after = tied.text_settings.to_dict(), result.text_settings.to_dict()
+    if (forward and "tie_word_embeddings" in forward.co_names) or before.get("scale_decoder_outputs"):
+        return None
+    changed = {path[-1] for path, _, _ in differences(before, after)}
+    return result if changed <= {"tie_word_embeddings"} and tied.ties != result.ties else None
 
 
 def config_dtype(config: Json) -> torch.dtype | None:

@@ -68,7 +68,7 @@ def check_witness(witness: Witness, written: Assembly, expected: Skeleton, runne
         allowed += _MARGIN * _distance(found, rounded) * witness.epsilon / _BFLOAT16_EPSILON
     if distance <= allowed:
         return [Check("witness", "passed", detail)]
-    if witness.class_name != written.architecture.class_name:
+    if witness.class_name != type(written.architecture.module).__name__:
         expected.notes.add(
             "warning",
             "witness-of-other-class",

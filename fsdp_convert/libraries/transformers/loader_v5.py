@@ -13,7 +13,6 @@ from transformers.initialization import no_init_weights
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, shapes_of
-from fsdp_convert.libraries.transformers.loaders.heads import has_other_head
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.lazy import Lazy
@@ -104,7 +103,7 @@ def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
 
 def _revert(model: Any, tensors: dict[str, Lazy], transforms: list[Any] | None) -> dict[str, Lazy]:
     stand_in = copy.copy(model)
-    stand_in._weight_conversions = transforms
+    stand_in._weight_conversions = transforms  # where `from_pretrained` leaves them for `save_pretrained`
     try:
         return trace(lambda state: loading.revert_weight_conversion(stand_in, state), tensors)
     except Exception as error:
@@ -121,11 +120,11 @@ def _oriented(tensor: Lazy, stored: tuple[int, ...] | None) -> Lazy:
     return tensor
 
 
-def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed, has_other_head: bool) -> dict[str, Lazy]:
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     if not base.tensors:
         return _revert(model, tensors, None)
-    if has_other_head(model, tensors, base):
+    if has_other_head:
         return _revert(model, tensors, base.transforms)
     named = {base.renamed_from[name]: tensor for name, tensor in tensors.items() if name in base.renamed_from}
     rest = {name: tensor for name, tensor in tensors.items() if name not in base.renamed_from}
@@ -138,9 +137,7 @@ def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed) -> dict[st
 
 
 def default_disk_names(model: Any) -> set[str]:
-    stand_in = copy.copy(model)
-    stand_in._weight_conversions = None
     try:
-        return set(loading.revert_weight_conversion(stand_in, model.state_dict()))
+        return set(loading.revert_weight_conversion(model, model.state_dict()))
     except Exception:
         return set()  # they only help to find a prefix
