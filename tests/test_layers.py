@@ -10,7 +10,7 @@ import fsdp_convert
 PACKAGE = Path(fsdp_convert.__file__).parent
 # From the lowest to the highest. Each may import from itself and from those before it.
 LAYERS = [
-    *("version", "errors", "messages", "reports", "options"),
+    *("version", "thresholds", "errors", "messages", "reports", "options"),
     *("storage", "tensors", "checkpoint", "ranks", "libraries", "skeleton", "plan", "engine", "verification"),
     *("resume", "publish", "commands", "callback", "api", "cli", "__init__", "__main__"),
 ]

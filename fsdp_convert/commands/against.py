@@ -61,7 +61,7 @@ def compare_output(
         skeletons = [_skeleton(folder, choice, record, options, run) for choice in choices]
         expected = average_skeletons(skeletons, weights)
         verification = Verification(expected, run.group, options.device)
-        checks = verification.run(folder, "full", options.prompt)
+        checks = verification.run(folder, "full", options.prompt, options.skip_check)
         losses = find_losses(verification, folder)
     report = VerifyReport(
         output=str(folder),
@@ -82,7 +82,8 @@ def as_recorded(options: VerifyOptions, record: Record) -> VerifyOptions:
     if record.base and options.base is None:
         known |= {"base": record.base.get("id"), "base_revision": record.base.get("revision")}
     unset = {name for name, value in vars(options).items() if value is None or value is False}
-    return replace(options, **{name: value for name, value in known.items() if name in unset})
+    skipped = [*options.skip_check, *record.options.get("skip_check", ())]
+    return replace(options, skip_check=skipped, **{name: value for name, value in known.items() if name in unset})
 
 
 def _averaged_steps(folder: Place, against: StrPath, record: Record, options: VerifyOptions, run: Run) -> list[Choice]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, is_peft_key, plain_name, sort_tensors
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, first_elements
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import OPTIMIZER_FOLDER
 from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settings
@@ -27,8 +27,9 @@ from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes, RunStep
 from fsdp_convert.skeleton.skeleton import build_skeleton
-from fsdp_convert.tensors.dtypes import dtype_name, raw_bytes
+from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.sampling import sample
 from fsdp_convert.tensors.stored import Stored
 
 # An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
@@ -87,7 +88,7 @@ def _adapters(checkpoint: Checkpoint, trained: list[str], options: SourceOptions
 def _identity(tensor: Lazy) -> Hashable:
     """Its saved checksums, or else its first values. That is enough for a count, which drops nothing."""
     signature = tensor.signature() if isinstance(tensor, Stored) else None
-    return tensor.shape, tuple(signature or raw_bytes(tensor.read(first_elements(tensor))))
+    return tensor.shape, tuple(signature or sample(tensor, limit=512).tolist())
 
 
 def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:

@@ -29,7 +29,7 @@ def load(path: StrPath, options: LoadOptions, group: Group) -> None:
         skeleton = merged(skeleton, options.threads) if options.merge else skeleton
         skeleton.require_frozen_weights("a live model")
         generation = generation_config(skeleton, None) if skeleton.architecture.generates else {}
-        check_source(skeleton)
+        check_source(skeleton, options.skip_check)
         idle = idle_notes(skeleton, options)
         if options.strict:
             enforce_strict([*skeleton.notes, *idle], [])

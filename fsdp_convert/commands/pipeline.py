@@ -29,7 +29,7 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.verification.checksums import report_checksums
-from fsdp_convert.verification.levels import check_plan, verify_output
+from fsdp_convert.verification.levels import check_source, verify_output
 
 Options = TypeVar("Options", bound=OutputOptions)
 Verify = Callable[[Plan, Place, Group, Options], list[Check]]  # judges the files that were written for a plan
@@ -109,7 +109,7 @@ def produce(plan: Plan, destination: Destination, verify: Verify[Options], optio
     has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
     destination.require_fit(plan)
-    early = check_plan(plan)
+    early = check_source(plan.skeleton, options.skip_check)
     if options.strict:
         enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
     if options.dry_run:

@@ -14,7 +14,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model, other_names
-from fsdp_convert.tensors.likeness import sample
+from fsdp_convert.tensors.sampling import sample
 
 
 def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:

@@ -18,7 +18,7 @@ from fsdp_convert.skeleton.optimizer import trained_tensors
 from fsdp_convert.tensors.compare import is_copy, same_values
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.likeness import sample
+from fsdp_convert.tensors.sampling import sample
 from fsdp_convert.tensors.stored import leaves
 
 # What is said of the tensors that only their names explain, by the note's code.

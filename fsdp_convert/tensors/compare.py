@@ -9,7 +9,7 @@ import torch
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.likeness import sample_box
+from fsdp_convert.tensors.sampling import sample_box
 from fsdp_convert.tensors.stored import Stored
 
 _SAMPLE_NUMEL = 4096

@@ -17,8 +17,9 @@ from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import BAND_BYTES, Place
 from fsdp_convert.tensors.boxes import Box, Indices, Shape, bands, dot, is_row_major, reach, row_major, tiles
-from fsdp_convert.tensors.dtypes import empty, raw_bytes
+from fsdp_convert.tensors.dtypes import FLOATS, empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.zeroed import find_zeroed_block
 
 MAX_DIMENSIONS = 12
 MAX_ELEMENTS = 1 << 48
@@ -146,6 +147,8 @@ class Stored(Lazy):
     checksums of the chunks that were read in part, and a caller that only samples does not call it.
     """
 
+    refuses_zeroed_blocks = False  # a job that checks its source turns this on
+
     def __init__(
         self, name: str, shape: Shape, dtype: torch.dtype, starts: Any, sizes: Any, chunks: Chunks, where: Place
     ) -> None:
@@ -270,13 +273,13 @@ class Stored(Lazy):
         self._read(self.extent(chunk), part.within(stored.starts), band[part.within(box.starts).slices])
 
     def _read(self, extent: Extent, box: Box, out: torch.Tensor) -> None:
-        storage, offset, strides = extent
+        _, offset, strides = extent
         start, span = (offset + dot(box.starts, strides)) * self.dtype.itemsize, reach(box.sizes, strides)
         if is_row_major(box.sizes, strides) and out.is_contiguous():
-            storage.read_into(start, raw_bytes(out))
+            self._read_bytes(extent, start, raw_bytes(out))
         elif span <= self.band_numel:
             flat = empty((span,), self.dtype)
-            storage.read_into(start, raw_bytes(flat))
+            self._read_bytes(extent, start, raw_bytes(flat))
             out.copy_(flat.as_strided(box.sizes, strides))
         else:
             dim = max((dim for dim, size in enumerate(box.sizes) if size > 1), key=lambda dim: strides[dim])
@@ -284,6 +287,19 @@ class Stored(Lazy):
             for at in range(0, box.sizes[dim], step):
                 size = min(step, box.sizes[dim] - at)
                 self._read(extent, box.along(dim, box.starts[dim] + at, size), out.narrow(dim, at, size))
+
+    def _read_bytes(self, extent: Extent, start: int, buffer: memoryview) -> None:
+        (storage, offset, strides), itemsize = extent, self.dtype.itemsize
+        storage.read_into(start, buffer)
+        if self.refuses_zeroed_blocks and storage.checksum is None and self.dtype in FLOATS:
+            row_bytes = max(strides[-2:]) * itemsize if len(strides) > 1 else storage.size
+            rows = range(storage.start + offset * itemsize, storage.start + storage.size + 1, max(1, row_bytes))
+            if (at := find_zeroed_block(storage.place, storage.start + start, buffer, itemsize, rows)) is not None:
+                raise CheckpointError(
+                    f"{storage.place} is damaged: whole disk blocks from byte {at:,} are zero, within {self.name}, as "
+                    "after a crash or a full disk. Copy the file again from where it was written, or use another "
+                    "step. If the zeros are meant, pass --skip-check zeroed-blocks."
+                )
 
     def release(self) -> Counter[str]:
         with self._lock:

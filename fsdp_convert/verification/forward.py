@@ -1,21 +1,19 @@
 """The checks that run the written files on a short input: alone, on a prompt, and beside the checkpoint's model."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from fsdp_convert.errors import ConversionError, VerificationError
+from fsdp_convert import thresholds
+from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.assembly import Assembly
 from fsdp_convert.libraries.probe import CannotRun, Probe
-from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.verification.configs import config_changes
-from fsdp_convert.verification.evidence.base import base_looks_trained, is_related, sample_base
 from fsdp_convert.verification.running import Runner, assigning_blame
 
 _PADDING = 3  # tokens
@@ -35,13 +33,12 @@ def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, pad: int
     detail = "forward pass"
     if result.loss is not None:
         detail += f", loss {result.loss:.2f} on a fixed text"
-        if reason := _why_it_should_do_better(result.loss, result.chance, probe, expected, runner):
-            how = "worse than" if result.loss > result.chance else "near"
+        if result.loss > thresholds.HIGH_LOSS * result.chance:  # no warning, since training can make a model forget
             expected.notes.add(
-                "warning",
+                "note",
                 "high-loss",
-                f"the loss on a fixed text is {result.loss:.1f}, {how} chance ({result.chance:.1f}), though {reason}. "
-                "Check --base, the tokenizer and the tensors' names",
+                f"the loss on a fixed English text is {result.loss:.1f}, far worse than chance ({result.chance:.1f}). "
+                "Unless the model was trained on another kind of text, check --base and the tokenizer",
             )
     if architecture.task_type == "SEQ_CLS" and _takes_padding(assembly, probe, result.output, pad, runner):
         detail += ", also on a padded batch"
@@ -63,31 +60,6 @@ def _require_numbers(values: torch.Tensor, what: str) -> None:
             f"{what} gives NaN or infinity in float32, though its weights are finite. Training had probably "
             "diverged: convert an earlier step, or pass --verify tensors to write it anyway."
         )
-
-
-def _why_it_should_do_better(
-    loss: float, chance: float, probe: Probe, expected: Skeleton, runner: Runner
-) -> str | None:
-    """If the loss is at chance, what shows that the model had learnt. A young from-scratch run is at chance too."""
-    if loss > chance and (last := expected.checkpoint.records.last_loss()) and last < chance / 2:
-        return f"training's last was {last:.2f}"
-    if loss < 0.9 * chance:
-        return None
-    base, architecture = expected.base, expected.architecture
-    with suppress(ConversionError, CannotRun):  # a base that cannot be read or run shows nothing
-        sample = sample_base(expected)
-        if not base_looks_trained(sample) or (loss < 1.5 * chance and not is_related(sample)):
-            return None
-        if not base.is_downloaded:
-            return f"{base.name} is a trained model" if loss > chance else None
-        weights = with_aliases(expected.from_base.tensors, architecture.declared_ties)
-        if all(
-            name in weights and weights[name].shape == architecture.shapes[name] for name in architecture.parameters
-        ):
-            result = runner.run(Assembly(architecture, weights), partial(_run, probe))
-            if result.loss is not None and result.loss < 0.7 * chance:
-                return f"the base's is {result.loss:.1f}"
-    return None
 
 
 def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: int | None, runner: Runner) -> bool:

@@ -1,5 +1,6 @@
 """The verification levels. Each includes the one before."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -17,33 +18,41 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
+from fsdp_convert.verification.adapters import check_adapter
 from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.configs import check_configs
-from fsdp_convert.verification.evidence.base import check_against_base
-from fsdp_convert.verification.evidence.duplicates import check_duplicates
+from fsdp_convert.verification.duplicates import check_duplicates
 from fsdp_convert.verification.evidence.witness import check_witness, find_witness
 from fsdp_convert.verification.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.verification.output import Output, read_output, read_tensors
 from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
-from fsdp_convert.verification.tensors import check_names, check_round_trip, warn_of_dead_adapter
+from fsdp_convert.verification.shards import check_against_base
+from fsdp_convert.verification.tensors import check_names, check_round_trip
 from fsdp_convert.verification.tokenizer import check_tokenizer, has_tokenizer, tokenizer_folder
 
+# Notes on what the files cannot show, and the live model's output does.
+_SETTLED_BY_WITNESS = {
+    "adapter-base-assumed",
+    "flat-order-assumed",
+    "frozen-unchecked",
+    "high-loss",
+    "no-base-weights",
+    "plain-lora-assumed",
+}
 
-def check_source(skeleton: Skeleton) -> list[Check]:
-    """Look for misplaced and duplicated shards, and for tensors that are unlike the base's. Only samples are read."""
+
+def check_source(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
+    """The checks that need no output, so that they can refuse before the first write. `skip` is `--skip-check`."""
     needed = leaves([*skeleton.assembly.tensors(), *skeleton.trained.assembly.tensors()])
-    for source in skeleton.sources:
+    for source in skeleton.sources if "duplicates" not in skip else ():
         own = set(leaves(source.tensors.values()))
         check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
-    return check_against_base(skeleton) if skeleton.architecture.library else []
-
-
-def check_plan(plan: Plan) -> list[Check]:
-    """The checks that need no output, so that they can refuse before the first write."""
-    if adapter := plan.skeleton.trained.adapter:
-        warn_of_dead_adapter(adapter.tensors, plan.skeleton.notes)
-    return check_source(plan.skeleton)
+    checks = check_against_base(skeleton, skip)
+    for leaf in needed:
+        leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip
+    check_adapter(skeleton, skip)
+    return checks
 
 
 def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
@@ -63,9 +72,9 @@ class Verification:
     def runner(self) -> Runner:
         return Runner(self.group, self.device, self.expected.notes)
 
-    def run(self, folder: Place, level: str, prompt: str | None = None) -> list[Check]:
+    def run(self, folder: Place, level: str, prompt: str | None = None, skip: Collection[str] = ()) -> list[Check]:
         """All the checks, for a folder that was written earlier."""
-        return [*check_source(self.expected), *self.check_output(folder, level, prompt)]
+        return [*check_source(self.expected, skip), *self.check_output(folder, level, prompt)]
 
     def check_output(self, folder: Place, level: str | None, prompt: str | None) -> list[Check]:
         output = read_output(folder, self.expected)
@@ -96,6 +105,8 @@ class Verification:
             checks += self._check_logits(written, probe)
         if witness:
             checks += runner.check("witness", partial(check_witness, witness, written, expected))
+            if any(check.name == "witness" and check.status == "passed" for check in checks):
+                expected.notes[:] = [note for note in expected.notes if note.code not in _SETTLED_BY_WITNESS]
         if prompt:
             with tokenizer_folder(folder if has_tokenizer(folder) else expected.base.folder) as path:
                 checks += runner.check("prompt", partial(check_prompt, written, prompt, str(path)))

@@ -12,7 +12,7 @@ from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from fsdp_convert.libraries.transformers.probe import TEXT
 from fsdp_convert.tensors.lazy import Held
 from fsdp_convert.verification import streaming
-from tests.skeleton.bench import STACK, TOKENS, Bench, bert, gpt2, inputs_for, qwen2_vl, said, wav2vec2, whisper
+from tests.skeleton.bench import STACK, TOKENS, Bench, bert, gpt2, inputs_for, qwen2_vl, wav2vec2, whisper
 from tests.training import models
 
 CPU = torch.device("cpu")
@@ -77,12 +77,9 @@ def test_no_embedding_linear_layer_or_set_of_experts_is_read_whole(tmp_path, mon
 def test_the_loss_is_the_live_model_s(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     live, ids = bench.train(), models.tokenizer()(TEXT, return_tensors="pt").input_ids[:, :16]
-    bench.checkpoint.mkdir(parents=True)
-    (bench.checkpoint / "trainer_state.json").write_text('{"global_step": 2, "log_history": [{"loss": 0.5}]}')
     report = bench.convert(live)
     [ours] = map(float, re.findall(r"\d+\.\d+", _checks(report)["forward"].detail))
     assert ours == pytest.approx(live(ids, labels=ids).loss.item(), abs=0.006)
-    assert "worse than chance" in said(report, "warning")
 
 
 @pytest.mark.parametrize(

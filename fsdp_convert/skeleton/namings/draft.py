@@ -11,7 +11,7 @@ import torch
 from fsdp_convert.skeleton.namings.patterns import kind_of, numbers_in, prefixes_of
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.likeness import cosine, sample
+from fsdp_convert.tensors.sampling import cosine, sample
 from fsdp_convert.tensors.views import narrow, transpose
 
 MAX_KINDS = 200  # every pair of one shape is compared

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
+from fsdp_convert import thresholds
 from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
@@ -11,14 +12,14 @@ from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS, raw_bytes
+from fsdp_convert.tensors.sampling import FileQuota, grouped, sample, varied_order
 from fsdp_convert.tensors.stored import Stored
-from fsdp_convert.verification.evidence.windows import Coverage, grouped, varied_order, windows
 
 Twins = tuple[tuple[Place, ...], list[str]]  # files that hold the same values, and the tensors that show it
 
 _BLOCKS, _BLOCK_BYTES = 8, 4096
 _MOST_TENSORS = 2048
-_FEWEST_DISTINCT = 8  # values in a window, below which two chunks can be equal by design or by chance
+_TENSORS_PER_FILE, _SAMPLE_NUMEL = 6, 512
 
 
 def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> None:
@@ -37,7 +38,7 @@ def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> No
     if len(names) > 1 and all(set(more) == set(files) for more, _ in others):
         raise CheckpointError(
             f"{finding}, so one rank's file was copied over another's. Copy the checkpoint again from where it was "
-            "written, or use another step."
+            "written, or use another step. If they are equal by design, pass --skip-check duplicates."
         )
     also = f", as do {some(' and '.join(file.name for file in more[:2]) for more, _ in others)}" * bool(others)
     notes.add(
@@ -49,15 +50,16 @@ def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> No
 
 def _with_equal_chunks(tensors: list[Stored], file_count: int) -> list[Twins]:
     """Files whose chunks are equal in every sharded tensor that is sampled."""
-    coverage = Coverage(file_count)
+    quota, distinct = FileQuota(file_count, _TENSORS_PER_FILE), set[Place]()
     equal_in: dict[tuple[Place, ...], list[str]] = {}
-    for tensor in filter(coverage.is_wanted, tensors):
+    for tensor in filter(quota.takes, (tensor for tensor in tensors if len(tensor.cuts) > 1)):
         for files in _equal_chunks(copy.copy(tensor)):  # the copy takes along whatever sampling opens
             if len(files) == 1:
-                coverage.cleared.update(files)
+                distinct.update(files)
+                quota.done.update(files)
             else:
                 equal_in.setdefault(files, []).append(tensor.name)
-    return [(files, names) for files, names in equal_in.items() if coverage.cleared.isdisjoint(files)]
+    return [(files, names) for files, names in equal_in.items() if distinct.isdisjoint(files)]
 
 
 def _with_equal_bytes(tensors: list[Stored]) -> Iterator[Twins]:
@@ -84,8 +86,8 @@ def _equal_chunks(tensor: Stored) -> Iterator[tuple[Place, ...]]:
     groups: dict[object, list[tuple[Place, Box]]] = {}
     with suppress(Unsupported):  # an adapter converts beside frozen weights of a class that cannot be read
         for number, chunk in enumerate(tensor.boxes()):
-            sample = raw_bytes(tensor.read(next(windows(chunk, 1)))).tobytes()
-            groups.setdefault((chunk.sizes, tensor.checksum(number), sample), []).append((tensor.file(number), chunk))
+            values = raw_bytes(sample(tensor, chunk, _SAMPLE_NUMEL)).tobytes()
+            groups.setdefault((chunk.sizes, tensor.checksum(number), values), []).append((tensor.file(number), chunk))
     for group in groups.values():
         if len(group) == 1 or _must_differ(tensor, group[0][1]):
             yield tuple(dict.fromkeys(file for file, _ in group))
@@ -93,9 +95,9 @@ def _equal_chunks(tensor: Stored) -> Iterator[tuple[Place, ...]]:
 
 def _must_differ(tensor: Stored, chunk: Box) -> bool:
     """False for a chunk that is constant or repeats one row, as many initialisations do."""
-    if tensor.read(next(windows(chunk, 1))).unique().numel() < _FEWEST_DISTINCT:
+    if sample(tensor, chunk, _SAMPLE_NUMEL).unique().numel() < thresholds.DISTINCT_VALUES:
         return False
     if len(chunk.sizes) == 1 or chunk.sizes[0] == 1:
         return True
-    first, second = (tensor.read(next(windows(chunk.along(0, chunk.starts[0] + row, 1), 1))) for row in (0, 1))
+    first, second = (sample(tensor, chunk.along(0, chunk.starts[0] + row, 1), _SAMPLE_NUMEL) for row in (0, 1))
     return not first.equal(second)
