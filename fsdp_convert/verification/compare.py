@@ -25,14 +25,14 @@ class Findings:
     rounded_to: torch.dtype | None = None
     # These are over the tensors that the base has too.
     update: Change = field(default_factory=Change)  # from the base to the checkpoint
-    written: Change = field(default_factory=Change)  # from the base, rounded as the output is, to the output
     error: Change = field(default_factory=Change)  # from the checkpoint to the output
+    has_moved: bool = False  # the output is more than the base, rounded
 
     def add(self, other: "Findings") -> None:
         """Take in the measurements of other tensors."""
         self.rounded_to = self.rounded_to or other.rounded_to
         self.update += other.update
-        self.written += other.written
+        self.has_moved |= other.has_moved
         self.error += other.error
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
@@ -47,16 +47,16 @@ class Findings:
         return Check("values", "passed", f"{counted(self.count, 'tensor')} equal to the checkpoint's{rounding}")
 
     def report_update(self, notes: Notes) -> Check:
-        base, update, error, moved = self.update.start, self.update.moved, self.error.moved, self.written.moved
+        base, update, error = self.update.start, self.update.moved, self.error.moved
         if not base:
             return Check("update", "not applicable", "there are no base weights to measure the update from")
-        if not moved:
+        if not self.has_moved:
             reason = "rounding removed the whole update; --dtype float32 keeps it" if update else "nothing was trained"
             notes.add("warning", "equals-base", f"the output equals the base: {reason}")
         detail = f"training moved the weights by {_percent(update, base)} of their norm"
         if error and update and self.rounded_to:
             detail += f"; the cast's error is {_percent(error, update)} of that update"
-            if moved and error > update / 4:
+            if self.has_moved and error > update / 4:
                 notes.add(
                     "warning",
                     "update-rounded-away",
@@ -162,11 +162,11 @@ def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge |
         if start:
             before = start.read(box, wide)
             own.update.add(before, exact)
-            own.written.add(before.to(found.dtype), found)
+            own.has_moved = own.has_moved or not torch.equal(found, before.to(found.dtype))
             own.error.add(exact, widened)
     for read in filter(None, (source, tensor, start)):
         read.release_all()
     result.add(own)
     if not is_finite:
         return "NaN or overflowed"
-    return None if is_same else "equal to the base, so untrained" if start and not own.written.moved else "different"
+    return None if is_same else "equal to the base, so untrained" if start and not own.has_moved else "different"

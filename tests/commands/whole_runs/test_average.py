@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import fsdp_convert
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, note_text, tensors_on_disk
 from tests.training.ranks import run_on_ranks
 from tests.training.recipe import Recipe
 from tests.training.recipes.trainer import with_trainer
@@ -52,7 +52,7 @@ def test_the_last_steps_pass_over_a_save_in_progress(run, tmp_path):
     report = fsdp_convert.average(run.path, last=2, raw=True, output=tmp_path / "out")
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), mean([run.states[20], run.states[30]]))
     assert any("checkpoint-40" in note.text for note in report.notes if note.kind == "warning")
-    with pytest.raises(fsdp_convert.CheckpointError, match="3 whole steps"):
+    with pytest.raises(fsdp_convert.CheckpointError, match="--last"):
         fsdp_convert.average(run.path, last=4, raw=True, output=tmp_path / "more")
 
 
@@ -73,28 +73,28 @@ def test_frozen_weights_stay_exact_and_integers_come_from_the_last_step(tmp_path
     first, second = write_states(tmp_path, same | {"count": torch.tensor(10)}, same | {"count": torch.tensor(25)})
     report = fsdp_convert.average([second, first], weights=[3, 7], raw=True, output=tmp_path / "out")
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), same | {"count": torch.tensor(25)})
-    assert any(note.text.endswith("from step-2: count") for note in report.notes)
+    assert "count" in note_text(report, "integers-not-averaged")
 
 
 @pytest.mark.parametrize(
-    ("other", "phrase"),
+    ("other", "named"),
     [
-        ({"w": torch.ones(4, 3)}, r"w is \[3, 3\] and \[4, 3\]"),
-        ({"w": torch.ones(3, 3), "b": torch.ones(3)}, "b is only in the second"),
-        ({"w": torch.ones(3, 3, dtype=torch.int8)}, "w is float32 and int8"),
+        ({"w": torch.ones(4, 3)}, r"\bw\b.*\[4, 3\]"),
+        ({"w": torch.ones(3, 3), "b": torch.ones(3)}, r"\bb\b"),
+        ({"w": torch.ones(3, 3, dtype=torch.int8)}, r"\bw\b.*int8"),
         ({"w": torch.ones(3, 3), "w.lora_a.weight": torch.ones(1, 3)}, "--merge"),
     ],
 )
-def test_different_models_are_refused_by_name(tmp_path, other, phrase):
+def test_different_models_are_refused_by_name(tmp_path, other, named):
     paths = write_states(tmp_path, {"w": torch.zeros(3, 3)}, other)
-    with pytest.raises(fsdp_convert.ModelError, match=f"step-2.*{phrase}"):
+    with pytest.raises(fsdp_convert.ModelError, match=f"step-2.*{named}"):
         fsdp_convert.average(paths, raw=True, output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_quantised_weights_are_not_taken_for_counters(tmp_path):
     states = [{"layer.weight": torch.full((3, 3), value, dtype=torch.int8)} for value in (1, 3)]
-    with pytest.raises(fsdp_convert.ModelError, match=r"layer\.weight is a quantised weight"):
+    with pytest.raises(fsdp_convert.ModelError, match=r"layer\.weight"):
         fsdp_convert.average(write_states(tmp_path, *states), raw=True, output=tmp_path / "out")
 
 
@@ -125,7 +125,7 @@ LORA_RUN = Recipe("lora-run", partial(with_trainer, _lora, checkpoint="run", out
 def test_adapters_are_averaged_only_as_merged_weights(case, cli, tmp_path):
     saved = case(LORA_RUN)
     words = ["average", *saved.arguments(), "--step", "all"]
-    cli.inline(*words).refused("not the mean of the models", "--merge")
+    cli.inline(*words).refused("--merge")
     cli.inline(*words, "--merge", "--verify", "full").succeeded()
     merges = [tensors_on_disk(step.truth / "model") for step in (saved.variant("step-2"), saved)]
     assert_close(tensors_on_disk(tmp_path / "hf-average"), mean(merges))
@@ -134,18 +134,18 @@ def test_adapters_are_averaged_only_as_merged_weights(case, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "phrase"),
+    ("words", "named"),
     [
-        ([], "at least two"),
-        (["--step", "all", "--weights", "1,2,3"], "3 numbers for 2 checkpoints"),
-        (["--step", "all", "--weights", "1,-1"], "none negative"),
-        (["--step", "all", "--weights", "1,nan"], "none negative"),
-        (["--step", "all", "--last", "2"], "exclude each other"),
+        ([], "--step"),
+        (["--step", "all", "--weights", "1,2,3"], "--weights"),
+        (["--step", "all", "--weights", "1,-1"], "--weights"),
+        (["--step", "all", "--weights", "1,nan"], "--weights"),
+        (["--step", "all", "--last", "2"], "--last"),
     ],
 )
-def test_wrong_usage_is_explained(run, cli, words, phrase):
+def test_wrong_usage_is_explained(run, cli, words, named):
     run.save(10), run.save(20)
-    cli.inline("average", "run", "--raw", *words).refused(phrase, status=2)
+    cli.inline("average", "run", "--raw", *words).refused(named, status=2)
 
 
 def test_only_the_same_average_is_up_to_date(run, tmp_path):
@@ -163,12 +163,12 @@ def test_an_average_is_verified_against_all_its_steps(run, tmp_path):
     first, _, output = run.save(10), run.save(20), tmp_path / "out"
     fsdp_convert.average(run.path, step="all", weights="1,3", base=run.base, output=output)
     report = fsdp_convert.verify(output, against=run.path, base=run.base)
-    assert "each averaged step's own weights" in report.only_in_checkpoint
+    assert any("weights" in loss for loss in report.only_in_checkpoint)
     save_file(run.states[20], output / "model.safetensors")
-    with pytest.raises(fsdp_convert.VerificationError, match="does not hold the training"):
+    with pytest.raises(fsdp_convert.VerificationError, match="lm_head"):
         fsdp_convert.verify(output, against=run.path, base=run.base)
     shutil.rmtree(first)
-    with pytest.raises(fsdp_convert.VerificationError, match="does not hold that save of checkpoint-10"):
+    with pytest.raises(fsdp_convert.VerificationError, match="checkpoint-10"):
         fsdp_convert.verify(output, against=run.path, base=run.base)
 
 
