@@ -13,10 +13,12 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.transformers.trainer import restores_batch_size
 from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
-from fsdp_convert.plan.adapter import peft_files
+from fsdp_convert.plan.copying import json_bytes
+from fsdp_convert.plan.model import peft_files
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink
-from fsdp_convert.plan.side_files import TokenizerChoice, json_bytes, model_files
+from fsdp_convert.plan.side_files import model_files
+from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.plan.torch_sink import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer

@@ -22,7 +22,7 @@ from fsdp_convert.libraries.differences import differences, is_incidental, model
 from fsdp_convert.libraries.witness import WITNESS_FILE
 from fsdp_convert.messages import some
 from fsdp_convert.plan.plan import unused_tensors
-from fsdp_convert.plan.side_files.saved_tokenizer import CONFIG, FAST, SavedTokenizer
+from fsdp_convert.plan.saved_tokenizer import CONFIG, FAST, SavedTokenizer
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.compare import is_copy

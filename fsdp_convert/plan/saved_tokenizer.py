@@ -6,7 +6,7 @@ from typing import Any
 
 from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.errors import ModelError
-from fsdp_convert.plan.side_files.kinds import Files, json_bytes
+from fsdp_convert.plan.copying import Files, json_bytes
 
 Json = dict[str, Any]
 

@@ -11,8 +11,8 @@ from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
-from fsdp_convert.plan.side_files.kinds import Files, listed, read_files, read_from_run
-from fsdp_convert.plan.side_files.saved_tokenizer import CONFIG, FAST, SavedTokenizer
+from fsdp_convert.plan.copying import Files, listed, read_files, read_from_run
+from fsdp_convert.plan.saved_tokenizer import CONFIG, FAST, SavedTokenizer
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import LocalStore, Place
