@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.archive import Archive
 from fsdp_convert.checkpoint.formats.damage import parsing
-from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.checkpoint.steps import Step, best_step, numbered_step
 from fsdp_convert.commands.against import as_recorded, compare_output
 from fsdp_convert.commands.run import Run
@@ -166,11 +165,14 @@ def _why_not_resumable(step: Step, checkpoint: Checkpoint, steps: list[Step]) ->
     """Read the weights and all the training state, and compare them with the checksums that were saved."""
     if unfinished := step.why_unfinished(like=steps):
         return unfinished
+    if checkpoint.optimizer is None:
+        return "its optimizer's state is in no known layout"
     try:
-        if (optimizer := read_optimizer(checkpoint)) is None:
-            return "its optimizer's state is in no known layout"
-        optimizer.groups()
-        for tensor in {*checkpoint.contents.tensors.values(), *optimizer.contents.tensors.values()}:
+        optimizer = checkpoint.optimizer()
+        for key in optimizer.values:
+            if "param_groups" in key:
+                optimizer.values[key]()
+        for tensor in {*checkpoint.contents.tensors.values(), *optimizer.tensors.values()}:
             for box in tensor.bands():
                 tensor.read(box)
             tensor.release_all()

@@ -64,8 +64,8 @@ def find_losses(verified: Verification, output: Place) -> Losses:
 
     unaccounted = sorted({fate.loss or str(fate) for fate in skipped if fate.reason.keeps_step})
     unaccounted += [f"the tensor {name}" for name in verified.absent_extras]
-    if checkpoint.contents.divergent:
-        unaccounted.append(f"the other ranks' values of {some(sorted(checkpoint.contents.divergent))}")
+    if any(note.code == "ranks-differ" for note in expected.notes):
+        unaccounted.append("the other ranks' values of the tensors that differ by rank")
     if len(expected.sources) > 1:
         unaccounted.append("each averaged step's own weights")
     if left:
@@ -214,7 +214,8 @@ class _FileAccounts:
     def _originals(self) -> dict[object, dict[Lazy, None]]:
         expected, originals = self.expected, dict[object, dict[Lazy, None]]()
         adapter = expected.trained.adapter.tensors if expected.trained.adapter else {}
-        for tensors in (expected.checkpoint.tensors, adapter, expected.trained.weights, expected.weights):
+        models = (expected.checkpoint.tensors, adapter, expected.trained.weights, expected.weights)
+        for tensors in (*models, *expected.extras.files.values()):
             for name, tensor in tensors.items():
                 originals.setdefault(_position(name, tensor), {})[tensor] = None
         return originals
