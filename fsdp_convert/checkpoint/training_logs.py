@@ -51,17 +51,21 @@ def _names_folder(arguments: Json, name: str) -> bool:
 def _tracked_arguments(run: Path) -> Iterator[LoggedArguments]:
     """A tracker logs many runs in one place, so a log outside the run's folder has to name that folder exactly."""
     for folder in [run, *run.parents[:_TRACKER_DEPTH]]:
-        for pattern, read in _TRACKER_FILES:
-            for path in sorted(folder.glob(pattern)):
-                place = Place(LocalStore(), str(path))
-                with suppress(CheckpointError, sqlite3.Error), parsing(place):
-                    # Parsing is slow, and a project can have thousands of logs.
-                    is_foreign = folder != run and path.suffix == ".yaml" and run.name.encode() not in path.read_bytes()
-                    for arguments in [] if is_foreign else read(path):
-                        if folder == run:
-                            yield LoggedArguments(place, arguments, _names_folder(arguments, run.name))
-                        elif os.path.realpath(folder / str(arguments.get("output_dir", ""))) == str(run):
-                            yield LoggedArguments(place, arguments, True)
+        for place, arguments in _tracker_logs(folder, "" if folder == run else run.name):
+            if folder == run:
+                yield LoggedArguments(place, arguments, _names_folder(arguments, run.name))
+            elif os.path.realpath(folder / str(arguments.get("output_dir", ""))) == str(run):
+                yield LoggedArguments(place, arguments, True)
+
+
+def _tracker_logs(folder: Path, mention: str) -> Iterator[tuple[Place, Json]]:
+    """A project can have thousands of logs, and YAML is slow to parse, so it must first be seen to have `mention`."""
+    for pattern, read in _TRACKER_FILES:
+        for path in sorted(folder.glob(pattern)):
+            place = Place(LocalStore(), str(path))
+            with suppress(CheckpointError), parsing(place):
+                if path.suffix != ".yaml" or os.fsencode(mention) in path.read_bytes():
+                    yield from ((place, arguments) for arguments in read(path))
 
 
 def _read_yaml(place: Place) -> Json:

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from fsdp_convert.checkpoint.base import open_repo
 from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind
-from fsdp_convert.checkpoint.layouts import find_layouts
 from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
@@ -194,15 +193,13 @@ class TokenizerChoice:
             )
 
     def _name_unused(self, used: Files, source: Place | None) -> None:
-        """Name the tokenizers and templates in and around the checkpoint that differ from those in use."""
-        checkpoint, records = self.skeleton.checkpoint, self.skeleton.checkpoint.records
-        inside = [folder for folder in records.other_folders() if folder.is_within(checkpoint.place)]
-        # Beside a checkpoint, a folder with weights is another model, which has a tokenizer of its own.
-        beside = [folder for folder in records.other_folders() if not find_layouts(folder)]
+        """Name the tokenizers and templates in the step and its run that differ from those in use."""
+        records = self.skeleton.checkpoint.records
+        inside = records.other_folders()
         known = {folder.path for folder in (source, self.base_folder) if folder}
         unused = [
             folder
-            for folder in dict.fromkeys([*records.side_folders(), *inside, *beside])
+            for folder in dict.fromkeys([*records.side_folders(), *inside])
             if folder.path not in known and not _holds_only(folder, used) and not _holds_only(folder, self.base.files)
         ]
         if unused:

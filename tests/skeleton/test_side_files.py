@@ -339,10 +339,3 @@ def test_a_vocabulary_that_outnumbers_the_embeddings_is_a_warning(tmp_path):
     document["model"]["vocab"]["far"] = 9999
     file.write_text(json.dumps(document))
     assert "tokenizer-too-large" in codes(bench.convert(bench.train()), "warning")
-
-
-def test_a_tokenizer_that_lies_with_a_config_beside_the_step_is_named(tmp_path):
-    bench = Bench(tmp_path).publish(models.llama())
-    _chat_tokenizer().save_pretrained(assets := bench.checkpoint.parent / "assets")
-    (live := bench.train()).config.save_pretrained(assets)
-    assert "assets" in note_text(bench.convert(live), "unused-tokenizer", "note")
