@@ -38,6 +38,7 @@ class BucketStage(Stage):
     """For a URL, and for a mounted bucket whose files can only be written from start to end."""
 
     local_files: int = 2  # one is filled while the other is uploaded
+    moves_by_copying = True
 
     def __init__(self, label: str, destination: Place, key: str | None) -> None:
         super().__init__(label, destination, destination / WORK_SUFFIX, key)

@@ -15,7 +15,7 @@ from fsdp_convert.options import OutputOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish import protection
 from fsdp_convert.publish.folder import FolderStage, is_file_system, work_folder, writing_to
-from fsdp_convert.publish.record import RECORD, Record
+from fsdp_convert.publish.record import Record
 from fsdp_convert.publish.reuse import Verdict, judge_existing
 from fsdp_convert.publish.staging import Stage
 from fsdp_convert.ranks.group import Broken
@@ -127,7 +127,7 @@ class Destination:
         self.require_replaceable()  # again, since hours may have passed
         with self._reading():
             replacement = protection.plan_replacement(self.place, record.files)
-        stage.publish([*record.files, RECORD], replacement)
+        stage.publish(record, replacement)
         if kept := dict.fromkeys(name.partition(posixpath.sep)[0] for name in replacement.kept):
             self.notes.add("note", "files-kept", f"kept what is no part of the model: {some(kept, 8)}")
         if renamed := [f"{old} to {new}" for old, new in replacement.renamed.items()]:

@@ -39,6 +39,29 @@ def _exchange(first: Path, second: Path) -> bool:
     return bool(_renameat2) and _renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0  # type: ignore[misc]
 
 
+def _acls(folder: Path) -> dict[str, bytes]:
+    """Linux keeps POSIX and NFS ACLs as extended attributes."""
+    with suppress(OSError):
+        names = os.listxattr(folder) if hasattr(os, "listxattr") else []
+        return {name: os.getxattr(folder, name) for name in names if name.startswith("system.")}
+    return {}
+
+
+def _access(folder: Path) -> tuple[object, ...]:
+    status = folder.stat()
+    return status.st_mode, status.st_uid, status.st_gid, _acls(folder)
+
+
+def _copy_access(original: Path, folder: Path) -> None:
+    """Give a folder another's group, mode and ACLs, which its files then inherit. If that fails, it stays private."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):
+        os.chown(folder, -1, original.stat().st_gid)
+        for name in _acls(folder).keys() - _acls(original).keys():
+            os.removexattr(folder, name)
+        shutil.copystat(original, folder)
+
+
 def is_mount(folder: Path) -> bool:
     """A bind mount within one file system shows only in the kernel's table."""
     with suppress(OSError):
@@ -126,6 +149,12 @@ class FolderStage(Stage):
                 with suppress(FileNotFoundError):  # another run finished and removed the folder just now
                     self._take_lock()
 
+    def open(self) -> None:
+        super().open()
+        if self._destination.is_dir():
+            with self.reporting():
+                _copy_access(self._destination, Path(self.folder.path))
+
     def _take_lock(self) -> None:
         number = os.open(self._work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -169,11 +198,11 @@ class FolderStage(Stage):
             for path in [*Path(self.folder.path).rglob("*"), Path(self.folder.path)]:
                 _sync(path)
 
-    def publish(self, names: list[str], replacement: Replacement) -> None:
+    def publish(self, record: Record, replacement: Replacement) -> None:
         """The user's own files never move, so a destination that holds some is not swapped whole."""
         with uninterrupted(), self.reporting():
             if replacement.kept or replacement.renamed or not self._rename(Path(self.folder.path)):
-                super().publish(names, replacement)
+                super().publish(record, replacement)
                 emptied = {parent for name in replacement.leaving for parent in Path(name).parents[:-1]}
                 for parent in sorted(emptied, reverse=True):
                     with suppress(OSError):
@@ -186,6 +215,8 @@ class FolderStage(Stage):
     def _rename(self, folder: Path) -> bool:
         """Publish the whole folder in one step, and say whether that worked. gcsfuse renames only files."""
         if self._work.parent == self._destination:
+            return False
+        if self._destination.is_dir() and _access(self._destination) != _access(folder):
             return False
         # Receipts must go first: a swap puts the old output's files where they would pass for finished shards.
         shutil.rmtree(folder.with_name("finished"), ignore_errors=True)

@@ -3,7 +3,7 @@
 WORK/RUN                   an empty file with a random name, by which ranks know that they see the same stage
 WORK/KEY/output/           the files, under the key of the plan that they come from
 WORK/KEY/finished/*.crc32  the checksum of each shard that a later run with that key need not write again
-WORK/journal.json          present while files replace the destination's one by one
+WORK/publishing.json       the journal, present while files replace the destination's one by one
 """
 
 import json
@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.file_names import in_arrival_order
 from fsdp_convert.errors import ConversionError, OutputError
@@ -41,14 +43,19 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(caught[0])
 
 
+def _size_and_time(file: Place) -> str:
+    return f"{file.size} {file.modified}"
+
+
 class Stage(ABC):
     """One run at a time uses a stage. It finishes or undoes what a killed run left there.
 
     `key` is equal for two runs only if they would write the same bytes. `label` is the output as the user named it.
     """
 
-    JOURNAL = "journal.json"
+    JOURNAL = "publishing.json"
     local_files: int | None = None
+    moves_by_copying = False  # a file that is being moved is then in both places for a while
 
     def __init__(self, label: str, destination: Place, work: Place, key: str | None) -> None:
         self.label, self.destination, self.work, self.key = label, destination, work, key
@@ -149,12 +156,15 @@ class Stage(ABC):
             )
         self.write(RECORD, record.to_bytes())
 
-    def publish(self, names: list[str], replacement: Replacement) -> None:
+    def publish(self, record: Record, replacement: Replacement) -> None:
         """Put the sealed files in place of the destination's model, one by one. `close` removes the journal."""
+        now, manifest = self.destination.snapshot(), record.to_bytes()
+        leaving = {name: _size_and_time(now / name) for name in replacement.leaving}
+        arriving = record.files | {RECORD: file_entry(len(manifest), crc32(manifest))}
         with uninterrupted(), self.reporting():
             self._move([(self.destination / old, self.destination / new) for old, new in replacement.renamed.items()])
-            self._write_journal({"key": self._home.name, "leaving": replacement.leaving, "arriving": names})
-            self._swap_files(self.folder, replacement.leaving, names)
+            self._write_journal({"key": self._home.name, "leaving": leaving, "arriving": arriving})
+            self._swap_files(self.folder, replacement.leaving, list(arriving))
 
     def _write_journal(self, journal: dict[str, object]) -> None:
         self._put(self._journal, json.dumps(journal).encode())
@@ -171,20 +181,28 @@ class Stage(ABC):
                 self._remove(self.destination / name)
 
     def _replay_journal(self) -> None:
-        """Finish replacing a model, since the old one is gone in part. Undo a first publication."""
+        """Finish replacing a model, since the old one is gone in part. Undo a first publication.
+
+        The user may have put files there since, so a name does not show that a file may be removed.
+        """
         try:
             journal = json.loads(self._journal.snapshot().read())
         except ValueError:
             return  # it was cut short, so nothing has moved
-        source, leaving, arriving = self.work / journal["key"] / "output", journal["leaving"], set(journal["arriving"])
-        waiting, present = files_under(source) & arriving, files_under(self.destination)
+        source, leaving, arriving = self.work / journal["key"] / "output", journal["leaving"], journal["arriving"]
+        waiting = files_under(source) & arriving.keys()
         if RECORD not in waiting:
             return
-        if leaving and arriving <= waiting | present:
-            arrived = arriving - waiting
-            self._swap_files(source, sorted(present & {*leaving, *waiting} - arrived), sorted(waiting))
+        now, present = self.destination.snapshot(), files_under(self.destination)
+        moved = arriving.keys() - waiting
+        old = {name for name in (present & leaving.keys()) - moved if _size_and_time(now / name) == leaving[name]}
+        candidates = (arriving.keys() if self.moves_by_copying else moved) - old
+        arrived = {name for name in candidates if not file_fault(now / name, arriving[name], checksum=True)}
+        foreign = (present & {*leaving, *arriving}) - old - arrived
+        if leaving and moved <= arrived and not foreign:
+            self._swap_files(source, sorted(old | (arrived & waiting)), sorted(waiting))
         else:
-            self._remove_model(sorted(present & arriving))
+            self._remove_model(sorted(arrived))
 
     def _tidy(self, keep: Callable[[str], bool]) -> set[str]:
         """Delete all but the finished shards under the keys that `keep` accepts, and return those shards."""

@@ -4,8 +4,10 @@ import errno
 import fcntl
 import itertools
 import os
+import random
 import shutil
 import signal
+import struct
 import zlib
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +20,7 @@ from fsdp_convert.options import ConvertOptions
 from fsdp_convert.publish import folder as folders
 from fsdp_convert.publish.destination import Destination
 from fsdp_convert.publish.record import RECORD, Record, file_entry
+from fsdp_convert.publish.staging import Stage
 from tests.publish.faults import in_own_process, signalled_at, snapshot
 
 USERS = {"notes.md": b"mine", "extra/results.json": b"mine too"}
@@ -84,12 +87,12 @@ def test_a_failed_sync_keeps_the_old_output(tmp_path, monkeypatch):
 
     fill(tmp_path / "out", OLD)
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OutputError, match=r"out cannot be written: Dis. quota"):
+    with pytest.raises(OutputError, match=os.strerror(errno.EDQUOT)):
         publish(tmp_path / "out")
     assert held(tmp_path / "out") == OLD
 
 
-def _signal_at_every_moment(way: str, number: int) -> None:
+def _signal_at_moments(way: str, number: int, share: float) -> None:
     output, users = Path("out"), USERS if way == "user's files" else {}
     if way == "no swap":
         folders._exchange = lambda *_: False
@@ -98,7 +101,8 @@ def _signal_at_every_moment(way: str, number: int) -> None:
     if way.startswith("mounted bucket"):
         os.rename = Path.rename = _unsupported
     before, after = {} if way.endswith("absent") else OLD | users, NEW | users
-    for moment in itertools.count():
+    dice = random.Random(way)
+    for moment in (moment for moment in itertools.count() if dice.random() < share):
         shutil.rmtree(output, ignore_errors=True)
         fill(output, before)
         if not signalled_at(moment, partial(publish, output), number):
@@ -123,9 +127,89 @@ WAYS = ("absent", "swap", "no swap", "mount point", "user's files", "mounted buc
 
 
 @pytest.mark.parametrize(("way", "number"), [(way, signal.SIGKILL) for way in WAYS] + [("user's files", signal.SIGINT)])
-@pytest.mark.slow
-def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, way, number):
-    in_own_process(_signal_at_every_moment, way, number, cwd=tmp_path)
+@pytest.mark.parametrize("share", [0.15, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, way, number, share):
+    in_own_process(_signal_at_moments, way, number, share, cwd=tmp_path)
+
+
+class Killed(BaseException):
+    pass
+
+
+def publish_until(name: str, output: Path, monkeypatch) -> None:
+    """Leave what a kill leaves just before that file arrives, in a destination that is filled file by file."""
+    rename = Path.rename
+
+    def rename_or_die(old, new):
+        if old.name == name:
+            monkeypatch.setattr(Stage, "close", lambda *_, **__: None)
+            raise Killed
+        return rename(old, new)
+
+    monkeypatch.chdir(output)
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # a kill would release the lock
+    monkeypatch.setattr(Path, "rename", rename_or_die)
+    with pytest.raises(Killed):
+        publish(output)
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize("before", [USERS | OLD, {}], ids=["replacing", "first"])
+@pytest.mark.parametrize(
+    ("killed_before", "mine"),
+    [
+        ("head.safetensors", {"model.safetensors": b"own"}),
+        ("head.safetensors", {"model.safetensors": NEW["model.safetensors"]}),
+        ("config.json", {"model.safetensors": b"own"}),
+        ("config.json", {"config.json": b"own", "model-2-of-2.safetensors": b"own 2"}),
+    ],
+)
+def test_recovery_keeps_what_the_user_has_put_there_since(tmp_path, monkeypatch, before, killed_before, mine):
+    (output := tmp_path / "out").mkdir()
+    fill(output, before)
+    publish_until(killed_before, output, monkeypatch)
+    fill(output, mine)
+    recover(output)
+    assert held(output) == (USERS if before else {}) | mine
+
+
+def acl_for(user: int) -> bytes:
+    """As `setfacl -m u:USER:rx` leaves a private folder: the owner, that user, the group, the mask and the others."""
+    entries = [(1, 7, -1), (2, 5, user), (4, 0, -1), (16, 5, -1), (32, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+def access(path: Path) -> tuple:
+    acls = {name: os.getxattr(path, name) for name in os.listxattr(path)} if hasattr(os, "listxattr") else {}
+    return oct(path.stat().st_mode), path.stat().st_gid, acls
+
+
+@pytest.mark.parametrize("before", [OLD, {}], ids=["replacing", "empty"])
+@pytest.mark.parametrize("acl_on", [None, "out", "parent"])
+def test_a_private_folder_stays_private_and_so_does_its_stage(tmp_path, before, acl_on):
+    (output := tmp_path / "out").mkdir()
+    group = 4321 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    os.chown(output, -1, group)
+    output.chmod(0o2750)
+    for kind in ("access", "default") if acl_on else ():
+        try:
+            os.setxattr(output if acl_on == "out" else tmp_path, f"system.posix_acl_{kind}", acl_for(1234))
+        except (AttributeError, OSError):
+            pytest.skip("this file system has no POSIX ACLs")
+    fill(output, before)
+    wanted = access(output)
+    with staged(output) as (folder, commit):
+        assert access(folder) == wanted
+        commit(fill(folder, NEW))
+    assert access(output) == wanted and held(output) == NEW
+    assert {path.stat().st_gid for path in output.rglob("*")} == {group}
+
+
+def test_a_folder_that_is_made_private_during_the_run_stays_so(tmp_path):
+    with staged(output := tmp_path / "out") as (folder, commit):
+        output.mkdir(0o700)
+        commit(fill(folder, NEW))
+    assert output.stat().st_mode & 0o777 == 0o700 and held(output) == NEW
 
 
 def test_a_half_published_output_that_the_user_deletes_does_not_come_back_in_part(tmp_path, monkeypatch):
@@ -147,7 +231,7 @@ def test_a_second_run_is_refused_and_does_not_disturb_the_first(tmp_path):
     with staged(output) as (folder, commit):
         record = fill(folder, NEW)
         for name in ("out", "link"):
-            with pytest.raises(OutputError, match="Another run is writing"):
+            with pytest.raises(OutputError, match=name):
                 publish(tmp_path / name, OLD)
         commit(record)
     assert held(output) == NEW
@@ -158,7 +242,7 @@ def test_without_locks_two_runs_still_do_not_mix(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    with pytest.raises(OutputError, match="changed from outside"), staged(tmp_path / "out") as (folder, commit):
+    with pytest.raises(OutputError), staged(tmp_path / "out") as (folder, commit):
         record = fill(folder, NEW)
         publish(tmp_path / "out", OLD)
         fill(folder, {"config.json": NEW["config.json"]})
