@@ -280,6 +280,7 @@ def read_modules(folders: dict[str, Place]) -> Contents:
         next(iter(parts.values())),
         digest=digest_of(part.digest for part in parts.values()),
         tensors={prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.tensors.items()},
+        shard_files=[file for part in parts.values() for file in part.shard_files],
         paths={},
     )
 

@@ -93,6 +93,17 @@ def find_lora_settings(
     return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
 
 
+def logged_settings(records: Sidecars) -> list[object]:
+    """All that this run's logs can tell about its adapters. The rest of a log changes while training runs."""
+    found: list[object] = []
+    for place, arguments, is_this_run in logged_arguments(records):
+        names = live if isinstance(live := arguments.get("peft_config"), dict) else {}
+        fields = [_lora_fields(place, arguments, name, is_main=True) for name in ("default", *names)]
+        if is_this_run and any(fields):
+            found.append([fields, _continues_an_adapter(arguments)])
+    return found
+
+
 def factor_ranks(modules: dict[str, Parts]) -> list[int]:
     downs = (parts.get(key) for parts in modules.values() for key in ("lora_A.weight", "lora_embedding_A"))
     return sorted({tensor.shape[0] for tensor in downs if tensor and tensor.shape})

@@ -78,6 +78,7 @@ def _display(given: dict[str, Any]) -> Display:
 def _call(verb: Callable[..., Any], operands: list[Any], kind: type[SourceOptions], given: dict[str, Any]) -> None:
     """Run one of the functions of `api`, and exit."""
     display = _display(given)
+    display.is_brief = kind is WatchOptions
     run(partial(_work, unwrap(verb), operands, kind, with_flags_winning(given, declared(kind)), display), display)
 
 

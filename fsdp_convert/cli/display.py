@@ -9,15 +9,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from fsdp_convert.cli.summary import summary
+from fsdp_convert.cli.summary import step_summary, summary
 from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.errors import MissingOption
 from fsdp_convert.messages import size_text
-from fsdp_convert.reports import BaseReport, InspectReport, Progress
+from fsdp_convert.reports import BaseReport, InspectReport, Progress, Report
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw on
 # Control codes, marks that reverse the direction of text, and the surrogates that stand for undecodable bytes.
@@ -67,6 +68,8 @@ class Display(Progress):
 
     def __init__(self, *, as_json: bool, quiet: bool, verbose: bool, tensors: bool = False) -> None:
         self.as_json, self.quiet, self.verbose, self.tensors = as_json, quiet, verbose, tensors
+        self.is_brief = False  # one line for each output, and no note twice
+        self._shown: set[str] = set()
         self._failures: set[str] = set()  # the name of the output that each error was about, or ""
         self._bar: Any = None
         self._began = self._started = self._logged = time.monotonic()
@@ -137,19 +140,28 @@ class Display(Progress):
 
     def finished(self, report: BaseReport) -> None:
         self.clear()
-        for note in getattr(report, "notes", ()):
+        brief = self._without_repeats(report) if self.is_brief and isinstance(report, Report) else None
+        for note in getattr(brief or report, "notes", ()):
             if note.kind == "warning":
                 self.warning(note.text)
         if self.as_json:
             omits_tensors = isinstance(report, InspectReport) and not self.tensors
             self._print(json.dumps(report.to_dict() | ({"tensors": {}} if omits_tensors else {})))
-        elif not self.quiet and (text := summary(report, self.tensors)):
+        elif not self.quiet and (text := step_summary(brief) if brief else summary(report, self.tensors)):
             self._print(text)
         output = posixpath.basename(getattr(report, "output", ""))
         if report.failure:
             self.error(report.failure, output)
         elif output:
             self._failures.discard(output)
+
+    def _without_repeats(self, report: Report) -> Report:
+        """A note that differs from an earlier one only in its step's name is a repeat."""
+        step = report.source.name if report.source else ""
+        notes = {note.text.replace(step, ""): note for note in report.notes}
+        new = [note for text, note in notes.items() if text not in self._shown]
+        self._shown.update(notes)
+        return replace(report, notes=new)
 
     def _say(self, text: str) -> None:
         printable = _printable(text, sys.stderr).replace("\n", "\n  ")

@@ -186,4 +186,22 @@ def summary(report: BaseReport, tensors: bool = False) -> str:
         lines = _verification(report)
     elif isinstance(report, PushReport):
         lines = [("pushed", f"{report.output} to {report.url}")]
+    return _text(lines)
+
+
+def step_summary(report: Report) -> str:
+    """One line for a step that `watch` has converted, after its notes."""
+    if report.source is None or report.status == "failed":
+        return ""
+    if report.status == "skipped":
+        outcome = f"{report.output} is up to date"
+    else:
+        verb = "would write" if report.status == "planned" else "wrote"
+        outcome = f"{verb} {report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
+    outcome += f"; pushed to {report.url}" if report.url else ""
+    outcome += "".join(f"; {check.name} check not run" for check in report.checks if check.status == "not run")
+    return _text([*_findings(report.notes, []), (report.source.name, outcome)])
+
+
+def _text(lines: Lines) -> str:
     return "\n".join(f"{label:<{_INDENT - 2}}  {text}" for label, text in lines)

@@ -91,15 +91,13 @@ def _averaged_steps(folder: Place, against: StrPath, record: Record, options: Ve
     steps = {step.name: step for step in run.steps(against)}
     choices = []
     for source in record.sources:
-        step = steps.get(source.get("name", ""))
-        choice = run.open(step.snapshot(), options) if step else None
-        if choice is None or choice.checkpoint().fingerprint() != source.get("fingerprint"):
+        if (step := steps.get(source.get("name", ""))) is None:
             raise VerificationError(
                 f"{folder} is the average of {some((source.get('name') for source in record.sources), 12)}, and can "
-                f"be compared only with a run folder that holds them all. {run.place(against)} does not hold that "
-                f"save of {source.get('name')}. Drop --against to check the output's checksums alone."
+                f"be compared only with a run folder that holds them all. {run.place(against)} does not hold "
+                f"{source.get('name')}. Drop --against to check the output's checksums alone."
             )
-        choices.append(choice)
+        choices.append(run.open(step.snapshot(), options))
     return choices
 
 

@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,10 +19,9 @@ from fsdp_convert.messages import counted
 from fsdp_convert.options import ConvertOptions, OutputOptions, StrPath
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
-from fsdp_convert.publish.destination import Destination, open_destination
-from fsdp_convert.publish.provenance import identify, make_record
+from fsdp_convert.publish.destination import Destination, make_record, open_destination
+from fsdp_convert.publish.identity import Identity, identify
 from fsdp_convert.publish.record import check_files, read_record
-from fsdp_convert.publish.reuse import plan_key
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Notes, Report, enforce_strict
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -77,20 +76,17 @@ def convert_and_push(choice: Choice, output: str, options: ConvertOptions, run: 
 def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
     with choice.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
-        if report := up_to_date([choice], destination, options):
-            return report
+        identity = identify([checkpoint], options, run.bases)
+        if destination.is_up_to_date(identity):
+            return skipped(choice, destination)
         skeleton = wanted_skeleton(checkpoint, options, choice.notes, run)
-        return produce(make_plan(skeleton, options), destination, verify_output, options, run)
+        return produce(make_plan(skeleton, options), identity, destination, verify_output, options, run)
 
 
-def up_to_date(choices: Sequence[Choice], destination: Destination, options: OutputOptions) -> Report | None:
-    """The report, if --skip-existing finds what these checkpoints would give. Otherwise the output must be free."""
-    checkpoints = [choice.checkpoint() for choice in choices]
-    if options.skip_existing and destination.is_up_to_date(checkpoints):
-        notes = [*choices[-1].notes, *destination.notes]
-        return Report(status="skipped", output=str(destination), source=describe(checkpoints[-1]), notes=notes)
-    destination.require_replaceable()
-    return None
+def skipped(choice: Choice, destination: Destination) -> Report:
+    return Report(
+        status="skipped", output=str(destination), source=describe(choice.checkpoint()), notes=list(choice.notes)
+    )
 
 
 def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Notes, run: Run) -> Skeleton:
@@ -103,7 +99,9 @@ def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Note
     return skeleton
 
 
-def produce(plan: Plan, destination: Destination, verify: Verify[Options], options: Options, run: Run) -> Report:
+def produce(
+    plan: Plan, identity: Identity, destination: Destination, verify: Verify[Options], options: Options, run: Run
+) -> Report:
     """Write, verify and publish. Nothing appears at the destination unless every check has passed."""
     skeleton, group = plan.skeleton, run.group
     has_checksums = all(source.has_checksums for source in skeleton.sources)
@@ -112,13 +110,14 @@ def produce(plan: Plan, destination: Destination, verify: Verify[Options], optio
     early = check_source(plan.skeleton, options.skip_check)
     if options.strict:
         enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
+    if destination.existing:
+        run.progress.stage(f"comparing with {destination}")
+        if destination.holds(plan, identity):
+            return _keep(plan, destination, verify, options, run)
     if options.dry_run:
-        return replace(_report(plan, destination, []), status="skipped" if destination.is_kept else "planned")
-    if destination.is_kept:
-        return _check_again(plan, destination, verify, options, run)
+        return replace(_report(plan, destination, []), status="planned")
 
-    sources = identify(skeleton.sources, options)
-    with destination.stage(plan.file_sizes(), plan_key(plan, sources, options)) as stage:
+    with destination.stage(plan.file_sizes(), identity.digest) as stage:
         run.progress.stage("fetching the base")
         skeleton.base.fetch(plan.tensors())
         writing = write(plan, stage, group, options.threads, run.progress, read_once=options.verifies_in_one_pass)
@@ -128,19 +127,21 @@ def produce(plan: Plan, destination: Destination, verify: Verify[Options], optio
         if options.strict:
             enforce_strict(skeleton.notes, checks)
         run.progress.stage("publishing")
-        destination.commit(stage, make_record(plan, sources, written.checksums, options, checks))
+        destination.commit(stage, make_record(plan, identity, written.checksums, options, checks))
     if written.reused:
         shards = counted(len(written.reused), "shard")
         destination.notes.add("note", "shards-reused", f"{shards} came from an interrupted run")
     return _report(plan, destination, checks)
 
 
-def _check_again(plan: Plan, destination: Destination, verify: Verify[Options], options: Options, run: Run) -> Report:
-    """Run the checks that are now asked for on an output that is otherwise up to date. It is not changed."""
-    with reading_back(destination.place, run.group, run.progress) as folder:
-        checks = verify(plan, folder, run.group, options)
-        if record := read_record(folder):
-            checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
+def _keep(plan: Plan, destination: Destination, verify: Verify[Options], options: Options, run: Run) -> Report:
+    """The existing output is right, and is not changed. It gets the checks that are now asked for, if it lacks some."""
+    checks = []
+    if destination.needs_checks() and not options.dry_run:
+        with reading_back(destination.place, run.group, run.progress) as folder:
+            checks = verify(plan, folder, run.group, options)
+            if record := read_record(folder):
+                checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
     if options.strict:
         enforce_strict(plan.skeleton.notes, checks)
     return replace(_report(plan, destination, checks), status="skipped")

@@ -2,11 +2,12 @@
 
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.commands.idle_options import report_idle_options
-from fsdp_convert.commands.pipeline import each_step, produce, up_to_date
+from fsdp_convert.commands.pipeline import each_step, produce, skipped
 from fsdp_convert.commands.run import Run
 from fsdp_convert.options import ResumeOptions, StrPath
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import open_destination
+from fsdp_convert.publish.identity import identify
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Report
 from fsdp_convert.resume.check import check_resume
@@ -21,11 +22,12 @@ def prepare_steps(path: StrPath, options: ResumeOptions, run: Run) -> list[Repor
 def _prepare(choice: Choice, output: str, options: ResumeOptions, run: Run) -> Report:
     with choice.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
-        if report := up_to_date([choice], destination, options):
-            return report
+        identity = identify([checkpoint], options, run.bases)
+        if destination.is_up_to_date(identity):
+            return skipped(choice, destination)
         skeleton = run.skeleton(checkpoint, options, choice.notes, raw=options.raw, drops_frozen=True)
         report_idle_options(skeleton, options)
-        return produce(plan_resume(skeleton, options), destination, _verify, options, run)
+        return produce(plan_resume(skeleton, options), identity, destination, _verify, options, run)
 
 
 def _verify(plan: Plan, folder: Place, group: Group, options: ResumeOptions) -> list[Check]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from fsdp_convert.plan.plan import Sink
+from fsdp_convert.storage.store import Place
 
 _WRITEBACK_BYTES = 32 << 20
 _SYNC_FILE_RANGE_WRITE = 2  # start writeback, without waiting for it
@@ -80,3 +81,19 @@ class SinkFile:
         if self._unflushed >= _WRITEBACK_BYTES and _sync_file_range:  # so that the last fsync is short
             self._unflushed = 0
             _sync_file_range(number, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+class Differs(Exception):
+    """Its argument is the file's path in the output."""
+
+
+class ComparedFile(SinkFile):
+    """An existing file of the right size. What would be written is compared with it instead."""
+
+    def __init__(self, existing: Place, sink: Sink) -> None:
+        super().__init__(Path(sink.path), sink, lambda: None, sync=False)
+        self._existing = existing
+
+    def _put(self, offset: int, data: memoryview) -> None:
+        if self._existing.read(offset, len(data)) != data.tobytes():
+            raise Differs(self.sink.path)

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from zlib_ng.zlib_ng import crc32
 
-from fsdp_convert.engine.files import SinkFile
+from fsdp_convert.engine.files import ComparedFile, Differs, SinkFile
 from fsdp_convert.engine.following import COMPLETE, Listener, following
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
@@ -61,25 +61,52 @@ class Written:
     reused: list[str] = field(default_factory=list)  # the files that an interrupted run had finished
 
 
-class _WritingPlanner(DefaultLoadPlanner):
+class _Planner(DefaultLoadPlanner):
+    """Asks the reader for every tensor of some files."""
+
+    def __init__(self, files: list[SinkFile]) -> None:
+        super().__init__()
+        self.files = files
+        self.places = {
+            f"{n}:{index}": (file, index) for n, file in enumerate(files) for index in range(len(file.sink.entries))
+        }
+        self.entries = {key: file.sink.entries[index] for key, (file, index) in self.places.items()}
+        self.tensors = {key: entry.tensor for key, entry in self.entries.items()}
+
+    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def create_local_plan(self) -> LoadPlan:
+        items = []
+        for key, entry in self.entries.items():
+            origin, sizes = map(torch.Size, Box.whole(entry.tensor.shape))
+            items.append(ReadItem(LoadItemType.TENSOR, MetadataIndex(key), origin, MetadataIndex(key), origin, sizes))
+        return LoadPlan(items)
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        return empty(read_item.lengths, self.entries[read_item.dest_index.fqn].tensor.dtype)
+
+    def offset(self, read_item: ReadItem) -> int:
+        entry = self.entries[read_item.dest_index.fqn]
+        return entry.offset + dot(read_item.dest_offsets, row_major(entry.tensor.shape)) * entry.tensor.dtype.itemsize
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        if tensor.nbytes:
+            file, index = self.places[read_item.dest_index.fqn]
+            file.write(index, self.offset(read_item), raw_bytes(tensor))
+
+
+class _WritingPlanner(_Planner):
     """Fills one rank's files, and hands each to the target in the background when it is complete."""
 
     def __init__(
         self, group: Group, target: Target, folder: Path, sinks: list[Sink], threads: int | None, listener: Listener
     ) -> None:
-        super().__init__()
         self.group, self.target, self.listener = group, target, listener
         # The first rank's files are synced when they are published, so that their writeback overlaps verification.
         sync = group.rank > 0 and target.local_files is None
-        self.files = [SinkFile(folder / sink.path, sink, self._wait_for_room, sync=sync) for sink in sinks]
-        self.places = {
-            f"{n}:{index}": (file, index)
-            for n, file in enumerate(self.files)
-            for index in range(len(file.sink.entries))
-        }
-        self.entries = {key: file.sink.entries[index] for key, (file, index) in self.places.items()}
-        tensors = {key: entry.tensor for key, entry in self.entries.items()}
-        self.reader = LazyReader(tensors, group, threads, on_release=self._source_passed)
+        super().__init__([SinkFile(folder / sink.path, sink, self._wait_for_room, sync=sync) for sink in sinks])
+        self.reader = LazyReader(self.tensors, group, threads, on_release=self._source_passed)
         self._room = threading.Semaphore(target.local_files or len(sinks))
         self._deliveries = ThreadPoolExecutor(1)
         self._failure: BaseException | None = None
@@ -106,23 +133,10 @@ class _WritingPlanner(DefaultLoadPlanner):
             for file in self.files:
                 file.close()
 
-    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def create_local_plan(self) -> LoadPlan:
-        items = []
-        for key, entry in self.entries.items():
-            origin, sizes = map(torch.Size, Box.whole(entry.tensor.shape))
-            items.append(ReadItem(LoadItemType.TENSOR, MetadataIndex(key), origin, MetadataIndex(key), origin, sizes))
-        return LoadPlan(items)
-
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return empty(read_item.lengths, self.entries[read_item.dest_index.fqn].tensor.dtype)
-
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         (file, index), entry = self.places[read_item.dest_index.fqn], self.entries[read_item.dest_index.fqn]
         check_values(entry, tensor)
-        offset = entry.offset + dot(read_item.dest_offsets, row_major(entry.tensor.shape)) * tensor.dtype.itemsize
+        offset = self.offset(read_item)
         if tensor.nbytes:
             is_last = file.write(index, offset, raw_bytes(tensor))
             self.listener(file.sink.path, offset, offset + tensor.nbytes)
@@ -286,3 +300,16 @@ def reading_back(folder: Place, group: Group, progress: Progress) -> Iterator[Pl
 
 def _close_files(group: Group, store: Store) -> None:
     store.close_files()
+
+
+def differing_file(plan: Plan, folder: Place, threads: int | None) -> str | None:
+    """A weights file in `folder` whose bytes are not the plan's, if any. Reading stops at the first difference."""
+    planner = _Planner([ComparedFile(folder / sink.path, sink) for sink in plan.sinks])
+    try:
+        with alone_quietly():
+            load_through_dcp({}, LazyReader(planner.tensors, Group(), threads), planner)
+        for file in planner.files:
+            file.finish()
+    except Differs as difference:
+        return str(difference)
+    return None

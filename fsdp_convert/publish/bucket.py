@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ from fsdp_convert.messages import cause
 from fsdp_convert.publish.folder import writing_to
 from fsdp_convert.publish.protection import WORK_SUFFIX, check_space
 from fsdp_convert.publish.staging import Stage
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import RemoteStore, without_password
 from fsdp_convert.storage.store import Place
 
 _PART_BYTES = 8 << 20  # s3fs holds ten parts of an upload in memory
 _MOST_PARTS = 10_000
-_COPIES = 16  # at once
 _OTHER_DISK = "point TMPDIR at another disk"
 
 
@@ -40,7 +39,7 @@ class BucketStage(Stage):
     local_files: int = 2  # one is filled while the other is uploaded
     moves_by_copying = True
 
-    def __init__(self, label: str, destination: Place, key: str | None) -> None:
+    def __init__(self, label: str, destination: Place, key: str) -> None:
         super().__init__(label, destination, destination / WORK_SUFFIX, key)
 
     @property
@@ -102,8 +101,7 @@ class BucketStage(Stage):
 
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         self._files.invalidate_cache()  # other ranks have written files since
-        with ThreadPoolExecutor(_COPIES) as pool:
-            list(pool.map(lambda move: self._move_one(*move), moves))
+        parallel_map(lambda move: self._move_one(*move), moves)
 
     def _move_one(self, source: Place, target: Place) -> None:
         self._make_parent(target)

@@ -1,30 +1,44 @@
 """Where an output goes: `stage()` gives a place to write it, and `commit()` makes it appear whole."""
 
+import json
 import os
 import posixpath
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.errors import CheckpointError, ConversionError, OutputError
+from fsdp_convert.checkpoint.formats.contents import digest_of
+from fsdp_convert.engine.writer import differing_file
+from fsdp_convert.errors import CheckpointError, ConversionError, OutputError, VerificationError
 from fsdp_convert.messages import some
-from fsdp_convert.options import OutputOptions
+from fsdp_convert.options import LEVELS, OutputOptions, declared
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish import protection
 from fsdp_convert.publish.folder import FolderStage, is_file_system, work_folder, writing_to
-from fsdp_convert.publish.record import Record
-from fsdp_convert.publish.reuse import Verdict, judge_existing
+from fsdp_convert.publish.identity import Identity
+from fsdp_convert.publish.record import (
+    Record,
+    file_entry,
+    file_faults,
+    library_versions,
+    read_record,
+    without_folders,
+)
 from fsdp_convert.publish.staging import Stage
 from fsdp_convert.ranks.group import Broken
 from fsdp_convert.ranks.interrupt import Terminated
-from fsdp_convert.reports import Notes
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.storage.remote import is_url, open_place
 from fsdp_convert.storage.store import LocalStore, Place
+from fsdp_convert.tensors.dtypes import dtype_name
 
 _BROKEN_URL = re.compile(r"(?!file://)\w\w+:/")
+_LIBRARY_STAMPS = ("transformers_version", "peft_version", "_diffusers_version")
 
 
 class Destination:
@@ -33,7 +47,7 @@ class Destination:
     def __init__(self, output: str, options: OutputOptions) -> None:
         self.options = options
         self.notes = Notes()  # about the destination and not the model, so they stay out of the record
-        self.is_kept = False  # it holds the wanted output, which only has to be checked
+        self.existing: Record | None = None  # of the output there, if --skip-existing may keep that
         if output.startswith("hf://"):
             raise OutputError(f"-o cannot be {output}. Write to a folder or a bucket, and add --push-to-hub.")
         if is_url(output):
@@ -62,33 +76,68 @@ class Destination:
         except OSError as error:
             raise OutputError(f"{error.filename} cannot be read: {error.strerror}. Choose another -o.") from error
 
-    def is_up_to_date(self, sources: Sequence[Checkpoint]) -> bool:
-        """Whether nothing is left to do. Raises if it holds another output, which may not be replaced."""
-        with self._reading():
-            is_empty = not protection.contents(self.place)
-        if is_empty:
+    def look(self) -> None:
+        """Refuse what it holds, unless that may be replaced, or is an output that --skip-existing may keep."""
+        if self.options.skip_existing:
+            with self._reading(), suppress(VerificationError):
+                self.existing = read_record(self.place.snapshot())
+        if not self.existing:
+            self.require_replaceable()
+
+    def is_up_to_date(self, identity: Identity) -> bool:
+        """Whether its record alone shows that nothing is left to do."""
+        if not self.existing or self.existing.identity != identity.digest or self.needs_checks():
             return False
-        verdict = judge_existing(self.place.snapshot(), sources, self.options, self.notes)
-        if isinstance(verdict, str) and not self.options.overwrite:
-            raise OutputError(
-                f"{self} exists, but --skip-existing does not keep it: {verdict}. "
-                "Add --overwrite to replace it, or choose another -o."
+        return not file_faults(self.place.snapshot(), self.existing, checksums=False)
+
+    def needs_checks(self) -> bool:
+        """Whether the existing output was checked less than is now asked."""
+        done, wanted = self.existing.options if self.existing else {}, self.options.given()
+        default = "forward" if self.existing and self.existing.kind == "model" else "tensors"
+        return bool(
+            done.get("verify", default) not in LEVELS[LEVELS.index(wanted.get("verify", default)) :]
+            or set(done.get("skip_check", ())) - set(self.options.skip_check)
+            or any(name in wanted and name not in done for name in ("strict", "peft", "prompt"))
+        )
+
+    def holds(self, plan: Plan, identity: Identity) -> bool:
+        """Whether the existing output is what the plan would write. Raises if it is not, and may not be replaced."""
+        if not self.existing:
+            return False
+        folder = self.place.snapshot()
+        is_known = self.existing.identity == identity.digest and not file_faults(folder, self.existing, checksums=False)
+        try:
+            if is_known or not (differing := _differing_file(folder, self.existing, plan, self.options.threads)):
+                return True
+        finally:
+            folder.store.close_files()
+        if not self.options.overwrite:
+            was = self.existing.options
+            changed = [name for name, option in declared(self.options).items() if option.affects == "output"]
+            changed = [name for name in changed if name != "weights" and was.get(name) != identity.options.get(name)]
+            hint = (
+                f" (it differs in {some(map(self.options.flag, changed))})"
+                if changed and self.existing.identity
+                else ""
             )
-        self.is_kept = verdict is Verdict.UNCHECKED
-        return verdict is Verdict.UP_TO_DATE
+            raise OutputError(
+                f"{self} exists, but --skip-existing does not keep it: its {differing} is not what this conversion "
+                f"gives{hint}. Add --overwrite to replace it, or choose another -o."
+            )
+        self.require_replaceable()
+        return False
 
     def require_replaceable(self) -> None:
-        if not self.is_kept:
-            with self._reading():
-                protection.require_replaceable(self.place, self.options.overwrite)
+        with self._reading():
+            protection.require_replaceable(self.place, self.options.overwrite)
 
     def require_fit(self, plan: Plan) -> None:
         """Refuse a plan that reads from the destination or, in a dry run, does not fit on its disk."""
         protection.protect_input(self.place, "the base", plan.skeleton.base.folder)
-        if self.options.dry_run and self.place.local and not self.is_kept:
+        if self.options.dry_run and self.place.local and not self.existing:
             protection.check_space(Path(self._label), plan.size)
 
-    def _new_stage(self, key: str | None) -> Stage:
+    def _new_stage(self, key: str) -> Stage:
         place = self.place
         if place.local is not None:
             with writing_to(self):
@@ -102,12 +151,13 @@ class Destination:
         return BucketStage(self._label, place, key)
 
     @contextmanager
-    def stage(self, sizes: dict[str, int], key: str | None = None) -> Iterator[Stage]:
+    def stage(self, sizes: dict[str, int], identity: str) -> Iterator[Stage]:
         """Nothing appears at the destination unless `commit` is called.
 
         Nothing else is left either, unless the job is pre-empted or loses a rank. Then the finished shards stay for
-        the next run with the same `key`.
+        the next run with the same `identity` and the same libraries.
         """
+        key = digest_of([identity, *library_versions().values()])[:32]
         stage, may_go_on = self._new_stage(key), False
         try:
             stage.open()
@@ -143,7 +193,7 @@ class Destination:
             else:  # a bucket has no locks, and only a journal shows that its stage is not simply in use
                 is_needed = (self.place.snapshot() / protection.WORK_SUFFIX / Stage.JOURNAL).is_file()
             if is_needed:
-                stage = self._new_stage(None)
+                stage = self._new_stage("recovery")
                 stage.acquire()
                 stage.close(keep_finished=True)
 
@@ -158,4 +208,62 @@ def open_destination(output: str, sources: Sequence[Checkpoint], options: Output
             protection.protect_input(destination.place, what, open_place(os.fspath(path), LocalStore()))
     if not options.dry_run:
         destination.recover()
+    destination.look()
     return destination
+
+
+def _differing_file(folder: Place, record: Record, plan: Plan, threads: int | None) -> str | None:
+    """A file in which an output differs from the plan, if any. The weights are read last."""
+    if unshared := record.files.keys() ^ plan.file_sizes().keys():
+        return min(unshared)
+    for name, data in plan.side_files.items():
+        if not (folder / name).is_file() or _meaning(name, (folder / name).read()) != _meaning(name, data):
+            return name
+    for sink in plan.sinks:
+        if (folder / sink.path).size != sink.size:
+            return sink.path
+    plan.skeleton.base.fetch(plan.tensors())
+    return differing_file(plan, folder, threads)
+
+
+def _meaning(name: str, data: bytes) -> Any:
+    """A config is the same whichever version of its library stamped it."""
+    with suppress(ValueError, AttributeError):
+        if name.endswith("config.json"):
+            return {key: value for key, value in json.loads(data).items() if key not in _LIBRARY_STAMPS}
+    return data
+
+
+def make_record(
+    plan: Plan, identity: Identity, checksums: dict[str, int], options: OutputOptions, checks: list[Check]
+) -> Record:
+    """`checksums` are those of the written files."""
+    skeleton = plan.skeleton
+    base = None if skeleton.base.is_own_config else skeleton.base
+    paths = [place.path for source in skeleton.sources for place in (source.place, source.place.parent)]
+    paths += [base.name] if base else []
+    paths += [str(Path(value).expanduser().absolute()) for value in options.paths().values()]
+    about_checks = {
+        name: value for name, value in options.given().items() if declared(options)[name].affects == "checks"
+    }
+    about_checks.pop("prompt", None)  # the user's own text is not published
+
+    def published(finding: Any) -> dict[str, str]:
+        return {key: without_folders(text, paths) for key, text in asdict(finding).items()}
+
+    return Record(
+        kind=plan.kind,
+        source=identity.sources[-1],
+        base=base.describe() if base else None,
+        model_class=skeleton.architecture.class_name or None,
+        dtype=dtype_name(plan.dtype) if plan.dtype else None,
+        options=identity.options | about_checks,
+        files={path: file_entry(size, checksums[path]) for path, size in plan.file_sizes().items()},
+        notes=[published(note) for note in skeleton.notes],
+        checks=[published(check) for check in checks if check.name != "prompt"],
+        versions=library_versions(),
+        usage=plan.usage,
+        library=skeleton.architecture.library,
+        sources=identity.sources if len(identity.sources) > 1 else [],
+        identity=identity.digest,
+    )

@@ -129,7 +129,7 @@ def is_file_system(work: Path) -> bool:
 
 
 class FolderStage(Stage):
-    def __init__(self, label: str, destination: Path, work: Path, key: str | None) -> None:
+    def __init__(self, label: str, destination: Path, work: Path, key: str) -> None:
         store = LocalStore()
         super().__init__(label, Place(store, str(destination)), Place(store, str(work)), key)
         self._destination, self._work = destination, work

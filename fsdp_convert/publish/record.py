@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from importlib import metadata
 from pathlib import Path, PurePosixPath
@@ -13,12 +12,12 @@ from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import CheckpointError, VerificationError
 from fsdp_convert.messages import cause, some
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.store import LocalStore, Place
 from fsdp_convert.version import VERSION
 
 RECORD = "conversion.json"
 FORMAT_VERSION = 1
-_FILES_AT_ONCE = 8
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<])/(?:[^\s/]+/)+(?=[^\s/])")
 
 
@@ -30,7 +29,7 @@ class Record:
     """
 
     kind: str  # model, adapter, raw or resume
-    source: dict[str, Any]  # name, writer, format, world_size, step, fingerprint, configs
+    source: dict[str, Any]  # name, writer, format, world_size, step; digests: fingerprint, configs, writes
     base: dict[str, Any] | None  # name; id and revision on the Hub, else None; license, license_name, license_link
     model_class: str | None
     dtype: str | None
@@ -43,6 +42,7 @@ class Record:
     library: str | None = None  # the one that loads the output, as the Hub names it
     usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two's names
     sources: list[dict[str, Any]] = field(default_factory=list)  # of an average: each as `source`, with its weight
+    identity: str | None = None  # a digest of every input and option on which the files depend
 
     def to_bytes(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -114,12 +114,10 @@ def alpha_is_guessed(folder: Place | Path, record: Record) -> bool:
 def file_faults(folder: Place | Path, record: Record, *, checksums: bool) -> list[str]:
     """How the folder differs from its record: in which files it has, their sizes, and perhaps their checksums."""
     place, entries = _as_place(folder), _binding(folder, record)
-    pool = ThreadPoolExecutor(_FILES_AT_ONCE if checksums else 1)
-    try:
-        faults = pool.map(lambda name: file_fault(place / name, entries[name], checksum=checksums), entries)
-        return [f"{name} {fault}" for name, fault in zip(entries, faults) if fault]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    faults = parallel_map(
+        lambda name: file_fault(place / name, entries[name], checksum=checksums), entries, waits=checksums
+    )
+    return [f"{name} {fault}" for name, fault in zip(entries, faults) if fault]
 
 
 def check_files(folder: Place | Path, record: Record) -> int:

@@ -57,10 +57,10 @@ class Stage(ABC):
     local_files: int | None = None
     moves_by_copying = False  # a file that is being moved is then in both places for a while
 
-    def __init__(self, label: str, destination: Place, work: Place, key: str | None) -> None:
+    def __init__(self, label: str, destination: Place, work: Place, key: str) -> None:
         self.label, self.destination, self.work, self.key = label, destination, work, key
         self._run = work / uuid.uuid4().hex
-        self._home = work / (key or uuid.uuid4().hex)
+        self._home = work / key
         self.folder = self._home / "output"
         self._journal = work / self.JOURNAL
         self.reusable: set[str] = set()  # the shards that an interrupted run with this key finished
@@ -127,9 +127,8 @@ class Stage(ABC):
             self._put(self.folder / name, data)
 
     def mark_finished(self, name: str, checksum: int) -> None:
-        if self.key:
-            with self.reporting():
-                self._put(self._home / f"finished/{name}.crc32", f"{checksum:08x}".encode())
+        with self.reporting():
+            self._put(self._home / f"finished/{name}.crc32", f"{checksum:08x}".encode())
 
     def finished_earlier(self, name: str, size: int) -> int | None:
         """The shard is read again, since a crash can lose data that was written but not yet synced."""

@@ -56,10 +56,9 @@ class PeerStore(Store):
     def local_path(self, path: str) -> Path | None:
         return Path(self._peers.own_path(path)) if self._source(path) == self._peers.rank else None
 
-    def modified(self, path: str) -> float | None:
+    def stamp(self, path: str) -> Stamp | None:
         self.listing(posixpath.dirname(path))
-        stamp, _ = self._holder(path)
-        return stamp.modified if stamp else None
+        return self._holder(path)[0]
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         self._read_from(self._source(path), path, offset, buffers)

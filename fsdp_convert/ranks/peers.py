@@ -14,7 +14,7 @@ from fsdp_convert.ranks.exchange import Exchange
 from fsdp_convert.ranks.monitor import Monitor
 from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import absolute, is_url
-from fsdp_convert.storage.store import LocalStore, Stamp
+from fsdp_convert.storage.store import LocalStore, Stamp, local_stamp
 
 
 class Peers:
@@ -107,7 +107,7 @@ class Peers:
 
 def stamp_of(path: str) -> Stamp | None:
     """A stamp that is the same on all nodes that share the file."""
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_mtime) if (status := _status(path)) else None
+    return local_stamp(status) if (status := _status(path)) else None
 
 
 def _root(checkpoint: str | None) -> str:

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import cause
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import RemoteStore
 from fsdp_convert.storage.store import Listing, Place, Store, scatter
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _MARKERS = ("config.json", "model_index.json", "tokenizer_config.json")  # a cached repo has one of these
-_DOWNLOADS = 8  # at once
 _RETRIED = (429, 500, 502, 503, 504)
 
 
@@ -101,11 +100,7 @@ class HubStore(Store):
 
     def download_weights(self, paths: Iterable[str]) -> None:
         """Download large files, several at once."""
-        pool = ThreadPoolExecutor(_DOWNLOADS)
-        try:
-            list(pool.map(lambda path: self.download([path]), paths))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        parallel_map(lambda path: self.download([path]), paths)
 
     def _download(self, path: str) -> str:
         try:

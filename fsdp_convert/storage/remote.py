@@ -27,7 +27,7 @@ def _stamp(entry: dict[str, Any]) -> Stamp:
     time = next(filter(None, map(entry.get, _TIME_FIELDS)), None)
     modified = time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else None
     version = next(filter(None, map(entry.get, _VERSION_FIELDS)), time)
-    return Stamp(entry["size"], str(version).strip('"'), modified)
+    return Stamp(entry["size"], version and str(version).strip('"'), modified)
 
 
 def _is_refusal(error: Exception) -> bool:

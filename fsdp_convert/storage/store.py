@@ -27,6 +27,7 @@ class Stamp:
     size: int
     version: object  # an ETag, a generation or an exact time
     modified: float | None = field(default=None, compare=False)
+    changed: int | None = field(default=None, compare=False)  # ctime, which also moves when a file is deleted
 
 
 class Store(ABC):
@@ -59,10 +60,9 @@ class Store(ABC):
         """Where other libraries can open this path, if anywhere."""
         return None
 
-    def modified(self, path: str) -> float | None:
-        """When the file was last written, in seconds since the epoch, if the store knows."""
+    def stamp(self, path: str) -> Stamp | None:
         self.listing(posixpath.dirname(path))
-        return stamp.modified if (stamp := self._stamps.get(path)) else None
+        return self._stamps.get(path)
 
     def snapshot(self) -> "Store":
         """A store of the same files that has its own listings, stamps and descriptors."""
@@ -114,8 +114,8 @@ class _Descriptor:
 _DESCRIPTORS: WeakSet[_Descriptor] = WeakSet()  # of all stores, since the limit on open files is the process's
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_mtime)
+def local_stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_mtime, status.st_ctime_ns)
 
 
 class LocalStore(Store):
@@ -170,7 +170,7 @@ class LocalStore(Store):
                     listing[entry.name] = None
                 elif entry.is_file():
                     listing[entry.name] = entry.stat().st_size
-                    self._stamps.setdefault(os.fspath(entry), _stamp(entry.stat()))
+                    self._stamps.setdefault(os.fspath(entry), local_stamp(entry.stat()))
             except OSError:
                 continue  # a broken link, or a file that just vanished: both are absent
         return listing
@@ -190,7 +190,7 @@ class LocalStore(Store):
             if length < self._stamps[path].size:
                 self._read_in_parts.add(path)
             else:
-                self._compare(path, _stamp(os.fstat(file.number)))
+                self._compare(path, local_stamp(os.fstat(file.number)))
         except FileNotFoundError as error:
             raise self._changed(path, "vanished") from error
         except OSError as error:
@@ -210,7 +210,7 @@ class LocalStore(Store):
 
     def _open_file(self, path: str) -> _Descriptor:
         file = _Descriptor(os.open(path, os.O_RDONLY))
-        self._compare(path, _stamp(os.fstat(file.number)))
+        self._compare(path, local_stamp(os.fstat(file.number)))
         return file
 
     def _keep_open(self, path: str) -> _Descriptor:
@@ -224,7 +224,7 @@ class LocalStore(Store):
     def check_unchanged(self) -> None:
         for path in list(self._read_in_parts):
             with suppress(FileNotFoundError):  # what was read from a deleted file is still right
-                self._compare(path, _stamp(Path(path).stat()))
+                self._compare(path, local_stamp(Path(path).stat()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,7 +284,11 @@ class Place:
     @property
     def modified(self) -> float | None:
         """When the file was last written, in seconds since the epoch. None for a folder, or if it is not known."""
-        return self.store.modified(self.path)
+        return stamp.modified if (stamp := self.stamp) else None
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return self.store.stamp(self.path)
 
     @property
     def size(self) -> int:

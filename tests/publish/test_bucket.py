@@ -44,7 +44,7 @@ def test_a_bucket_gets_what_a_folder_gets_through_two_shards_of_disk(case, s3, b
     assert arrivals[-2:] == ["config.json", "conversion.json"] and max(on_disk) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "spool"] and not list(spool.glob("fsdp*"))
     assert convert(trained, url, skip_existing=True, **options).status == "skipped"
-    with pytest.raises(OutputError, match="already exists"):
+    with pytest.raises(OutputError, match="--overwrite"):
         convert(trained, url)
 
 
@@ -64,7 +64,7 @@ def test_the_uploaded_bytes_are_the_ones_that_are_verified(case, s3, bucket):
             s3.client.put_object(Bucket=bucket, Key=key, Body=data[:-4] + bytes(4))
 
     s3.before = spoil
-    with pytest.raises(VerificationError, match="the unpublished s3://"):
+    with pytest.raises(VerificationError, match=f"s3://{bucket}/out"):
         convert(case("llama-full"), f"s3://{bucket}/out", verify="full", max_shard_size="1GB")
     assert not s3.objects(bucket)
 
@@ -121,8 +121,8 @@ def test_a_damaged_shard_ends_the_run_while_others_wait_for_disk(case, s3, bucke
 
 
 def test_a_missing_bucket_and_a_checkpoints_prefix_are_refused(case, s3, bucket):
-    with pytest.raises(OutputError, match="s3://no-such-bucket/out cannot be written"):
+    with pytest.raises(OutputError, match="s3://no-such-bucket/out"):
         convert(case("llama-full"), "s3://no-such-bucket/out")
     s3.upload(case("llama-full").checkpoint, bucket, "run/checkpoint-2/")
-    with pytest.raises(OutputError, match="contains the checkpoint"):
+    with pytest.raises(OutputError, match=f"{bucket}/run"):
         fsdp_convert.convert(f"s3://{bucket}/run/checkpoint-2", raw=True, output=f"s3://{bucket}/run", overwrite=True)

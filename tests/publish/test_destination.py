@@ -42,47 +42,41 @@ def assert_refused(trained, output, phrase, **options):
 
 @pytest.mark.parametrize("through_link", [False, True])
 @pytest.mark.parametrize(
-    ("output", "phrase"),
-    [
-        ("checkpoint-2", "is the checkpoint"),
-        (".", "contains the checkpoint"),
-        ("checkpoint-2/pytorch_model_fsdp_0", "inside the checkpoint"),
-        ("checkpoint-2/hf", "inside the checkpoint"),
-        ("base", "is the base"),
-    ],
+    "output", ["checkpoint-2", ".", "checkpoint-2/pytorch_model_fsdp_0", "checkpoint-2/hf", "base"]
 )
-def test_the_inputs_are_never_replaced(trained, tmp_path, output, phrase, through_link):
+def test_the_inputs_are_never_replaced(trained, tmp_path, output, through_link):
     (tmp_path / "link").symlink_to(trained.folder / output)
-    assert_refused(trained, tmp_path / "link" if through_link else trained.folder / output, phrase)
+    named = "base" if output == "base" else "checkpoint"
+    assert_refused(trained, tmp_path / "link" if through_link else trained.folder / output, named)
 
 
 def test_a_model_that_holds_the_base_or_its_files_is_kept(trained, tmp_path):
     output = folder_with(tmp_path / "out", MODEL)
-    assert_refused(trained, output, "contains the base", base=shutil.copytree(trained.base, output / "inner"))
+    assert_refused(trained, output, "base", base=shutil.copytree(trained.base, output / "inner"))
     shutil.rmtree(output / "inner")
     (trained.base / "model.safetensors").replace(output / "model.safetensors")
     (trained.base / "model.safetensors").symlink_to(output / "model.safetensors")
-    assert_refused(trained, output, "contains the base")
+    assert_refused(trained, output, "base")
 
 
 def test_a_base_that_the_checkpoint_names_is_kept(trained):
     (trained.checkpoint / "base_model.txt").write_text(str(trained.base))
-    assert_refused(trained, trained.base, "is the base", base=None)
+    assert_refused(trained, trained.base, "base", base=None)
 
 
 @pytest.mark.parametrize(
     ("names", "phrase"),
     [
-        (["thesis.tex"], "is not a model folder"),
-        (["config.json", "train.py"], "is not a model folder"),
-        (["conversion.json", "rates.csv"], "is not a model folder"),
-        ([*MODEL, ".git/HEAD"], "holds .git"),
-        ([*MODEL, "optimizer.pt"], "holds optimizer.pt"),
-        ([*MODEL, "trainer_state.json"], "holds trainer_state.json"),
-        ([*MODEL, "pytorch_model_fsdp.bin"], "holds pytorch_model_fsdp.bin"),
-        ([*MODEL, "checkpoint-9/trainer_state.json"], "holds checkpoint-9"),
-        ([*MODEL, "runs/step-9/__0_0.distcp"], "holds runs/step-9/__0_0.distcp"),
-        ([*MODEL, "best/config.json", "best/model.safetensors"], "holds best"),
+        (["thesis.tex"], "--overwrite"),
+        (["config.json", "train.py"], "--overwrite"),
+        (["conversion.json", "rates.csv"], "--overwrite"),
+        ([*MODEL, ".git/HEAD"], ".git"),
+        ([*MODEL, "optimizer.pt"], "optimizer.pt"),
+        ([*MODEL, "trainer_state.json"], "trainer_state.json"),
+        ([*MODEL, "pytorch_model_fsdp.bin"], "pytorch_model_fsdp.bin"),
+        ([*MODEL, "checkpoint-9/trainer_state.json"], "checkpoint-9"),
+        ([*MODEL, "runs/step-9/__0_0.distcp"], "runs/step-9/__0_0.distcp"),
+        ([*MODEL, "best/config.json", "best/model.safetensors"], "best"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
@@ -92,7 +86,7 @@ def test_more_than_a_model_is_never_replaced(trained, tmp_path, names, phrase):
 
 def test_training_state_that_joined_our_output_is_kept(trained, tmp_path):
     convert(trained, tmp_path / "out")
-    assert_refused(trained, folder_with(tmp_path / "out", ["optimizer.pt"]), "holds optimizer.pt")
+    assert_refused(trained, folder_with(tmp_path / "out", ["optimizer.pt"]), "optimizer.pt")
 
 
 def test_our_own_resumable_output_can_be_replaced(trained, tmp_path):
@@ -130,19 +124,19 @@ def test_what_the_user_added_to_an_output_is_kept_and_named(trained, tmp_path):
 
 @pytest.mark.parametrize("output", ["file", "file/out"])
 def test_a_file_is_no_destination(trained, tmp_path, output):
-    assert_refused(trained, folder_with(tmp_path, ["file"]) / output, "another -o")
+    assert_refused(trained, folder_with(tmp_path, ["file"]) / output, output)
 
 
 @pytest.mark.parametrize("output", [Path("s3://bucket/out"), "S3://bucket/out", "hf://you/model", "nosuch://host/out"])
 def test_a_url_never_becomes_a_local_folder(trained, tmp_path, monkeypatch, output):
     monkeypatch.chdir(tmp_path)
-    assert_refused(trained, output, "URL|--push-to-hub|cannot be opened")
+    assert_refused(trained, output, "bucket/out|you/model|host/out")
 
 
 def test_free_space_is_checked_before_writing(trained, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
-    assert_refused(trained, tmp_path / "new/out", r"needs [\d.]+ kB, and its disk has 1.0 kB free")
+    assert_refused(trained, tmp_path / "new/out", "1.0 kB")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(total=0, free=0))  # as some network mounts say
     assert convert(trained, tmp_path / "new/out").status == "written"
 

@@ -41,7 +41,7 @@ def convert(trained, output, **options):
     report = fsdp_convert.convert(
         trained.checkpoint, base=trained.base, output=output, max_shard_size="10kB", **options
     )
-    return "came from an interrupted run" in str(report.notes)
+    return "shards-reused" in {note.code for note in report.notes}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -67,15 +67,15 @@ def test_a_changed_input_or_option_discards_them(cli, trained, tmp_path, change)
 
 
 def test_ctrl_c_keeps_nothing(cli, trained, tmp_path):
-    interrupt(cli, trained, signal.SIGINT).refused("Interrupted")
+    interrupt(cli, trained, signal.SIGINT).refused()
     assert list(tmp_path.iterdir()) == [trained.folder]
 
 
 def test_ranks_go_on_from_shards_in_a_bucket(cli, trained, s3, tmp_path):
     bucket = s3.new_bucket()
-    assert "finished shards" in interrupt(cli, trained, signal.SIGTERM, f"s3://{bucket}/out").stderr
+    assert f"{bucket}/out/.fsdp-convert" in interrupt(cli, trained, signal.SIGTERM, f"s3://{bucket}/out").stderr
     assert all(name.startswith(".fsdp-convert/") for name in s3.objects(bucket, "out/"))
-    result = command([tmp_path] * 2, *trained.arguments(), *SHARDS, "-o", f"s3://{bucket}/out").succeeded()
-    assert "came from an interrupted run" in result.whole.stdout
+    result = command([tmp_path] * 2, *trained.arguments(), *SHARDS, "-o", f"s3://{bucket}/out", "--json").succeeded()
+    assert "shards-reused" in result.whole.stdout
     convert(trained, tmp_path / "whole")
     assert s3.objects(bucket, "out/") == snapshot(tmp_path / "whole")

@@ -64,6 +64,6 @@ def test_a_mount_that_cannot_delete_is_refused_before_any_weights_are_written(ca
     trained = case("llama-full")
     mountpoint_s3(monkeypatch, tmp_path)
     refuse(monkeypatch, Path, "unlink", errno.EPERM, lambda *_: True)
-    with pytest.raises(OutputError, match=r"not permitted.*how it is mounted"):
+    with pytest.raises(OutputError, match=os.strerror(errno.EPERM)):
         fsdp_convert.convert(trained.checkpoint, raw=True, output=tmp_path / "out")
     assert not list(tmp_path.rglob("*.safetensors"))

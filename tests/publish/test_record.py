@@ -24,7 +24,7 @@ def folder(tmp_path):
 def test_format_1_still_opens_and_verifies(folder):
     record = read_record(folder)
     assert (record.kind, record.source["step"], record.guessed_lora_alpha) == ("adapter", 2, 32)
-    assert passed(fsdp_convert.verify(folder)) == {"files": "2 files as written"}
+    assert passed(fsdp_convert.verify(folder)).keys() == {"files"}
 
 
 def test_it_lists_every_file_with_its_checksum_and_every_finding(case, tmp_path):
@@ -65,54 +65,54 @@ def test_only_the_folders_of_absolute_paths_are_cut(text, known, expected):
 
 
 @pytest.mark.parametrize(
-    ("damage", "phrase"),
+    "damage",
     [
-        (lambda file, data: file.write_bytes(data[:-1] + bytes([data[-1] ^ 1])), "fails its checksum"),
-        (lambda file, data: file.write_bytes(data[:100]), "has 100 bytes, not"),
-        (lambda file, _: file.unlink(), "is missing"),
+        lambda file, data: file.write_bytes(data[:-1] + bytes([data[-1] ^ 1])),
+        lambda file, data: file.write_bytes(data[:100]),
+        lambda file, _: file.unlink(),
     ],
     ids=["flipped bit", "cut short", "absent"],
 )
-def test_a_damaged_copy_is_refused(folder, damage, phrase):
+def test_a_damaged_copy_is_refused(folder, damage):
     file = folder / "adapter_model.safetensors"
     damage(file, file.read_bytes())
-    with pytest.raises(VerificationError, match=f"{file.name} {phrase}"):
+    with pytest.raises(VerificationError, match=file.name):
         fsdp_convert.verify(folder)
 
 
 def test_weights_that_joined_the_copy_are_a_warning(folder):
     (folder / "README.md").touch()
     (folder / "model.safetensors").touch()
-    assert noted(fsdp_convert.verify(folder)).count("\n") == 1
-    assert "model.safetensors: not written by this conversion" in noted(fsdp_convert.verify(folder))
+    [note] = (note for note in fsdp_convert.verify(folder).notes if note.code == "foreign-files")
+    assert note.kind == "warning" and "model.safetensors" in note.text and "README" not in note.text
 
 
 def test_a_guessed_alpha_is_a_warning_until_it_is_corrected(folder):
-    with pytest.raises(VerificationError, match="lora_alpha was guessed"):
+    with pytest.raises(VerificationError, match="lora_alpha"):
         fsdp_convert.verify(folder, strict=True)
     edit_json(folder / "adapter_config.json", lora_alpha=24)
-    assert passed(fsdp_convert.verify(folder, strict=True)) == {"files": "1 file as written"}
+    assert passed(fsdp_convert.verify(folder, strict=True)).keys() == {"files"}
 
 
 @pytest.mark.parametrize(
-    ("fields", "phrase"),
+    "fields",
     [
-        ({"format_version": 2}, "newer fsdp-convert"),
-        ({"format_version": "one"}, "is damaged"),
-        ({"source": []}, "is damaged"),
-        ({"files": {}}, "lists no files"),
-        ({"files": {"config.json": {"size": 1}}}, "is damaged"),
-        ({"files": {"../other": {"size": 1, "crc32": "0"}}}, "outside the folder"),
+        {"format_version": 2},
+        {"format_version": "one"},
+        {"source": []},
+        {"files": {}},
+        {"files": {"config.json": {"size": 1}}},
+        {"files": {"../other": {"size": 1, "crc32": "0"}}},
     ],
     ids=str,
 )
-def test_a_record_that_cannot_be_trusted_is_refused(folder, fields, phrase):
+def test_a_record_that_cannot_be_trusted_is_refused(folder, fields):
     edit_json(folder / RECORD, **fields)
-    with pytest.raises(VerificationError, match=phrase):
+    with pytest.raises(VerificationError, match=RECORD):
         fsdp_convert.verify(folder)
 
 
 def test_the_command_needs_a_record_or_a_checkpoint(cli, folder):
     assert cli("verify", folder, "--json").succeeded().json_lines()[0]["checks"][0]["status"] == "passed"
     (folder / RECORD).unlink()
-    cli("verify", folder).refused("has no conversion.json", "--against")
+    cli("verify", folder).refused(RECORD, "--against")

@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import struct
+import uuid
 import zlib
 from contextlib import contextmanager
 from functools import partial
@@ -40,7 +41,7 @@ def fill(folder: Path, files: dict[str, bytes]) -> Record:
 def staged(output: Path):
     """The folder to fill, and the function that commits its record."""
     destination = Destination(str(output), ConvertOptions(overwrite=True))
-    with destination.stage({}) as stage:
+    with destination.stage({}, uuid.uuid4().hex) as stage:
         yield Path(stage.folder.path), partial(destination.commit, stage)
 
 

@@ -19,7 +19,7 @@ class Contents:
     place: Place
     format: str  # for display only
     world_size: int = 1
-    digest: str = ""  # of the format's index; part of the fingerprint in conversion.json, so it must not change
+    digest: str = ""  # of the format's index, which in a torch.save file holds every tensor's checksum
     has_whole_shapes: bool = True  # False if shapes are inferred from the shards, so that a lost last shard is unseen
     keeps_order: bool = False  # True if `tensors` is in the order of the state dict that was saved
     index_files: list[Place] = field(default_factory=list)  # written after the shards, such as `.metadata`

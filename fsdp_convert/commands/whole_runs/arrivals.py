@@ -1,16 +1,16 @@
 """Noticing a run's steps as they are saved, and keeping their files open so that rotation cannot take them."""
 
-import posixpath
 import shutil
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fsdp_convert.checkpoint.file_names import read_by_loaders
+from fsdp_convert.checkpoint.file_names import SIDE_FOLDERS, FileKind, file_kind
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import size_text
+from fsdp_convert.publish.identity import sidecar_files, write_mark
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 
@@ -18,44 +18,30 @@ POLL_SECONDS = 0.2
 BUCKET_POLL_SECONDS = 5.0  # each look costs requests
 QUIET_SECONDS = 2.0  # trainers and callbacks write side files after the weights
 _LONGEST_PAUSE_SECONDS = 60.0  # between looks into a step that has long been unchanged
-_SIDE_FILES = (".json", ".jinja", ".model", ".txt", ".md")  # a callback may write the trainer's again
 
-Stamps = dict[str, tuple[int, float | None]]  # each file's size and time, by its path
-
-
-def is_optimizer_file(file: Place, step: Step) -> bool:
-    """A guess from its path, for a step whose index has not been read."""
-    return "/optim" in file.path.removeprefix(step.place.path)
+Files = dict[str, tuple[int, str]]  # each file's size and `write_mark`, by its path
 
 
 @dataclass
 class Arrival:
-    """A step as it was when it last gained a file, or one of its files changed."""
+    """A step as it was when it, or a file that it shares with its run, last changed."""
 
     step: Step  # on a snapshot of its own, which holds its files open
-    stamps: Stamps
-    earlier: Stamps  # as they were when this step was last taken
-    is_deleted: bool = False
+    files: Files
+    unfinished: str | None  # how its trainer shows that the save has not finished
+    earlier: list[Files]  # its files at earlier times when nothing was writing to them
     given_up: str | None = None  # why its files were closed before it could be converted
 
     @property
     def size(self) -> int:
-        return sum(size for size, _ in self.stamps.values())
+        return sum(size for size, _ in self.files.values())
 
-    @property
-    def changed(self) -> list[str]:
-        return [path for path, stamp in self.stamps.items() if self.earlier.get(path) != stamp]
-
-    @property
-    def is_same_save(self) -> bool:
-        """A file of tensors that was written again without growing belongs to another save."""
-        rewritten = (path for path in self.changed if path in self.earlier and not path.endswith(_SIDE_FILES))
-        return bool(self.earlier) and all(self.stamps[path][0] > self.earlier[path][0] for path in rewritten)
-
-    @property
-    def changes_the_model(self) -> bool:
-        """Whether a file has changed that would go into the output, such as a tokenizer."""
-        return bool(read_by_loaders(map(posixpath.basename, self.changed), ()))
+    def first_writes(self, files: list[Place]) -> set[str]:
+        """The marks that these files had when they were first seen all at their present sizes."""
+        for seen in self.earlier:
+            if all(file.path in seen and seen[file.path][0] == file.size for file in files):
+                return {seen[file.path][1] for file in files}
+        return set()
 
     def close(self) -> None:
         self.step.place.store.close_files()
@@ -65,11 +51,16 @@ class Arrival:
 class _Known:
     """What is remembered about a step for as long as it exists."""
 
-    stamps: Stamps = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
+    earlier: dict[object, Files] = field(default_factory=dict)  # the first quiet listing with each set of sizes
+    unfinished: str | None = None
     changed_at: float = 0.0
     looked_at: float = 0.0
     waiting: Arrival | None = None
-    taken: Stamps = field(default_factory=dict)
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.looked_at - self.changed_at >= QUIET_SECONDS
 
 
 class Arrivals:
@@ -112,8 +103,8 @@ class Arrivals:
             if self._deleted:
                 return self._deleted.pop(0)
             for known in self._known.values():
-                if known.waiting and known.looked_at - known.changed_at >= QUIET_SECONDS:
-                    arrival, known.waiting, known.taken = known.waiting, None, known.stamps
+                if known.waiting and known.is_quiet:
+                    arrival, known.waiting = known.waiting, None
                     return arrival
         return None
 
@@ -154,24 +145,33 @@ class Arrivals:
     def _forget_deleted(self, folder: Place, found: dict[str, Step]) -> None:
         for place in [Place(folder.store, path) for path in self._known if path not in found]:
             if place.name not in place.parent.entries and (arrival := self._known.pop(place.path).waiting):
-                arrival.is_deleted = True
                 self._deleted.append(arrival)
 
     def _look_into(self, step: Step, known: _Known, now: float) -> None:
         # The limit on open files may not allow all, and a conversion needs the optimizer's least.
-        files = sorted(step.files(), key=lambda file: is_optimizer_file(file, step))
-        stamps = {file.path: (file.size, file.modified) for file in files}
-        known.looked_at = now
-        if known.changed_at and stamps.items() <= known.stamps.items():  # unchanged, or being deleted
+        places = sorted(
+            step.files(), key=lambda file: file_kind(file.relative_to(step.place)) is FileKind.TRAINING_STATE
+        )
+        run = step.place.parent
+        for folder in [run, *(run / name for name in SIDE_FOLDERS if name in run.entries)]:
+            places += sidecar_files(folder)
+        files = {file.path: (file.size, write_mark(file)) for file in places}
+        was_quiet, known.looked_at = known.is_quiet, now
+        has_finished = known.unfinished and not step.why_unfinished()
+        if known.changed_at and files.items() <= known.files.items() and not has_finished:  # the same, or being deleted
             return
-        has_lost_files = not stamps.keys() >= known.stamps.keys()
-        if known.waiting and has_lost_files and sum(size for size, _ in stamps.values()) < known.waiting.size:
+        has_lost_files = not files.keys() >= known.files.keys() and not has_finished
+        if known.waiting and has_lost_files and sum(size for size, _ in files.values()) < known.waiting.size:
             return  # it gained a file just before its deletion began, and what is held is the better copy
-        step.place.store.hold(stamps)
+        step.place.store.hold(files)
+        known.unfinished = step.why_unfinished()
         if known.waiting:
             known.waiting.close()
-        known.stamps, known.changed_at, self._changed_at = stamps, now, now
-        known.waiting = Arrival(step, stamps, known.taken)
+        if was_quiet:
+            sizes = tuple((path, size) for path, (size, _) in known.files.items())
+            known.earlier.setdefault(sizes, known.files)
+        known.files, known.changed_at, self._changed_at = files, now, now
+        known.waiting = Arrival(step, files, known.unfinished, [*known.earlier.values()])
 
     def _spare_the_disk(self) -> None:
         """Deleted steps that wait still take their space, and that must not make the trainer's next save fail."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import Choice
-from fsdp_convert.commands.pipeline import check_push, output_of, produce, pushed, up_to_date, wanted_skeleton
+from fsdp_convert.commands.pipeline import check_push, output_of, produce, pushed, skipped, wanted_skeleton
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.messages import counted, some
@@ -14,6 +14,7 @@ from fsdp_convert.options import AverageOptions, StrPath
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import open_destination
+from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Notes, Report
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -37,11 +38,12 @@ def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: 
 
 def _write(choices: list[Choice], weights: Sequence[float], options: AverageOptions, run: Run) -> Report:
     destination = open_destination(output_of("hf-average", options), [one.checkpoint() for one in choices], options)
-    if report := up_to_date(choices, destination, options):
-        return report
+    identity = identify([choice.checkpoint() for choice in choices], options, run.bases)
+    if destination.is_up_to_date(identity):
+        return skipped(choices[-1], destination)
     plan = make_plan(average_skeletons(_skeletons(choices, options, run), weights), options)
     _note_rounding(plan)
-    return produce(plan, destination, verify_output, options, run)
+    return produce(plan, identity, destination, verify_output, options, run)
 
 
 def _skeletons(choices: list[Choice], options: AverageOptions, run: Run) -> list[Skeleton]:

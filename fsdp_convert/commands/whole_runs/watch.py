@@ -4,18 +4,20 @@ import gc
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.checkpoint.formats.damage import Unfinished
-from fsdp_convert.checkpoint.steps import Step, step_number
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.commands.pipeline import check_push, convert, output_of, pushed
 from fsdp_convert.commands.run import Run
 from fsdp_convert.commands.whole_runs.arrivals import POLL_SECONDS, Arrival, Arrivals
 from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.messages import cause, some
 from fsdp_convert.options import StrPath, WatchOptions
+from fsdp_convert.publish.identity import model_files, write_mark
+from fsdp_convert.publish.record import RECORD, read_record
 from fsdp_convert.reports import Report
+from fsdp_convert.storage.store import Place
 
 
 def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
@@ -36,15 +38,12 @@ class _Session:
     options: WatchOptions
     run: Run
     reports: list[Report] = field(default_factory=list)
-    written: set[str] = field(default_factory=set)  # the names of the steps that this call converted
-    numbers: set[int] = field(default_factory=set)  # of the steps that were seen, or have an output
+    converted: dict[str, set[str]] = field(default_factory=dict)  # each step with a right output, and its files' marks
+    settled: set[str] = field(default_factory=set)  # the steps whose last report was no failure
     unreadable: dict[str, tuple[Step, str, bool]] = field(default_factory=dict)  # with why, and if it has an index
     current: Arrival | None = None
 
     def convert_until_idle(self) -> None:
-        outputs = self.run.place(self.options.output or ".").snapshot().folders()
-        numbers = (step_number(name.removeprefix("hf-")) for name in outputs if name.startswith("hf-"))
-        self.numbers = {number for number in numbers if number is not None}
         while arrival := self._next_arrival():
             self.current = arrival
             try:
@@ -74,43 +73,58 @@ class _Session:
         step = arrival.step
         self.unreadable.pop(step.name, None)
         if arrival.given_up:
-            self._fail(step, f"{step.name} was missed: training deleted it, and {arrival.given_up}.")
+            if step.name not in self.converted:
+                self._fail(step, f"{step.name} was missed: training deleted it, and {arrival.given_up}.")
+        elif arrival.unfinished:
+            self._wait_for(step, Unfinished(f"{step.place} has not been saved whole: {arrival.unfinished}."))
         elif isinstance((choice := self.run.open(step, self.options)).outcome, CheckpointError):
-            if not (step.name in self.written and arrival.is_same_save):  # or else it is converted, and half deleted
-                self.unreadable[step.name] = (step, str(choice.outcome), not isinstance(choice.outcome, Unfinished))
+            self._wait_for(step, choice.outcome)
         else:
             self._report_lost(before=step)
-            self._warn_of_gap(step, choice.outcome)
-            self._convert(choice, arrival)
-        if step.number is not None:
-            self.numbers.add(step.number)
+            try:
+                self._convert(choice, arrival)
+            except MissingOption:
+                raise  # every later step would need it too
+            except ConversionError as error:
+                self._fail(step, str(error))
+            except Exception as error:
+                self._fail(step, f"Unexpected {cause(error)}. Run convert --verbose on it, and report it as a bug.")
+
+    def _wait_for(self, step: Step, problem: CheckpointError) -> None:
+        if step.name not in self.converted:  # or else it is being deleted or saved again, and its output stands
+            self.unreadable[step.name] = (step, str(problem), not isinstance(problem, Unfinished))
 
     def _convert(self, choice: Choice, arrival: Arrival) -> None:
-        """A step that gains a file after it was converted, such as a late config, replaces its own output."""
-        is_repeat = choice.name in self.written
-        may_replace = self.options.overwrite or (is_repeat and arrival.is_same_save)
-        is_stale = is_repeat and may_replace and arrival.changes_the_model  # the record has no digest of a tokenizer
-        options = replace(self.options, skip_existing=not is_stale, overwrite=may_replace)
+        """A save that gains a file, such as a late config, replaces its own output. Another save needs --overwrite.
+
+        While only some of the model's files are new, the step may be a mix of two saves, however long the pause.
+        """
+        name, files = choice.name, model_files(choice.checkpoint())
+        output = output_of(f"hf-{name}", self.options)
+        recorded = _recorded_writes(self.run.place(output).snapshot(), files)
+        earlier = self.converted.get(name) or recorded or arrival.first_writes(files)
+        rewritten = [file for file in files if write_mark(file) not in earlier]
+        may_be_mixed = 0 < len(rewritten) < len(files)
+        may_replace = not may_be_mixed and (self.options.overwrite or (name in self.converted and not rewritten))
+        options = replace(self.options, skip_existing=True, overwrite=may_replace)
+        if may_be_mixed and not recorded:
+            return self._wait_for(arrival.step, Unfinished(_partly_rewritten(name, rewritten, files)))
         try:
-            report = convert(choice, output_of(f"hf-{choice.name}", options), options, self.run)
-            if report.status == "written":
-                self.written.add(choice.name)
-            elif is_repeat:
-                return
-            report = pushed(report, options, self.run)
-        except MissingOption:
-            raise  # every later step would need it too
-        except ConversionError as error:
-            self._fail(arrival.step, str(error))
-        except Exception as error:
-            self._fail(arrival.step, f"Unexpected {cause(error)}. Run convert --verbose on it, and report it as a bug.")
-        else:
-            self._finish(report)
+            report = convert(choice, output, options, self.run)
+        except ConversionError:
+            if not may_be_mixed:
+                raise
+            return self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
+        self.converted[name] = set(map(write_mark, files))
+        if report.status != "skipped" or name not in self.settled:
+            self._finish(arrival.step, pushed(report, options, self.run))
+        return None
 
     def _fail(self, step: Step, error: str) -> None:
-        self._finish(Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
+        self._finish(step, Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
 
-    def _finish(self, report: Report) -> None:
+    def _finish(self, step: Step, report: Report) -> None:
+        (self.settled.discard if report.status == "failed" else self.settled.add)(step.name)
         self.run.progress.finished(report)
         if self.options.on_report:
             self.options.on_report(report)
@@ -126,21 +140,6 @@ class _Session:
                 missed = "" if is_overtaken else f"{step.name} was missed: it was deleted before it was seen whole. "
                 self._fail(step, missed + problem)
 
-    def _warn_of_gap(self, step: Step, checkpoint: Checkpoint) -> None:
-        """Steps that came and went unseen show as a gap in Trainer's `save_steps`, or in the spacing so far."""
-        earlier = sorted(number for number in self.numbers if number < (step.number or 0))[-3:]
-        spacings = {later - former for former, later in pairwise(earlier)}
-        stride = checkpoint.records.trainer_state().get("save_steps")
-        if not isinstance(stride, int) or stride < 1 or any(number % stride for number in earlier):
-            stride = spacings.pop() if len(earlier) == 3 and len(spacings) == 1 else None
-        if earlier and stride and step.number and step.number not in self.numbers:
-            gap = range(earlier[-1] + stride, step.number, stride)
-            if gap and (step.number - earlier[-1]) % stride == 0:
-                self.run.progress.warning(
-                    f"missed step {some(gap, 8)}: the run saves every {stride} steps, but no such checkpoint was "
-                    "seen, and there is no output. Training may have deleted it while nothing was watching"
-                )
-
     def report_leftovers(self) -> None:
         for step, problem, _ in self.unreadable.values():
             self.run.progress.warning(f"{step.name} is unfinished or damaged, and was not converted: {problem}")
@@ -149,3 +148,20 @@ class _Session:
             self.run.progress.warning(f"missed {some(lost, 8)}: already deleted by training when watch was stopped")
         if self.arrivals.problem and not (self.reports or self.unreadable or left):
             self.run.progress.warning(f"no step was saved while watching: {self.arrivals.problem}")
+
+
+def _recorded_writes(output: Place, files: list[Place]) -> set[str]:
+    """The marks of the files that an output was made from. Where its record has none, those that are older than it."""
+    with suppress(ConversionError):
+        if record := read_record(output):
+            older = (write_mark(file) for file in files if (file.modified or 0) <= ((output / RECORD).modified or 0))
+            return set(str(record.source.get("writes", "")).split() or older)
+    return set()
+
+
+def _partly_rewritten(name: str, rewritten: list[Place], files: list[Place]) -> str:
+    names = some(file.name for file in rewritten)
+    return (
+        f"only {len(rewritten)} of the {len(files)} files of {name} were saved again ({names}), "
+        "so it may be a mix of two saves. watch waits for the rest. If that was a repair, use convert --overwrite."
+    )

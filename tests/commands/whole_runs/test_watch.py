@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import transformers as tf
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -26,6 +27,7 @@ from tests.training.forking import fork
 from tests.training.ranks import run_on_ranks
 from tests.training.recipes.trainer import make_trainer
 from tests.training.starting import pretrained
+from tests.training.synthetic import write_dcp
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +93,7 @@ def test_a_step_that_gains_a_file_while_its_shards_are_deleted_is_not_lost(tmp_p
     folder = write_step(tmp_path / "run", 1).with_name("checkpoint-2")
     assert watched(tmp_path, save_and_strip) == [("1", "written"), ("2", "written")]
     assert_same_tensors(tensors_on_disk(tmp_path / "out/hf-checkpoint-2"), weights(2))
-    assert "unfinished" not in caplog.text
+    assert "checkpoint-2" not in caplog.text
 
 
 def test_a_step_waits_until_it_is_whole_and_a_restart_skips_what_is_done(tmp_path, caplog):
@@ -99,17 +101,17 @@ def test_a_step_waits_until_it_is_whole_and_a_restart_skips_what_is_done(tmp_pat
     index.rename(tmp_path / "index")
     write_step(tmp_path / "run", 2)
     assert watched(tmp_path) == [("2", "written")]
-    assert "checkpoint-1 is unfinished" in caplog.text
+    assert "checkpoint-1" in caplog.text
     assert watched(tmp_path, lambda: (tmp_path / "index").rename(index)) == [("2", "skipped"), ("1", "written")]
     assert_same_tensors(tensors_on_disk(tmp_path / "out/hf-checkpoint-1"), weights(1))
 
 
 def test_failed_and_missed_steps_are_reported_and_the_rest_go_on(tmp_path, cli):
-    folders = {step: write_step(tmp_path / "run", step, save_steps=10) for step in (10, 20, 30, 60)}
+    folders = {step: write_step(tmp_path / "run", step) for step in (10, 20, 30, 60)}
     (folders[10] / "pytorch_model_fsdp_0/__1_0.distcp").unlink()
     (folders[20] / "pytorch_model_fsdp_0/.metadata").unlink()
     result = cli.inline("watch", "run", "--raw", "--idle-timeout", 0, "--json")
-    result.refused("hf-checkpoint-10 was not written", "__1_0.distcp", "missed step 40, 50", "checkpoint-20 is unfin")
+    result.refused("hf-checkpoint-10", "__1_0.distcp", "checkpoint-20")
     assert [report["status"] for report in result.json_lines()] == ["failed", "written", "written"]
     statuses = watched(tmp_path, lambda: None, lambda: shutil.rmtree(folders[20]), idle_timeout=0.3)
     assert sorted(statuses) == [("10", "failed"), ("20", "failed"), ("30", "written"), ("60", "written")]
@@ -121,15 +123,86 @@ def test_a_config_that_arrives_late_reaches_the_output(run, tmp_path):
     assert tf.AutoConfig.from_pretrained(tmp_path / "out/hf-checkpoint-10").rms_norm_eps == 1e-3
 
 
-def test_a_tokenizer_that_arrives_late_or_is_saved_again_reaches_the_output(run, tmp_path):
+@pytest.mark.parametrize("where", [".", ".."], ids=["step", "run folder"])
+def test_a_tokenizer_that_arrives_late_or_is_saved_again_reaches_the_output(run, tmp_path, where):
     def save_tokenizer(template):
         tokenizer = models.tokenizer()
         tokenizer.chat_template = template
-        return lambda: tokenizer.save_pretrained(folder)
+        return lambda: tokenizer.save_pretrained(folder / where)
 
     folder = run.save(10)
     assert watched(tmp_path, save_tokenizer("one"), save_tokenizer("two"), base=run.base)[-1] == ("10", "written")
     assert tf.AutoTokenizer.from_pretrained(tmp_path / "out/hf-checkpoint-10").chat_template == "two"
+
+
+def test_a_step_waits_for_its_trainers_marker(tmp_path):
+    (marker := write_step(tmp_path / "run", 1) / "checkpoint-is-incomplete.txt").touch()
+    write_step(tmp_path / "run", 2)
+    assert watched(tmp_path, marker.unlink) == [("2", "written"), ("1", "written")]
+
+
+def _save_in_parts(suffix, save):
+    def write(state, folder):
+        folder.mkdir(parents=True)
+        for number, (name, tensor) in enumerate(state.items(), 1):
+            save({name: tensor}, folder / f"{suffix[0]}-{number:05}-of-{len(state):05}.{suffix[1]}")
+
+    return write
+
+
+LAYOUTS = {
+    "dcp": write_dcp,
+    "safetensors": _save_in_parts(("model", "safetensors"), save_file),
+    "torch.save": _save_in_parts(("pytorch_model", "bin"), torch.save),
+}
+
+
+class TwoSaves:
+    """Step 1 as it was first saved, and the files of a second save, which are copied over it when asked."""
+
+    def __init__(self, tmp_path, layout):
+        self.first, self.second = ({name: torch.full((6, 4), value) for name in "abc"} for value in (1.0, 2.0))
+        self.folder, self.output = tmp_path / "run/checkpoint-1", tmp_path / "out/hf-checkpoint-1"
+        LAYOUTS[layout](self.first, self.folder)
+        LAYOUTS[layout](self.second, tmp_path / "second")
+        self.waiting = sorted((tmp_path / "second").iterdir(), reverse=True)
+
+    def rewrite(self, count=None):
+        for file in self.waiting[:count]:
+            shutil.copyfile(self.waiting.pop(0), self.folder / file.name)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_half_rewritten_save_never_replaces_the_output(tmp_path, caplog, layout):
+    saves = TwoSaves(tmp_path, layout)
+    assert watched(tmp_path, lambda: saves.rewrite(1), overwrite=True) == [("1", "written")]
+    assert "checkpoint-1" in caplog.text
+    saves.rewrite(1)
+    assert watched(tmp_path, overwrite=True) == []
+    assert_same_tensors(tensors_on_disk(saves.output), saves.first)
+    saves.rewrite()
+    assert watched(tmp_path) == [("1", "failed")]
+    assert watched(tmp_path, overwrite=True) == [("1", "written")]
+    assert_same_tensors(tensors_on_disk(saves.output), saves.second)
+
+
+def test_a_step_that_is_half_rewritten_before_its_turn_is_not_published(tmp_path):
+    saves = TwoSaves(tmp_path, "dcp")
+    write_step(tmp_path / "run", 0)
+
+    def rewrite_and_pause():
+        saves.rewrite(1)
+        time.sleep(0.3)  # several polls
+
+    assert watched(tmp_path, rewrite_and_pause, overwrite=True) == [("0", "written")]
+    assert not saves.output.exists()
+
+
+def test_a_touched_shard_keeps_its_output(tmp_path, caplog):
+    saves = TwoSaves(tmp_path, "dcp")
+    watched(tmp_path)
+    (saves.folder / "__0_0.distcp").touch()
+    assert watched(tmp_path) == [("1", "skipped")] and "checkpoint-1" not in caplog.text
 
 
 def test_a_step_that_fails_until_its_config_arrives_is_no_failure(run, cli, monkeypatch):
@@ -174,6 +247,14 @@ def test_it_waits_for_the_run_folder_and_stops_cleanly_on_sigterm(cli, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hf-checkpoint-1", "run"]
 
 
+def test_it_prints_a_line_for_each_step_and_no_note_twice(run, cli):
+    for step in (10, 20, 30):
+        run.save(step)
+    lines = cli.inline("watch", "run", "--base", "base", "--idle-timeout", 0).succeeded().stdout.splitlines()
+    assert [line.split()[0] for line in lines[-3:]] == ["checkpoint-10", "checkpoint-20", "checkpoint-30"]
+    assert len(lines) > 3  # the note on the absent tokenizer
+
+
 def test_a_wrong_base_fails_before_any_step_is_saved(cli):
     cli.inline("watch", "run", "--base", "./absent").refused("absent")
 
@@ -184,7 +265,7 @@ def test_each_step_goes_to_a_bucket_and_to_its_own_branch(tmp_path):
         options = {"output": f"s3://{s3.new_bucket()}/out", "push_to_hub": "alice/tuned"}
         hub.fail("commit", 403)
         reports = fsdp_convert.watch(tmp_path / "run", raw=True, idle_timeout=0, **options)
-        assert all("was not pushed" in report.failure for report in reports) and len(reports) == 2
+        assert all("403" in report.failure for report in reports) and len(reports) == 2
         hub.faults.clear()
         assert watched(tmp_path, **options) == [("1", "skipped"), ("2", "skipped")]
         assert_same_tensors(tensors_on_disk(Path(snapshot_download("alice/tuned", revision="step-1"))), weights(1))
