@@ -30,11 +30,19 @@ class Reason(Enum):
     @property
     def keeps_step(self) -> bool:
         """Whether the step must not be deleted, since nothing shows that the tensor can be done without."""
-        return self not in (Reason.TRAINING_STATE, *_RECOVERABLE)
+        return self not in _ACCOUNTED_FOR
 
 
-# The output, the base or the config still has these values. The optimizer's state is reported as a whole.
-_RECOVERABLE = (Reason.OPTIMIZER, Reason.COMPUTED, Reason.NO_EFFECT, Reason.DUPLICATE, Reason.FROZEN, Reason.QUANTISED)
+# Known state, and values that the output, the base or the config still has.
+_ACCOUNTED_FOR = {
+    Reason.OPTIMIZER,
+    Reason.TRAINING_STATE,
+    Reason.COMPUTED,
+    Reason.NO_EFFECT,
+    Reason.DUPLICATE,
+    Reason.FROZEN,
+    Reason.QUANTISED,
+}
 
 
 class Fate(NamedTuple):
@@ -43,15 +51,6 @@ class Fate(NamedTuple):
 
     def __str__(self) -> str:
         return self.reason.value.format(self.owner)
-
-    @property
-    def loss(self) -> str | None:
-        """What deleting the checkpoint would lose with this tensor, if anything."""
-        if self.reason is Reason.OTHER_MODEL:
-            return f"the model {self.owner}"
-        if self.reason is Reason.OTHER_ADAPTER:
-            return f"the adapter {self.owner}"
-        return None if self.reason in _RECOVERABLE else str(self)
 
 
 class Fates(dict[Lazy, Fate]):

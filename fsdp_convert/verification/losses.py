@@ -62,7 +62,7 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     if expected.unmerged:
         usual.append("the unmerged adapter")
 
-    unaccounted = sorted({fate.loss or str(fate) for fate in skipped if fate.reason.keeps_step})
+    unaccounted = sorted({str(fate) for fate in skipped if fate.reason.keeps_step})
     unaccounted += [f"the tensor {name}" for name in verified.absent_extras]
     if any(note.code == "ranks-differ" for note in expected.notes):
         unaccounted.append("the other ranks' values of the tensors that differ by rank")
