@@ -1,4 +1,4 @@
-"""State dicts: their shapes, their tied names, and the result of placing stored tensors in one."""
+"""State dicts: their shapes, their tied names, and how stored tensors match one."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fsdp_convert.messages import some
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -27,6 +28,33 @@ class Placed:
     def is_direct(self) -> bool:
         """Whether the tensors were stored under the model's own names in memory."""
         return not self.converted_from and all(name == key for name, key in self.renamed_from.items())
+
+
+@dataclass(frozen=True)
+class KeyMatch:
+    """Tensors held against a state dict's names and shapes, with the outcomes that `load_state_dict` reports."""
+
+    tensors: dict[str, Lazy]
+    shapes: Mapping[str, Shape]
+    optional: Collection[str] = ()  # names that may be missing
+    ignored: Collection[str] = ()  # keys that may be unexpected
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.shapes if name not in self.tensors and name not in self.optional]
+
+    @property
+    def unexpected(self) -> list[str]:
+        return [name for name in self.tensors if name not in self.shapes and name not in self.ignored]
+
+    @property
+    def wrong_shape(self) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.shape != self.shapes.get(name, tensor.shape)]
+
+    def faults(self) -> list[str]:
+        shapes = [f"{key} is {list(self.tensors[key].shape)}, not {list(self.shapes[key])}" for key in self.wrong_shape]
+        kinds = {"missing keys": self.missing, "unexpected keys": self.unexpected, "wrong shapes": shapes}
+        return [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]
 
 
 def place_by_name(tensors: dict[str, Lazy], names: Collection[str]) -> Placed:

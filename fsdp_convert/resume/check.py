@@ -5,6 +5,7 @@ import json
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
 from fsdp_convert.errors import VerificationError
+from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE
@@ -41,16 +42,10 @@ def check_resume(folder: Place, skeleton: Skeleton) -> Check:
 
 
 def _weight_faults(tensors: dict[str, Lazy], parameters: Parameters) -> list[str]:
-    expected = parameters.state
-    has_adapter = parameters.skeleton.adapter is not None  # whose frozen weights may be left to the base
-    needed = parameters.trainable if has_adapter else [name for name in expected if name in parameters.skeleton.weights]
-    faults = [f"{name} is missing" for name in needed if name not in tensors]
-    for name, tensor in tensors.items():
-        if name not in expected and not has_adapter:
-            faults.append(f"{name} has no place in the model")
-        elif tensor.shape != expected.get(name, tensor.shape):
-            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name])}")
-    return faults
+    shapes, skeleton = parameters.state, parameters.skeleton
+    if skeleton.adapter:  # its frozen weights may be left to the base
+        return KeyMatch(tensors, shapes, shapes.keys() - parameters.trainable, ignored=tensors).faults()
+    return KeyMatch(tensors, shapes, shapes.keys() - skeleton.weights.keys()).faults()
 
 
 def _state_faults(saved: OptimizerState, names: list[list[str]], parameters: Parameters) -> list[str]:

@@ -5,8 +5,10 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.checkpoint.fates import Fates
 from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.options import SourceOptions
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import translate
 from fsdp_convert.skeleton.flat import has_flat_parameters
 from fsdp_convert.skeleton.prefixes import model_prefixes
@@ -88,7 +90,8 @@ class Spellings:
         if self.parameters.is_raw:
             return tensors
         architecture = self.parameters.skeleton.architecture
-        placed = architecture.place_state(translate(tensors, architecture, 1, self.options).tensors).tensors
+        renamed = translate(tensors, architecture, 1, self.options.names, Fates(), Notes())
+        placed = architecture.place_state(renamed).tensors
         return {name: tensor for name, tensor in placed.items() if name in self.parameters.first_names}
 
     def prefix_of(self, names: list[str]) -> str:

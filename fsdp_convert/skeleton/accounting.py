@@ -1,11 +1,10 @@
-"""Every parameter gets a named origin and every stored tensor a named fate, or the conversion is refused."""
+"""A tensor for each name of the model, and the refusals for missing, unexpected and misshapen keys."""
 
 import re
 
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.tensor_names import is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
-from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import NoteKind, Notes
 from fsdp_convert.skeleton.ema import is_shadow_list
@@ -25,15 +24,12 @@ def refuse_flat(names: list[str], tensors: dict[str, Lazy]) -> None:
 
 
 def check_shapes(fit: Fit, tensors: dict[str, Lazy]) -> None:
-    expected = fit.architecture.shapes
-    wrong = [name for name, tensor in tensors.items() if tensor.shape != expected[name]]
-    refuse_flat(
-        [name for name in wrong if len(tensors[name].shape) == 1 < len(expected[name]) or not tensors[name].numel],
-        tensors,
-    )
-    if wrong:
+    match = KeyMatch(tensors, fit.architecture.shapes)
+    if wrong := match.wrong_shape:
+        flat = [name for name in wrong if len(tensors[name].shape) == 1 < len(match.shapes[name])]
+        refuse_flat(flat or [name for name in wrong if not tensors[name].numel], tensors)
         listed = "".join(
-            f"\n- {name}: {list(tensors[name].shape)} in the checkpoint, {list(expected[name])} in the base"
+            f"\n- {name}: {list(tensors[name].shape)} in the checkpoint, {list(match.shapes[name])} in the base"
             for name in wrong[:5]
         )
         advice = "Pass the model that training started from as --base."
@@ -85,7 +81,7 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     base, shapes = with_aliases(fit.from_base.tensors, fit.architecture.ties), fit.architecture.shapes
     lacks = f"The checkpoint lacks {counted(len(fit.missing), 'parameter')} of {fit.architecture.class_name}"
     if not fit.options.frozen_from_base:
-        if (fit.unexpected or fit.outside) and (error := other_names(fit.renamed.tensors, fit.architecture, fit.base)):
+        if (fit.unexpected or fit.outside) and (error := other_names(fit.renamed, fit.architecture, fit.base)):
             raise error
         backbone, head = fit.architecture.backbone, fit.architecture.embeddings[1]
         only_head = all(not name.startswith(backbone) if backbone else name == head for name in fit.missing)
@@ -152,13 +148,3 @@ def refuse_unexpected(fit: Fit, unexpected: dict[str, Lazy]) -> None:
             f"the checkpoint: {some(inside)}. {advice} the model that training started from as --base, or --raw "
             f"to consolidate the tensors under their own names.{fit.architecture.upgrade_advice}"
         )
-
-
-def first_fates(fit: Fit) -> Fates:
-    """Those of the stored tensors that are no weights of the chosen model."""
-    fates = Fates()
-    for key, fate in fit.renamed.set_aside.items():
-        fates.add([fit.checkpoint.tensors[key]], fate)
-    for prefix, label in fit.other_models.items():
-        fates.add(fit.by_owner.get(prefix, {}).values(), Fate(Reason.OTHER_MODEL, label))
-    return fates

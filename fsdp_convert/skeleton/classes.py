@@ -107,7 +107,7 @@ def _refuse_later_names(first: Fit) -> None:
         raise ModelError(
             f"The checkpoint has {some(first.unexpected, 2)} where {architecture.class_name} has "
             f"{some(first.missing, 2)}.{advice}\n"
-            f"{other_names(first.renamed.tensors, architecture, first.base) or 'Otherwise map them with --names.'}"
+            f"{other_names(first.renamed, architecture, first.base) or 'Otherwise map them with --names.'}"
         )
 
 
@@ -151,4 +151,4 @@ def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> No
         )
     if best.other_models and best.checkpoint.select is None:
         notes.add("note", "other-models", f"took the main model; --select takes {some(best.other_models.values())}")
-    notes.extend(best.renamed.notes)
+    notes.extend(best.notes)

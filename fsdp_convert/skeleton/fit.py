@@ -1,7 +1,7 @@
 """Fitting a checkpoint's tensors to one architecture."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from fsdp_convert.checkpoint.adapters import (
     PEFT_PREFIX,
@@ -15,17 +15,19 @@ from fsdp_convert.checkpoint.adapters import (
 )
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.checkpoint.fates import Fates, Reason
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.checkpoint.tensor_names import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.state import Placed, with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.options import SourceOptions
+from fsdp_convert.options import SourceOptions, StrPath
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.ema import name_shadow_parameters
 from fsdp_convert.skeleton.flat import has_flat_parameters, unflatten
-from fsdp_convert.skeleton.namings.choice import Renamed, apply_naming, suggest_names
+from fsdp_convert.skeleton.namings.choice import apply_naming
+from fsdp_convert.skeleton.namings.draft import suggest_names
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -38,7 +40,9 @@ class Fit:
     architecture: Architecture
     base: Base
     options: SourceOptions
-    renamed: Renamed  # the checkpoint's tensors, once a trainer's own names are undone
+    renamed: dict[str, Lazy]  # the checkpoint's tensors, once a trainer's own names are undone
+    skipped: Fates  # this and the notes count only if the architecture is chosen
+    notes: Notes
     prefix: str  # of the chosen model's keys
     other_models: dict[str, str] = field(default_factory=dict)  # prefix -> label
     is_peft_root: bool = False  # the prefix is where a `PeftModel` keeps its model
@@ -52,7 +56,7 @@ class Fit:
     def by_owner(self) -> dict[str | None, dict[str, Lazy]]:
         """The tensors of each model by its prefix, and under None those of no model."""
         owned: dict[str | None, dict[str, Lazy]] = {self.prefix: {}, None: {}}
-        for key, tensor in self.renamed.tensors.items():
+        for key, tensor in self.renamed.items():
             owned.setdefault(self._owner(key), {})[key] = tensor
         return owned
 
@@ -177,22 +181,27 @@ class Fit:
         return self if architecture is self.architecture else replace(self, architecture=architecture)
 
 
-def translate(tensors: dict[str, Lazy], architecture: Architecture, world_size: int, options: SourceOptions) -> Renamed:
-    """Undo the forms that are a trainer's own, and not the library's."""
+def translate(
+    tensors: dict[str, Lazy],
+    architecture: Architecture,
+    world_size: int,
+    names: StrPath | None,
+    skipped: Fates,
+    notes: Notes,
+) -> dict[str, Lazy]:
+    """Undo the forms that are a trainer's own, and not the library's. `names` is the user's --names."""
     if not has_flat_parameters(tensors):
-        return apply_naming(
-            name_shadow_parameters(tensors, architecture), architecture.settings, architecture.shapes, options.names
-        )
+        tensors = name_shadow_parameters(tensors, architecture)
+        return apply_naming(tensors, architecture.settings, architecture.shapes, names, skipped, notes)
     named = unflatten(tensors, architecture, world_size)
-    pieces = [key for key, tensor in tensors.items() if named.get(key, tensor) is not tensor]
-    renamed = Renamed(named, dict.fromkeys(pieces, Fate(Reason.DUPLICATE)))
-    renamed.notes.add(
+    skipped.add((tensor for key, tensor in tensors.items() if named.get(key, tensor) is not tensor), Reason.DUPLICATE)
+    notes.add(
         "assumption",
         "flat-order-assumed",
         "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
         "that it did in training; the forward check's loss shows whether it does",
     )
-    return renamed
+    return named
 
 
 def _find_models(
@@ -220,20 +229,22 @@ def fit_architecture(
     checkpoint: Checkpoint, architecture: Architecture, base: Base, options: SourceOptions
 ) -> Fit | None:
     """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
-    renamed = translate(checkpoint.tensors, architecture, checkpoint.contents.world_size, options)
-    if (root := prompt_root(renamed.tensors)) is not None:
-        return Fit(checkpoint, architecture, base, options, renamed, root + PROMPT_PREFIX, is_prompt=True)
+    skipped, notes, world_size = Fates(), Notes(), checkpoint.contents.world_size
+    renamed = translate(checkpoint.tensors, architecture, world_size, options.names, skipped, notes)
+    fit_under = partial(Fit, checkpoint, architecture, base, options, renamed, skipped, notes)
+    if (root := prompt_root(renamed)) is not None:
+        return fit_under(root + PROMPT_PREFIX, is_prompt=True)
     sections = set(checkpoint.sections.values())
-    prefixes, roots = _find_models(list(renamed.tensors), sections, architecture, base)
+    prefixes, roots = _find_models(list(renamed), sections, architecture, base)
     if options.names and not prefixes:  # its rows may rename the sections too
-        prefixes, roots = _find_models(list(renamed.tensors), set(), architecture, base)
+        prefixes, roots = _find_models(list(renamed), set(), architecture, base)
     if not prefixes:
         return None
 
     def under(prefixes: list[str]) -> Fit:
         prefix = choose_prefix(prefixes, checkpoint.select)
         others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
-        return Fit(checkpoint, architecture, base, options, renamed, prefix, others, prefix in roots)
+        return fit_under(prefix, others, prefix in roots)
 
     fit, backbone = under(prefixes), architecture.backbone
     if (

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fsdp_convert.checkpoint.adapters import peft_root
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.fates import Fates, Reason
+from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
@@ -113,11 +113,9 @@ def build_skeleton(
     _check_replicas(fit, notes)
     base, before = fit.base, fit.architecture.as_base(fit.base.plain_config).vocabulary
     fit = fit.rebuilt(fit.architecture.resized(fit.proven_shapes, notes))
-    architecture, fates, is_resized = (
-        fit.architecture,
-        accounting.first_fates(fit),
-        fit.architecture.vocabulary != before,
-    )
+    architecture, fates, is_resized = fit.architecture, fit.skipped, fit.architecture.vocabulary != before
+    for prefix, label in fit.other_models.items():
+        fates.add(fit.by_owner.get(prefix, {}).values(), Fate(Reason.OTHER_MODEL, label))
     adapter, unexpected, outside = None, fit.unexpected, fit.outside
     if fit.is_peft:
         from fsdp_convert.skeleton.lora.adapter import recover_adapter  # peft takes long to import
@@ -166,5 +164,5 @@ def _check_replicas(fit: Fit, notes: Notes) -> None:
     others = [*fit.unexpected.values(), *fit.outside.values()]
     buffers = [tensor for name, tensor in fit.placed.tensors.items() if name not in fit.architecture.parameters]
     tensors = {*fit.tensors.values(), *others} - {*fit.state.values()}
-    in_order = [tensor for tensor in fit.renamed.tensors.values() if tensor in tensors]
+    in_order = [tensor for tensor in fit.renamed.values() if tensor in tensors]
     check_replicas(fit.checkpoint, in_order, [*buffers, *filter(may_be_buffer, others)], notes)

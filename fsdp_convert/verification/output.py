@@ -13,7 +13,7 @@ from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
-from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
@@ -64,18 +64,12 @@ def _read_model(folder: Place, skeleton: Skeleton) -> Output:
     tensors = read_tensors(folder, architecture)
     if architecture.library and own.is_file():
         architecture = architecture.as_saved(read_json(own))
-    placed, expected = architecture.place_saved(tensors), architecture.shapes
-    weights = with_aliases(placed.tensors, architecture.ties)
+    placed = architecture.place_saved(tensors)
+    weights, unplaced = with_aliases(placed.tensors, architecture.ties), placed.unplaced
     optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
-    strays = placed.unplaced.keys() - architecture.computed(placed.unplaced) - skeleton.base.tensors.keys()
-    faults = [f"{name} is missing" for name in expected if name not in weights and name not in optional]
-    if architecture.library:  # other tools consolidate the training state too, which harms no `load_state_dict`
-        faults += [f"{name} has no place in {architecture.class_name}" for name in sorted(strays)]
-    faults += [
-        f"{name} is {list(tensor.shape)}, not {list(expected[name])}"
-        for name, tensor in weights.items()
-        if name in expected and tensor.shape != expected[name]
-    ]
+    # Under --raw, other tools consolidate the training state too, which harms no `load_state_dict`.
+    ignored = architecture.computed(unplaced) | skeleton.base.tensors.keys() if architecture.library else unplaced
+    faults = KeyMatch(unplaced | weights, architecture.shapes, optional, ignored).faults()
     unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
     return Output(folder, Assembly(architecture, unsaved | weights), faults, list(placed.converted_from))
 

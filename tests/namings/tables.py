@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import torch
 
-from fsdp_convert.skeleton.namings.choice import Renamed, apply_naming
+from fsdp_convert.checkpoint.fates import Fates
+from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.namings.choice import apply_naming
 from fsdp_convert.tensors.lazy import Held
 
 SETTINGS = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -16,13 +18,14 @@ def numbered(*shape: int) -> torch.Tensor:
     return (torch.arange(torch.Size(shape).numel()) * 0.37 + 0.011).reshape(shape)
 
 
-def renamed(state: dict, file: Path | None = None, model_names=(), **settings) -> Renamed:
+def renamed(state: dict, file: Path | None = None, model_names=(), **settings):
     tensors = {key: Held(value) for key, value in state.items()}
-    result = apply_naming(tensors, SimpleNamespace(**SETTINGS | settings), dict.fromkeys(model_names, ()), file)
-    sources = {node for tensor in result.tensors.values() for node in tensor.nodes()}
-    assert {key for key, tensor in tensors.items() if tensor not in sources} == result.set_aside.keys()
-    return result
+    config, skipped, notes = SimpleNamespace(**SETTINGS | settings), Fates(), Notes()
+    results = apply_naming(tensors, config, dict.fromkeys(model_names, ()), file, skipped, notes)
+    sources = {node for tensor in results.values() for node in tensor.nodes()}
+    assert set(tensors.values()) - sources == skipped.keys()
+    return SimpleNamespace(tensors=results, notes=notes)
 
 
-def values(result: Renamed) -> dict[str, torch.Tensor]:
+def values(result) -> dict[str, torch.Tensor]:
     return {name: tensor.read() for name, tensor in result.tensors.items()}

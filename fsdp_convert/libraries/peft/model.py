@@ -5,7 +5,6 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import peft
@@ -16,6 +15,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import quietly
 from fsdp_convert.libraries.releases import installed, needs_newer, release_of
+from fsdp_convert.libraries.state import KeyMatch, shapes_of
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.proxy import trace
@@ -130,25 +130,6 @@ def attach(model: torch.nn.Module, document: Json, saved: dict[str, Lazy], initi
     return wrapped
 
 
-@dataclass
-class Loading:
-    """What loading an adapter's file would do."""
-
-    tensors: dict[str, Lazy]  # by PEFT's names in memory
-    missing: list[str]
-    unexpected: list[str]
-    misshapen: list[str]
-
-    def faults(self) -> list[str]:
-        kinds = {"the config needs": self.missing, "the config has no place for": self.unexpected}
-        listed = [f"{kind} {some(map(_short, names), 2)}" for kind, names in kinds.items() if names]
-        return listed + ([some(self.misshapen, 2)] if self.misshapen else [])
-
-
-def _short(key: str) -> str:
-    return key.removeprefix(PEFT_PREFIX).replace(".default", "")
-
-
 @contextmanager
 def _intercepted_load(module: Any) -> Iterator[dict[str, torch.Tensor]]:
     """For a while, this one module's `load_state_dict` only collects what it is given."""
@@ -160,8 +141,8 @@ def _intercepted_load(module: Any) -> Iterator[dict[str, torch.Tensor]]:
         del module.load_state_dict
 
 
-def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
-    """Run PEFT's own loader on proxies, and catch what it hands to `load_state_dict`."""
+def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> KeyMatch:
+    """Run PEFT's own loader on proxies, and match what it hands to `load_state_dict` to the model."""
     name, state = model.active_adapter, model.state_dict(keep_vars=True)
 
     def catch(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -179,22 +160,13 @@ def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> Loading:
     try:
         loaded = trace(catch, saved)
     except KeyError as error:
-        return Loading({}, [str(error.args[0])], [], [])
+        return KeyMatch({}, {str(error.args[0]): ()})
     except Exception as error:
         raise PeftError(f"PEFT cannot load this adapter ({cause(error)})") from error
     by_identity = {id(state[key]): tensor for key, tensor in loaded.items() if key in state}
     own = [key for key in state if name in key.split(".") and not _NEVER_SAVED & set(key.split("."))]
     loaded |= {key: by_identity[id(state[key])] for key in own if key not in loaded and id(state[key]) in by_identity}
-    return Loading(
-        loaded,
-        missing=[key for key in own if key not in loaded],
-        unexpected=[key for key in loaded if key not in state],
-        misshapen=[
-            f"{_short(key)} is {list(tensor.shape)}, where the config and the base give {list(state[key].shape)}"
-            for key, tensor in loaded.items()
-            if key in state and tensor.shape != tuple(state[key].shape)
-        ],
-    )
+    return KeyMatch(loaded, shapes_of(model), optional=state.keys() - own)
 
 
 def root_of(model: PeftModel) -> str:

@@ -1,17 +1,15 @@
 """Choosing the naming that fits a checkpoint, and applying it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.checkpoint.fates import Fates, Reason
 from fsdp_convert.checkpoint.tensor_names import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.namings.draft import suggest_names
 from fsdp_convert.skeleton.namings.naming import Naming
 from fsdp_convert.skeleton.namings.patterns import layer_of, one_of_each_kind
 from fsdp_convert.skeleton.namings.reading import TABLES, built_in, read_naming
@@ -20,23 +18,21 @@ from fsdp_convert.skeleton.namings.steps import Target, setting
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 
-__all__ = ["Renamed", "apply_naming", "suggest_names"]
 
-
-@dataclass(frozen=True)
-class Renamed:
-    tensors: dict[str, Lazy]  # under the model's names, in memory or on disk, with any prefix kept
-    set_aside: dict[str, Fate] = field(default_factory=dict)  # by the keys that were given
-    notes: Notes = field(default_factory=Notes)
-
-
-def apply_naming(tensors: dict[str, Lazy], settings: Any, shapes: Mapping[str, Shape], file: StrPath | None) -> Renamed:
+def apply_naming(
+    tensors: dict[str, Lazy],
+    settings: Any,
+    shapes: Mapping[str, Shape],
+    file: StrPath | None,
+    skipped: Fates,
+    notes: Notes,
+) -> dict[str, Lazy]:
     """Give stored tensors the model's names and layouts: by the user's table, and the rest by their trainer's.
 
     `settings` is the model's parsed config, `shapes` its state dict's, and `file` the user's --names. Each tensor
-    is either the source of a result or set aside. One that no table names keeps its name.
+    is either the source of a result or skipped. One that no table names keeps its name.
     """
-    own, notes = None if file is None else read_naming(Path(file)), Notes()
+    own = None if file is None else read_naming(Path(file))
     text_settings = setting(settings, "text_config") or settings
     model_type = (own and own.treat_as) or setting(text_settings, "model_type")
     target = Target(text_settings, one_of_each_kind(shapes), model_type)
@@ -47,10 +43,10 @@ def apply_naming(tensors: dict[str, Lazy], settings: Any, shapes: Mapping[str, S
         _report_unused_rows(own, renaming)
     named = _apply_built_in(named, renaming)
     _refuse_unknown([key for key, item in named.items() if not item.is_renamed], renaming)
-    set_aside = dict.fromkeys(renaming.left_out, Fate(Reason.NOT_SELECTED))
+    skipped.add((tensors[key] for key in renaming.left_out), Reason.NOT_SELECTED)
     places = {key: place for place, key in enumerate(tensors)}
     in_stored_order = sorted(named, key=lambda name: places[named[name].key])
-    return Renamed({name: named[name].tensor for name in in_stored_order}, set_aside, notes)
+    return {name: named[name].tensor for name in in_stored_order}
 
 
 def _apply_built_in(tensors: dict[str, Named], renaming: Renaming) -> dict[str, Named]:
