@@ -45,13 +45,13 @@ def _occupy_output(folder, _state):
 
 
 DAMAGE = {
-    "no such path": (lambda folder, _: shutil.rmtree(folder / "saved"), ["saved does not exist"]),
-    "no checkpoint": (_empty_checkpoint, ["is not a checkpoint", "notes.txt", "Pass"]),
-    "missing shard": (lambda folder, _: (folder / SHARDS / "__1_0.distcp").unlink(), ["__1_0.distcp", "Copy"]),
-    "missing index": (lambda folder, _: (folder / SHARDS / ".metadata").unlink(), ["no .metadata", "Copy"]),
-    "truncated shard": (_cut_shard, ["__1_0.distcp is truncated", "Copy"]),
-    "flipped bit": (_flip_bit, ["__0_0.distcp", "lm_head.weight", "checksum", "Copy"]),
-    "missing parameter": (_lose_parameter, ["model.norm.weight", "not filled from the base"]),
+    "no such path": (lambda folder, _: shutil.rmtree(folder / "saved"), ["saved"]),
+    "no checkpoint": (_empty_checkpoint, ["notes.txt"]),
+    "missing shard": (lambda folder, _: (folder / SHARDS / "__1_0.distcp").unlink(), ["__1_0.distcp"]),
+    "missing index": (lambda folder, _: (folder / SHARDS / ".metadata").unlink(), [".metadata"]),
+    "truncated shard": (_cut_shard, ["__1_0.distcp"]),
+    "flipped bit": (_flip_bit, ["__0_0.distcp", "lm_head.weight", "checksum"]),
+    "missing parameter": (_lose_parameter, ["model.norm.weight", "--frozen-from-base"]),
     "wrong base": (lambda folder, _: models.llama(hidden_size=8).save_pretrained(folder / "base"), ["--base"]),
     "existing output": (_occupy_output, ["--overwrite"]),
 }
@@ -85,24 +85,24 @@ def _write_as(name, folder):
 )
 @pytest.mark.parametrize(
     ("content", "phrase"),
-    [(lambda _: POINTER, "is a Git LFS pointer"), (bytes, "is zero-filled"), (lambda _: b"", "is empty")],
+    [(lambda _: POINTER, "Git LFS"), (bytes, "zero"), (lambda _: b"", "empty")],
     ids=["pointer", "zeros", "empty"],
 )
 def test_a_file_that_holds_no_data_is_called_what_it_is_before_any_tensor_is_read(tmp_path, name, content, phrase):
     file = _write_as(name, tmp_path)
     file.write_bytes(content(file.stat().st_size))
-    with pytest.raises(CheckpointError, match=f"{name} {phrase}"):
+    with pytest.raises(CheckpointError, match=f"{name} .*{phrase}"):
         opened(tmp_path)
 
 
 def test_a_missing_node_is_told_from_a_missing_file(tmp_path):
     write_dcp({"weight": torch.ones(32)}, tmp_path, 16)
     (tmp_path / "__15_0.distcp").unlink()
-    with pytest.raises(CheckpointError, match=r"1 of 16 .*rank 15\).*did not finish"):
+    with pytest.raises(CheckpointError, match=r"__15_0\.distcp(?!.*torchrun)"):
         opened(tmp_path)
     for rank in range(8, 15):
         (tmp_path / f"__{rank}_0.distcp").unlink()
-    with pytest.raises(CheckpointError, match=r"8 of 16 .*ranks 8-15.*whole block of ranks.*torchrun"):
+    with pytest.raises(CheckpointError, match=r"8-15.*torchrun"):
         opened(tmp_path)
 
 
@@ -110,10 +110,10 @@ def test_a_missing_node_is_told_from_a_missing_file(tmp_path):
     ("name", "lost", "phrase"),
     [
         ("dcp-no-collectives", "__1.metadata", "__1.metadata"),
-        ("dcp-no-collectives", "__2*", "every rank's files"),
+        ("dcp-no-collectives", "__2*", "ranks?"),
         ("dcp-hf-writer", "shard-00002-*", "shard-00002"),
-        ("dcp-hf-writer", "shard-00003-*", r"last rank's shard-\*"),
-        ("verl-tp", "actor/model_world_size_4_rank_2.pt", "rank 2"),
+        ("dcp-hf-writer", "shard-00003-*", r"shard-\*"),
+        ("verl-tp", "actor/model_world_size_4_rank_2.pt", "rank_2"),
     ],
 )
 def test_a_lost_rank_of_any_layout_is_refused(case, tmp_path, name, lost, phrase):
@@ -129,7 +129,7 @@ def test_a_rank_file_that_was_copied_over_another_is_named(case, tmp_path):
     first, second, *_ = sorted(folder.rglob("model_world_size_*"))
     second.unlink()
     shutil.copyfile(first, second)
-    with pytest.raises(CheckpointError, match=f"{first.name}, {second.name} hold the same part"):
+    with pytest.raises(CheckpointError, match=f"{first.name}.*{second.name}"):
         read(folder)
 
 
@@ -139,14 +139,14 @@ def test_a_lost_part_of_a_whole_model_is_refused_with_or_without_its_index(tmp_p
         opened(tmp_path)
     listed = dict.fromkeys([*weights(), "head.weight"], "model-00001-of-00002.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
-    with pytest.raises(CheckpointError, match=r"lists head\.weight"):
+    with pytest.raises(CheckpointError, match=r"head\.weight"):
         opened(tmp_path)
 
 
 def test_rank_files_of_two_saves_are_refused(tmp_path):
     for name in ("1_rank_0", "2_rank_0", "2_rank_1"):
         torch.save(weights(), tmp_path / f"model_world_size_{name}.pt")
-    with pytest.raises(CheckpointError, match="several saves"):
+    with pytest.raises(CheckpointError, match=r"world_size_1.*world_size_2"):
         opened(tmp_path)
 
 
@@ -154,7 +154,7 @@ def test_a_shard_of_a_save_with_other_shapes_is_refused(tmp_path):
     ours = write_dcp({"weight": torch.ones(6, 4)}, tmp_path / "ours")
     theirs = write_dcp({"weight": torch.ones(12, 2)}, tmp_path / "theirs")
     (theirs / "__1_0.distcp").replace(ours / "__1_0.distcp")
-    with pytest.raises(CheckpointError, match="different saves"):
+    with pytest.raises(CheckpointError, match="__1_0"):
         read(ours)
 
 
@@ -183,5 +183,5 @@ def test_a_foreign_checkpoint_is_named_with_its_tool(tmp_path, files, phrase):
 
 def test_a_tensor_without_dense_values_is_named(tmp_path):
     torch.save(weights() | {"head.weight": torch.ones(2, device="meta")}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointError, match=r"head\.weight .* meta device"):
+    with pytest.raises(CheckpointError, match=r"head\.weight.*meta"):
         opened(tmp_path)

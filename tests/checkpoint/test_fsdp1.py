@@ -12,9 +12,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import fsdp_convert
 from fsdp_convert.errors import ModelError
-from tests.checkpoint.reading import texts
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, tensors_on_disk
 from tests.training.ranks import run_on_ranks
 
 LOCAL, SHARDED = StateDictType.LOCAL_STATE_DICT, StateDictType.SHARDED_STATE_DICT
@@ -62,15 +61,15 @@ def test_a_save_gives_back_the_model(saves, tmp_path, name):
     folder = saves / name
     report = fsdp_convert.convert(folder / "saved", base=folder / "base", output=tmp_path / "out", verify="tensors")
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), tensors_on_disk(folder / "truth"))
-    assert ("assumption: LOCAL_STATE_DICT" in texts(report.notes)) == (SAVES[name][1] == LOCAL)
+    assert ("flat-order-assumed" in codes(report, "assumption")) == (SAVES[name][1] == LOCAL)
 
 
 def test_flat_parameters_refuse_a_base_of_another_size(saves, tmp_path):
     ODD(vocab_size=70).save_pretrained(tmp_path / "base")
-    with pytest.raises(ModelError, match="exactly the model that was trained"):
+    with pytest.raises(ModelError, match=r"flat_param.*--base"):
         fsdp_convert.convert(saves / "flat" / "saved", base=tmp_path / "base", output=tmp_path / "out")
 
 
 def test_flat_experts_are_refused_since_their_order_depends_on_the_version(saves, tmp_path):
-    with pytest.raises(ModelError, match="order the experts"):
+    with pytest.raises(ModelError, match=r"experts.*SHARDED_STATE_DICT"):
         fsdp_convert.convert(saves / "experts" / "saved", base=saves / "experts" / "base", output=tmp_path / "out")

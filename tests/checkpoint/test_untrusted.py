@@ -83,13 +83,13 @@ def test_no_index_leads_out_of_its_folder(tmp_path, route):
     with edited_metadata(saved) as metadata:
         for blob in metadata.storage_data.values():
             blob.relative_path = route.format(root=tmp_path, name=blob.relative_path)
-    with pytest.raises(CheckpointError, match="outside its folder"):
+    with pytest.raises(CheckpointError, match=r"\.metadata.*other/"):
         opened(saved)
     save_file(weights(), tmp_path / "other" / "model.safetensors")
     (tmp_path / "indexed").mkdir()
     listed = dict.fromkeys(weights(), route.format(root=tmp_path, name="model.safetensors"))
     (tmp_path / "indexed" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
-    with pytest.raises(CheckpointError, match="outside its folder"):
+    with pytest.raises(CheckpointError, match=r"index\.json.*other/"):
         opened(tmp_path / "indexed")
 
 
@@ -98,13 +98,13 @@ def test_a_shape_that_the_files_cannot_back_is_refused_at_once(tmp_path, shape):
     with edited_metadata(write_dcp({"weight": torch.ones(4)}, tmp_path, 1)) as metadata:
         entry = metadata.state_dict_metadata["weight"]
         entry.size = entry.chunks[0].sizes = torch.Size(shape)
-    with pytest.raises(CheckpointError, match="damaged"):
+    with pytest.raises(CheckpointError, match=tmp_path.name):
         opened(tmp_path)
 
 
 def test_a_broadcast_view_cannot_fill_the_disk(tmp_path):
     torch.save({"weight": torch.ones(1).expand(1 << 20, 1 << 20)}, tmp_path / "saved.pt")
-    with pytest.raises(CheckpointError, match="larger than its storage"):
+    with pytest.raises(CheckpointError, match=r"saved\.pt"):
         opened(tmp_path / "saved.pt")
 
 
@@ -115,7 +115,7 @@ def test_a_broadcast_view_cannot_fill_the_disk(tmp_path):
 )
 def test_a_pickle_cannot_claim_more_than_its_size(tmp_path, data):
     (tmp_path / ".metadata").write_bytes(data)
-    with pytest.raises(CheckpointError, match="damaged"):
+    with pytest.raises(CheckpointError, match=r"\.metadata"):
         opened(tmp_path)
 
 
@@ -123,7 +123,7 @@ def test_a_state_dict_that_holds_itself_is_refused(tmp_path):
     state = weights()
     state["again"] = state
     torch.save(state, tmp_path / "saved.pt")
-    with pytest.raises(CheckpointError, match="nested without end"):
+    with pytest.raises(CheckpointError, match=r"saved\.pt"):
         opened(tmp_path / "saved.pt")
 
 

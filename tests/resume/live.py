@@ -75,7 +75,3 @@ class Live:
         names = {"json": json, "model": model}
         exec("\n".join(line for line in report.usage if line.startswith(("names", "for", "groups"))), names)
         return names.get("groups", [])
-
-
-def texts(report: fsdp_convert.Report, kind: str) -> str:
-    return "\n".join(note.text for note in report.notes if note.kind == kind)

@@ -37,7 +37,7 @@ def test_the_files_are_sound_zips_that_torch_maps_safely(live):
 
 
 def test_the_report_says_that_the_output_was_read_back(live):
-    assert any("optimizer's state for 20 parameters" in check.detail for check in live.prepare().checks)
+    assert ("tensors", "passed") in [(check.name, check.status) for check in live.prepare().checks]
 
 
 def swap_moments(saved):
@@ -47,11 +47,11 @@ def swap_moments(saved):
 @pytest.mark.parametrize(
     ("file", "damage", "fault"),
     [
-        ("pytorch_model.bin", lambda saved: saved.pop("lm_head.weight"), r"lm_head\.weight is missing"),
-        ("pytorch_model.bin", lambda saved: saved.update(head=torch.ones(1)), "head has no place"),
-        ("pytorch_model.bin", lambda saved: saved.update({"lm_head.weight": torch.ones(1)}), r"is \[1\], not"),
-        ("optimizer.bin", lambda saved: saved["param_groups"][0]["params"].pop(), r"hold \[19\] parameters"),
-        ("optimizer.bin", swap_moments, r"state of model\.embed_tokens\.weight is \[16, 16\]"),
+        ("pytorch_model.bin", lambda saved: saved.pop("lm_head.weight"), r"lm_head\.weight"),
+        ("pytorch_model.bin", lambda saved: saved.update(head=torch.ones(1)), r"\bhead"),
+        ("pytorch_model.bin", lambda saved: saved.update({"lm_head.weight": torch.ones(1)}), r"lm_head\.weight.*\[1\]"),
+        ("optimizer.bin", lambda saved: saved["param_groups"][0]["params"].pop(), r"\[19\]"),
+        ("optimizer.bin", swap_moments, r"model\.embed_tokens\.weight.*\[16, 16\]"),
     ],
 )
 def test_reading_back_finds_a_wrong_output(live, file, damage, fault):

@@ -8,10 +8,10 @@ import transformers as tf
 
 import fsdp_convert
 from fsdp_convert import CheckpointError
-from tests.resume.live import Live, texts
+from tests.resume.live import Live
 from tests.resume.test_positions import by_name
 from tests.training import models
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, codes
 from tests.training.synthetic import write_dcp
 
 TITAN = {
@@ -102,9 +102,9 @@ def test_experts_that_differ_in_their_state_are_not_fused_in_silence(tmp_path):
     weights, state = respelled(live, as_version_4)
     rare = "model.layers.0.block_sparse_moe.experts.0.w2.weight"
     state["state"][rare]["step"] = torch.tensor(1.0)
-    assert "different step counts" in texts(live.save_sharded(state, weights).prepare(), "warning")
+    assert "tied-step-counts" in codes(live.save_sharded(state, weights).prepare(), "warning")
     del state["state"][rare]
-    with pytest.raises(CheckpointError, match=f"{rare} lacks the state"):
+    with pytest.raises(CheckpointError, match=rare):
         live.save_sharded(state, weights).prepare()
 
 

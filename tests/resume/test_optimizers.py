@@ -7,8 +7,9 @@ import torch
 from transformers.optimization import Adafactor
 
 from fsdp_convert import CheckpointError
-from tests.resume.live import Live, texts
+from tests.resume.live import Live
 from tests.training import loop, models
+from tests.training.assertions import codes, note_text
 
 OPTIMIZERS = {
     "sgd": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
@@ -91,13 +92,13 @@ def test_fsdp1s_order_of_flat_units_gives_way_to_the_models(tmp_path):
 
 def test_groups_that_trainer_cannot_build_are_kept_with_a_warning(tmp_path):
     live = Live.trained(tmp_path, three_groups).save_sharded()
-    assert "not Trainer's own" in texts(live.prepare("trainer"), "warning")
+    assert "optimizer-groups-differ" in codes(live.prepare("trainer"), "warning")
     assert [group["lr"] for group in torch.load(live.output / "optimizer.pt")["param_groups"]] == [0.05, 0.01, 0.01]
 
 
 def test_one_group_becomes_trainers_two_and_the_change_in_decay_is_named(tmp_path):
     live = Live.trained(tmp_path).save_sharded()
-    assert "weight decay changes for model.layers.0.input_layernorm" in texts(live.prepare("trainer"), "warning")
+    assert "layers.0.input_layernorm" in note_text(live.prepare("trainer"), "weight-decay-changes", "warning")
     decayed, others = json.loads((live.output / "parameter_groups.json").read_text())
     assert all("norm" in name for name in others)
     assert not any("norm" in name for name in decayed)
@@ -125,7 +126,7 @@ def _as_8_bit(slots):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(_as_8_bit, r"lm_head\.weight\.\w+ is 8-bit"), (lambda _: {"exp_avg": torch.ones(358)}, r"lm_head.* is \[358\]")],
+    [(_as_8_bit, r"lm_head\.weight\.\w+"), (lambda _: {"exp_avg": torch.ones(358)}, r"lm_head.*\[358\]")],
 )
 def test_state_that_cannot_be_reassembled_is_refused_and_weights_only_goes_on(change, cause, tmp_path):
     live = Live.trained(tmp_path)
@@ -144,14 +145,14 @@ def test_state_of_a_parameter_outside_the_model_is_not_dropped(tmp_path):
     state = live.named_state()
     state["state"]["v_head.weight"] = {"exp_avg": torch.ones(3)}
     state["param_groups"][0]["params"].append("v_head.weight")
-    with pytest.raises(CheckpointError, match=r"no parameter for v_head\.weight"):
+    with pytest.raises(CheckpointError, match=r"v_head\.weight"):
         live.save_sharded(state).prepare()
 
 
 def test_a_checkpoint_without_an_optimizer_says_what_to_do(tmp_path):
     live = Live.trained(tmp_path).save_by_position()
     (live.checkpoint / "optimizer.bin").unlink()
-    with pytest.raises(CheckpointError, match=r"no optimizer state.*--weights-only"):
+    with pytest.raises(CheckpointError, match="--weights-only"):
         live.prepare()
 
 

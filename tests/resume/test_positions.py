@@ -6,10 +6,10 @@ import transformers as tf
 
 import fsdp_convert
 from fsdp_convert import CheckpointError
-from tests.resume.live import Live, texts
+from tests.resume.live import Live
 from tests.resume.test_optimizers import last_layer_only, three_groups
 from tests.training import loop, models
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, codes
 
 
 def by_name(file):
@@ -38,7 +38,7 @@ def older_trainer_groups(model):
 @pytest.mark.parametrize("make_optimizer", [loop.adamw, trainer_groups, older_trainer_groups])
 def test_a_known_order_gives_names_and_says_so(make_optimizer, tmp_path):
     live = Live.trained(tmp_path, make_optimizer, models.tied_qwen2).save_by_position()
-    assert "no names" in texts(live.prepare("fsdp"), "assumption")
+    assert "optimizer-by-position" in codes(live.prepare("fsdp"), "assumption")
     assert_named_rightly(live)
 
 
@@ -70,23 +70,23 @@ def test_names_that_the_optimizer_recorded_prevail(tmp_path):
         return torch.optim.AdamW(named, lr=0.01)
 
     live = Live.trained(tmp_path, layers_swapped).save_by_position()
-    assert not texts(live.prepare("fsdp"), "assumption")
+    assert not codes(live.prepare("fsdp"), "assumption")
     assert_named_rightly(live)
 
 
 @pytest.mark.parametrize("make_optimizer", [three_groups, last_layer_only])
 def test_an_unknown_order_keeps_its_positions_and_is_never_named(make_optimizer, tmp_path):
     live = Live.trained(tmp_path, make_optimizer).save_by_position()
-    with pytest.raises(CheckpointError, match="kept by position"):
+    with pytest.raises(CheckpointError, match="--weights-only"):
         live.prepare("fsdp")
-    assert "exactly as the training script did" in texts(live.prepare(), "warning")
+    assert "optimizer-order-unknown" in codes(live.prepare(), "warning")
     live.assert_continues()
 
 
 def test_flat_state_is_refused(tmp_path):
     live = Live.trained(tmp_path)
     flat = {"state": {0: {"exp_avg": torch.ones(7001)}}, "param_groups": [{"params": [0], "lr": 0.1}]}
-    with pytest.raises(CheckpointError, match=r"position 0 is \[7001\].*flat.*--weights-only"):
+    with pytest.raises(CheckpointError, match=r"\[7001\].*--weights-only"):
         live.save_by_position(flat).prepare()
 
 
@@ -96,5 +96,5 @@ def test_each_ranks_own_flat_piece_is_refused(tmp_path):
         piece = {"state": {0: {"exp_avg": torch.rand(16)}}, "param_groups": [{"params": [0], "lr": 0.1}]}
         torch.save(live.model.state_dict(), live.checkpoint / f"model_world_size_2_rank_{rank}.pt")
         torch.save(piece, live.checkpoint / f"optim_world_size_2_rank_{rank}.pt")
-    with pytest.raises(CheckpointError, match=r"state\.0\.exp_avg is each rank's own flat piece"):
+    with pytest.raises(CheckpointError, match=r"state\.0\.exp_avg"):
         live.prepare()

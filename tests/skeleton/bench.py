@@ -74,10 +74,6 @@ def edit_json(file: Path, *, without: tuple[str, ...] = (), **fields: Any) -> No
     file.write_text(json.dumps({key: value for key, value in document.items() if key not in without}))
 
 
-def codes(report: Report, kind: str | None = None) -> set[str]:
-    return {note.code for note in report.notes if kind in (None, note.kind)}
-
-
 def said(report: Report, kind: str) -> str:
     return "\n".join(note.text for note in report.notes if note.kind == kind)
 

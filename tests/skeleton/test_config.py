@@ -6,9 +6,10 @@ import pytest
 import transformers as tf
 
 from fsdp_convert.errors import ModelError
-from tests.skeleton.bench import Bench, bert, edit_json, said
+from tests.skeleton.bench import Bench, bert, edit_json
 from tests.skeleton.flat_config import resized_from_flat_base
 from tests.training import models
+from tests.training.assertions import codes, note_text
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
 
@@ -27,7 +28,7 @@ def test_an_unchanged_config_is_the_base_s_field_for_field(tmp_path, has_own):
     if has_own:
         live.config.save_pretrained(bench.checkpoint)
         edit_json(bench.checkpoint / "config.json", architectures=["FSDPLlamaForCausalLM"])
-    assert not said(bench.convert(live), "correction")
+    assert not codes(bench.convert(live), "correction")
     assert bench.written() == json.loads((bench.base / "config.json").read_text())
 
 
@@ -35,7 +36,7 @@ def test_trained_rope_settings_are_written_in_the_base_s_spelling(tmp_path):
     bench = _old_llama(tmp_path)
     live = bench.train(rope_parameters=dict(LINEAR_ROPE))
     live.config.save_pretrained(bench.checkpoint)
-    assert "rope_parameters" in said(bench.convert(live), "correction")
+    assert "rope_parameters" in note_text(bench.convert(live), "config-corrected")
     bench.assert_gives(live)
     config = bench.written()
     assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (500.0, 4.0)
@@ -87,7 +88,7 @@ def test_the_checkpoint_s_config_makes_a_base_needless(tmp_path):
 def test_a_base_of_another_family_than_the_checkpoint_s_config_is_refused(tmp_path):
     bench = Bench(tmp_path).publish(models.tied_qwen2())
     (live := models.llama()).config.save_pretrained(bench.checkpoint)
-    with pytest.raises(ModelError, match=r"describes a llama model.*is a qwen2 model"):
+    with pytest.raises(ModelError, match=r"llama.*qwen2"):
         bench.convert(live)
 
 

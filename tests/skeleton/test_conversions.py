@@ -5,10 +5,10 @@ import torch
 import transformers as tf
 
 import fsdp_convert
-from tests.skeleton.bench import Bench, bert, gpt2, qwen2_vl, said, wav2vec2, whisper
+from tests.skeleton.bench import Bench, bert, gpt2, qwen2_vl, wav2vec2, whisper
 from tests.sweep.tiny import tiny_model
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, note_text, tensors_on_disk
 
 pytestmark = pytest.mark.slow
 
@@ -101,7 +101,7 @@ def test_tensors_that_only_the_base_holds_are_carried_but_stale_buffers_are_not(
     written = tensors_on_disk(bench.output)
     assert written["mtp.proj.weight"].equal(drafter)
     assert not stale.keys() & written.keys()
-    assert "mtp.proj.weight" in said(report, "note")
+    assert "mtp.proj.weight" in note_text(report, "carried-from-base")
     assert [name for name in report.unused if name.endswith("masked_bias")]
 
 

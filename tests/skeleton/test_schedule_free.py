@@ -110,4 +110,4 @@ def test_training_resumes_from_the_weights_as_stored(bench):
     write_dcp({"optimizer": optimizer_of(live, ADAMW)}, bench.checkpoint / "optimizer_0")
     write_trainer_checkpoint(live.state_dict(), bench.checkpoint)
     fsdp_convert.prepare_resume(bench.checkpoint, base=bench.base, output=bench.output, target="accelerate")
-    assert_same_tensors(torch.load(bench.output / "pytorch_model_fsdp.bin"), live.state_dict())
+    assert_same_tensors(torch.load(bench.output / "pytorch_model.bin"), live.state_dict())

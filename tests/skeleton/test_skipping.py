@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 
 import fsdp_convert
 from fsdp_convert import ModelError
-from tests.skeleton.bench import Bench, codes
+from tests.skeleton.bench import Bench
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, tensors_on_disk
 from tests.training.synthetic import write_dcp
 
 LAYER = "model.layers.0"

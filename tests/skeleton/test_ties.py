@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.skeleton.bench import Bench, bert, edit_json, gpt2, said, untie_head, whisper
+from tests.skeleton.bench import Bench, bert, edit_json, gpt2, untie_head, whisper
 from tests.training import models
-from tests.training.assertions import tensors_on_disk
+from tests.training.assertions import codes, note_text, tensors_on_disk
 
 
 @pytest.mark.parametrize("absent", ["lm_head.weight", "model.embed_tokens.weight"])
@@ -30,7 +30,7 @@ def test_a_broken_tie_is_undone_in_the_config(tmp_path, build):
     report = bench.convert(live, verify="full")
     bench.assert_gives(live)
     assert bench.written()["tie_word_embeddings"] is False
-    assert "tie_word_embeddings true -> false" in said(report, "correction")
+    assert "untied" in codes(report, "correction")
 
 
 @pytest.mark.parametrize("without", [(), ("scale_decoder_outputs",)], ids=["version 5", "version 4"])
@@ -41,7 +41,7 @@ def test_a_broken_tie_leaves_the_flag_that_scales_the_logits_of_t5(tmp_path, wit
     report = bench.convert(live)
     bench.assert_gives(live)
     assert bench.written()["tie_word_embeddings"] is True
-    assert "lm_head.weight differs from shared.weight" in said(report, "warning")
+    assert "lm_head.weight" in note_text(report, "tie-broken", "warning")
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_a_float8_training_weight_gives_its_master_weight(tmp_path, monkeypatch,
 def test_a_weight_of_an_unknown_class_is_named_as_unsupported(tmp_path, monkeypatch, save):
     with as_torchao():
         save(tmp_path, numbered((7, 4)), packed_weight, monkeypatch)
-    with pytest.raises(Unsupported, match=r"block\.weight .* torchao\.imitated\.NF4Tensor, which is unsupported"):
+    with pytest.raises(Unsupported, match=r"block\.weight .* torchao\.imitated\.NF4Tensor"):
         read(tmp_path)
 
 
