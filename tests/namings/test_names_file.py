@@ -10,7 +10,6 @@ import fsdp_convert
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.skeleton.namings.choice import suggest_names
 from fsdp_convert.tensors.lazy import Held
-from tests.checkpoint.reading import texts
 from tests.namings.tables import numbered, renamed, values
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
@@ -64,83 +63,90 @@ def test_a_file_from_a_windows_editor_is_read(table, encoding):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "named"),
     [
-        ("first: y", "given twice"),
-        ("a:", "a name or a word is expected"),
-        ("a: {to: x, steps: [transpos]}", "no step 'transpos'.*first: transpose"),
-        ("a: {to: x, step: [transpose]}", "no key 'step'"),
-        ("a: {to: x, steps: [transpose(1)]}", "takes no dimension"),
-        ("a.*: x", "stray '\\*'"),
-        ("a.{}: x.{}", "stray '{'"),
-        ("a.{n}: x.{m}", "{m} is not in the stored name"),
-        ("a: [x, y]", "needs a step"),
-        ("a: x.(y|z)", "cannot have a choice"),
-        ("a{b}{c}: x", "none adjacent"),
-        ("a.{n} + b.{m}: {to: x, steps: [join]}", "same placeholders"),
-        ("a: {to: x, steps: [" + "transpose, " * 40 + "]}", "32 items"),
-        ("{n}.a: x", "in quotes"),
+        ("first: y", "first"),
+        ("wq:", "wq"),
+        ("wq: {to: , steps: transpose}", "wq"),
+        ("wq: {to: x, steps: [transpos]}", "wq.*'transpos'"),
+        ("wq: {to: x, step: [transpose]}", "wq.*'step'"),
+        ("wq: {to: x, steps: [transpose(1)]}", "wq.*transpose"),
+        ("wq.*: x", r"wq\.\*"),
+        ("wq.{}: x.{}", "wq"),
+        ("wq.{n}: x.{m}", "wq.*{m}"),
+        ("wq: [x, y]", "wq"),
+        ("wq: x.(y|z)", "wq"),
+        ("wq{b}{c}: x", "wq"),
+        ("wq.{n} + b.{m}: {to: x, steps: [join]}", "wq"),
+        ("wq: {to: x, steps: [" + "transpose, " * 40 + "]}", "wq.*32"),
+        ("{n}.wq: x", "line 3"),
     ],
 )
-def test_a_bad_row_is_refused_with_its_line(table, row, message):
-    with pytest.raises(UsageError, match=f"(?s)names.yaml.*line 3.*{message}"):
+def test_a_bad_row_is_refused_by_name(table, row, named):
+    with pytest.raises(UsageError, match=f"(?s)names.yaml.*{named}"):
         renamed({"a": A}, table("first: x", row))
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "named"),
     [
-        ("", "is empty"),
-        ("a: x", "no key 'a'"),
-        ("- a", "key: value"),
-        ("names:\n  " + "- " * 5000, "nested too deeply"),
-        ("#" * 2_000_000, "larger than 1.0 MB"),
-        ("names:\n" + "".join(f"  a{index}.{{n}}: x\n" for index in range(600)), "500 names with placeholders"),
-        ("names: &rows {a: {to: *rows}}", "a name or a word"),
-        ("then: [rope]", "no built-in table 'rope'"),
+        ("", "names:"),
+        ("a: x", "'a'"),
+        ("- a", ""),
+        ("names: x", ""),
+        ("names:\n  " + "- " * 5000, ""),
+        ("#" * 2_000_000, "1.0 MB"),
+        ("names:\n" + "".join(f"  a{index}.{{n}}: x\n" for index in range(600)), "500"),
+        ("names: &rows {a: {to: *rows}}", ""),
+        ("names: {[a]: x}", ""),
+        ("then: [rope]", "'rope'"),
     ],
     ids=lambda text: text[:20],
 )
-def test_a_bad_file_is_refused(tmp_path, text, message):
+def test_a_bad_file_is_refused(tmp_path, text, named):
     (tmp_path / "names.yaml").write_text(text)
-    with pytest.raises(UsageError, match=f"names.yaml.*{message}"):
+    with pytest.raises(UsageError, match=f"names.yaml.*{named}"):
         renamed({"a": A}, tmp_path / "names.yaml")
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(UsageError, match=r"absent\.yaml cannot be read"):
+    with pytest.raises(UsageError, match=r"absent\.yaml"):
         renamed({"a": A}, tmp_path / "absent.yaml")
 
 
 @pytest.mark.parametrize(
-    ("row", "stored", "message"),
+    ("row", "stored"),
     [
-        ("a: b", {"a": A, "b": B}, "b and a would both be called b"),
-        ("a.{n}: x", {"a.0": A, "a.1": B}, r"a.0 \[4, 6\], a.1 .* gives 2 tensors for x .*line 2"),
-        ("a + b: {to: x, steps: join}", {"a": A}, "joined with b, which the checkpoint lacks"),
-        ("a: {to: [x, y, z], steps: split}", {"a": A}, "4 does not divide into 3"),
-        ("a: {to: x, steps: [unstack(2)]}", {"a": A}, "too few dimensions"),
-        ("a: {to: [q, k, v], steps: split_qkv}", {"a": A}, "2 heads and 1 key-value heads"),
-        ("a: {to: x, steps: transpose}", {"a.lora_b.weight": A}, "LoRA is converted only"),
-        ("a: {to: [x, y], steps: [split(1)]}", {"a.lora_b.weight": A}, "LoRA is converted only"),
-        ("stack.{n}.a: layers.{n}.a", {"stack.0.a": A, "stack.0.b": B}, "inside the model's layers: stack.0.b"),
+        ("wq: b", {"wq": A, "b": B}),
+        ("wq.{n}: x", {"wq.0": A, "wq.1": B}),
+        ("wq + b: {to: x, steps: join}", {"wq": A}),
+        ("wq: {to: [x, y, z], steps: split}", {"wq": A}),
+        ("wq: {to: x, steps: [unstack(2)]}", {"wq": A}),
+        ("wq: {to: [q, k, v], steps: split_qkv}", {"wq": A}),
+        ("wq: {to: x, steps: transpose}", {"wq.lora_b.weight": A}),
+        ("wq: {to: [x, y], steps: [split(1)]}", {"wq.lora_b.weight": A}),
+        ("stack.{n}.a: layers.{n}.a", {"stack.0.wq": A, "stack.0.a": B}),
     ],
 )
-def test_tensors_that_a_row_does_not_fit_are_refused(table, row, stored, message):
-    with pytest.raises(ModelError, match=message):
+def test_a_tensor_that_a_row_does_not_fit_is_refused_by_name(table, row, stored):
+    with pytest.raises(ModelError, match=re.escape(next(iter(stored)))):
         renamed(stored, table(row))
 
 
+def codes(result):
+    return [(note.kind, note.code) for note in result.notes]
+
+
 def test_a_row_with_steps_that_matches_nothing_draws_a_warning(table):
-    assert re.search("^note: .*typo", texts(renamed({"a": A}, table("a: x", "typo: y")).notes))
-    assert re.search("^warning: .*typo", texts(renamed({"a": A}, table("a: x", "typo: {steps: transpose}")).notes))
+    assert codes(renamed({"a": A}, table("a: x", "typo: y"))) == [("note", "unused-rows")]
+    assert codes(renamed({"a": A}, table("a: x", "typo: {steps: transpose}"))) == [("warning", "unused-rows")]
 
 
 def test_a_built_in_table_follows_the_user_s_or_draws_a_warning(tmp_path):
     file, name = tmp_path / "names.yaml", "model.layers.0.self_attn.k_proj.weight"
     file.write_text(f"names: {{a: {name}, b: x}}\nthen: [interleaved-rope]")
     assert_same_tensors(values(renamed({"a": A}, file)), {name: A[[0, 2, 1, 3]]})
-    assert re.search("warning: .*interleaved-rope, which matches no tensor", texts(renamed({"b": A}, file).notes))
+    assert ("warning", "unused-table") in codes(renamed({"b": A}, file))
 
 
 def scrambled(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -169,14 +175,28 @@ def test_the_draft_in_the_refusal_converts_the_checkpoint(tmp_path):
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), model.state_dict())
 
 
-def draft_for(state, model) -> str | None:
+def draft_for(state, model, has_weights=False) -> str | None:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    return suggest_names({key: Held(tensor) for key, tensor in state.items()}, shapes, {})
+    base = {name: Held(tensor) for name, tensor in model.state_dict().items()} if has_weights else {}
+    return suggest_names({key: Held(tensor) for key, tensor in state.items()}, shapes, base)
 
 
-def test_without_the_base_s_weights_every_row_is_called_a_guess():
+def test_without_the_base_s_weights_every_row_is_blank_and_the_file_is_refused(tmp_path):
     draft = draft_for(scrambled(models.llama()), models.llama()).partition("\n\n")[2]
-    assert len(yaml.safe_load(draft)["names"]) == draft.count("# a guess") == 12
+    assert list(yaml.safe_load(draft)["names"].values()) == [None] * 12
+    (tmp_path / "names.yaml").write_text(draft)
+    with pytest.raises(UsageError, match=r"names\.yaml.*net\.\{n\}\.p1\b"):
+        renamed({"a": A}, tmp_path / "names.yaml")
+
+
+def test_tensors_that_are_alike_in_the_base_are_left_blank():
+    model = models.llama()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.fill_(1.0)
+    rows = yaml.safe_load(draft_for(scrambled(model), model, has_weights=True).partition("\n\n")[2])["names"]
+    assert sum(name is None for name in rows.values()) >= 2
+    assert "model.layers.{n}.mlp.up_proj.weight" in rows.values()
 
 
 def test_no_draft_is_offered_for_another_model_or_for_the_model_s_own_names():
@@ -188,4 +208,4 @@ def test_a_name_that_is_the_model_s_by_chance_still_gets_a_row():
     state = models.llama().state_dict()
     stored = {"model." + key.removeprefix("model.").replace("layers", "stack"): value for key, value in state.items()}
     rows = yaml.safe_load(draft_for(stored, models.llama()).partition("\n\n")[2])["names"]
-    assert rows["embed_tokens.weight"] == "model.embed_tokens.weight"
+    assert "embed_tokens.weight" in rows

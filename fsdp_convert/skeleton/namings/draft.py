@@ -16,6 +16,8 @@ from fsdp_convert.tensors.views import narrow, transpose
 
 MAX_KINDS = 200  # every pair of one shape is compared
 _CLOSE = 0.6  # a fine-tune's cosine with its base is usually above 0.8
+_LEAD = 2  # how many times further from a cosine of 1 every other pairing must be
+_RESOLUTION = 1e-4  # of a cosine, given weights that were rounded to 16 bits
 _SAMPLE_NUMEL = 4096
 
 
@@ -44,13 +46,14 @@ def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: M
     wanted = _kinds({name: shape for name, shape in shapes.items() if name not in placed})
     if len(stored) > MAX_KINDS or len(wanted) > MAX_KINDS:
         return None
-    pairs = _best_pairs(list(_possible_pairs(stored, wanted, tensors, base)))
+    possible = list(_possible_pairs(stored, wanted, tensors, base))
+    pairs = _best_pairs(possible)
     matrices = [sum(len(kind.shape) > 1 for kind in kinds) for kinds in (stored, wanted, [p.stored for p in pairs])]
     if not pairs or 2 * matrices[2] < min(matrices[:2]):
         return None
     prefix = _shared_prefix([pair.stored.pattern for pair in pairs] + [key.removesuffix(known[key]) for key in known])
     by_stored, matched = {pair.stored: pair for pair in pairs}, {pair.wanted for pair in pairs}
-    lines = [_line(kind, by_stored.get(kind), prefix) for kind in stored]
+    lines = [_line(kind, by_stored.get(kind), possible, prefix) for kind in stored]
     lines += [f"  # no tensor found for {kind.pattern} {list(kind.shape)}" for kind in wanted if kind not in matched]
     examples = ", ".join(kind.first for kind in stored[:2])
     is_unlike = bool(base) and not any(pair.closeness for pair in pairs)
@@ -60,8 +63,9 @@ def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: M
         f"The checkpoint's tensors have the model's shapes under other names ({examples}), as a trainer with its own "
         f"model code writes them.{unlike}{doubt} "
         "Pass --names FILE to say which is which, or --raw to consolidate them under "
-        "their own names. Here is a first draft of that file. Check each row that is marked as a guess: shapes cannot "
-        "tell q from o, or show that a trainer orders rows otherwise (`steps: [deinterleave_rope]`).\n\nnames:\n"
+        "their own names. Here is a first draft of that file. A row is blank where the base's values do not show its "
+        "name. Fill those in from the trainer's model code: shapes cannot tell q from o, or show that a trainer orders "
+        "rows otherwise (`steps: [deinterleave_rope]`).\n\nnames:\n"
     ) + "\n".join(lines)
 
 
@@ -142,10 +146,19 @@ def _shared_prefix(names: list[str]) -> str:
     return max((prefix for prefix in candidates if all(name.startswith(prefix) for name in names)), key=len)
 
 
-def _line(kind: _Kind, pair: _Pair | None, prefix: str) -> str:
+def _is_shown(pair: _Pair, possible: list[_Pair]) -> bool:
+    """Whether the values single this pair out. Norms, for one, can all be close to each other."""
+    rivals = (other for other in possible if other.stored is pair.stored or other.wanted is pair.wanted)
+    best_rival = max((other.closeness for other in rivals if other is not pair), default=0.0)
+    return 1 - best_rival > _LEAD * (1 - pair.closeness) + _RESOLUTION
+
+
+def _line(kind: _Kind, pair: _Pair | None, possible: list[_Pair], prefix: str) -> str:
     source = json.dumps(kind.pattern.removeprefix(prefix))
     if pair is None:
         return f"  # {source}: no tensor of the model has the shape {list(kind.shape)}"
     target = json.dumps(pair.wanted.pattern)
     value = f"{{to: {target}, steps: [transpose]}}" if pair.is_transposed else target
-    return f"  {source}: {value}  # {f'cosine {pair.closeness:.2f} with the base' if pair.closeness else 'a guess'}"
+    if _is_shown(pair, possible):
+        return f"  {source}: {value}  # cosine {pair.closeness:.2f} with the base"
+    return f"  {source}:  # perhaps {value}"
