@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.adapters import adapter_names
-from fsdp_convert.checkpoint.doubts.file_times import note_late_shards
-from fsdp_convert.checkpoint.doubts.optimizer_state import note_step_counts, sample_optimizer
 from fsdp_convert.checkpoint.fates import Fate, Reason
+from fsdp_convert.checkpoint.file_times import note_late_shards
 from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
-from fsdp_convert.checkpoint.layouts import FileSet, Layout, Reader, find_optimizer, refuse_foreign_keys
+from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer, refuse_foreign_keys
 from fsdp_convert.checkpoint.models import Model, choose_model
 from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
@@ -24,6 +23,7 @@ from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.sampling import sample_box
 from fsdp_convert.tensors.stored import Stored
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
@@ -88,16 +88,8 @@ class Checkpoint:
         values = []
         for tensor in sample:
             with suppress(Unsupported):  # an adapter converts beside frozen weights of a class that cannot be read
-                values.append(raw_bytes(tensor.read(first_elements(tensor))).tobytes())
+                values.append(raw_bytes(tensor.read(sample_box(Box.whole(tensor.shape), 4096))).tobytes())
         return digest_of([self.contents.digest, *values])[:32]
-
-
-def first_elements(tensor: Lazy, limit: int = 4096) -> Box:
-    sizes = []
-    for size in reversed(tensor.shape):
-        sizes.append(min(size, max(1, limit)))
-        limit //= max(1, size)
-    return Box.whole(sizes[::-1])
 
 
 def without_wrappers(name: str) -> str:
@@ -155,8 +147,6 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         unfinished=unfinished,
     )
     note_late_shards(step, contents, notes)
-    with suppress(CheckpointError):  # a model converts without its optimizer
-        _check_optimizer(checkpoint, notes)
     return checkpoint
 
 
@@ -171,19 +161,6 @@ def _trainer(step: Step, model: Model, contents: Contents, sidecars: Sidecars) -
     ]
     trainer = detect_trainer(step.name, files, [*contents.tensors, *contents.values])
     return trainer or (TRANSFORMERS if any(map(has_model_config, sidecars.folders)) else PYTORCH)
-
-
-def _check_optimizer(checkpoint: Checkpoint, notes: Notes) -> None:
-    contents, files = checkpoint.contents, checkpoint.optimizer_files
-    if checkpoint.optimizer is None:
-        return
-    if files or (contents.world_size > 1 and not contents.index_files):
-        parts = sample_optimizer(FileSet(files or contents.shard_files, checkpoint.optimizer))
-    else:
-        parts = [contents]
-    # TRL's PPOTrainer, which records episodes, makes several updates a step.
-    counts_updates = checkpoint.trainer.counts_updates and "episode" not in checkpoint.records.trainer_state()
-    note_step_counts(parts, checkpoint.step if counts_updates else None, notes)
 
 
 @dataclass(frozen=True)

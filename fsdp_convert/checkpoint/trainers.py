@@ -29,7 +29,6 @@ class Trainer:
     state: tuple[str, ...] = ()  # patterns for files and folders of training state
     settings: tuple[str, ...] = ()  # files in a step that record how the run was set up
     base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
-    counts_updates: bool = False  # its step number is the number of the optimizer's updates
     # How it shows that a save has finished.
     unfinished_marker: str = ""  # a file that lies in a step for as long as it is being saved
     done_marker: str = ""  # a file that it adds to a finished step. A step that shows its signs must have this.
@@ -44,7 +43,6 @@ TRANSFORMERS_TRAINER = Trainer(
     (Sign(files=(r"trainer_state\.json",)),),
     state=("training_args.*", r"trainer_state\.json"),
     settings=("args.json", "additional_config.json", "tokens_state.json"),  # ms-swift's and axolotl's
-    counts_updates=True,
     unfinished_marker="checkpoint-is-incomplete.txt",
     last_file=r"trainer_state\.json",
 )
@@ -117,7 +115,6 @@ TRAINERS = (
         models=("model_and_optim",),
         state=("train",),
         settings=("config.json", ".metadata.json", "data_paths.txt"),
-        counts_updates=True,
     ),
     Trainer(
         "NeMo RL",
@@ -147,13 +144,11 @@ TRAINERS = (
         copies=("hf_ckpt",),
         side_folders=("hf_ckpt", "model_assets"),
         state=("extra_state.*",),
-        counts_updates=True,
     ),
     Trainer(
         "Lingua",
         (Sign(files=(r"params\.json", r"train_state_\d+\.json")),),
         settings=("params.json",),
-        counts_updates=True,
         last_file=r"train_state_0+\.json",
     ),
     Trainer(
@@ -185,7 +180,6 @@ TRAINERS = (
         copies=("sharded",),
         state=("train_state.*",),
         settings=("metadata.pkl",),
-        counts_updates=True,
     ),
     Trainer(
         "Modalities",

@@ -1,6 +1,6 @@
 """Blocks of a file that a crash left zeroed, in formats that have no checksum to show it.
 
-Pruning and padding also leave zeros, but in runs that begin or end with a row. A file system's zeros begin and end
+Pruning and padding also leave zeros, but in whole rows, or up to the end of one. A file system's zeros begin and end
 with its blocks, wherever in a row those lie.
 """
 
@@ -20,11 +20,13 @@ def find_zeroed_block(file: Place, start: int, data: memoryview, itemsize: int, 
     for at in (first + step * np.flatnonzero(is_edge)).tolist():
         edge, is_start = start + at * itemsize, not values[at]
         nearby = values[at : at + _NEARBY] if is_start else values[max(0, at - _NEARBY) : at]
-        if edge in rows or nearby.any():
+        if nearby.any():
             continue
         length = _count_zeros(file, edge, is_start) // itemsize * itemsize
         end = edge + length if is_start else edge - length
-        if (end == file.size and length >= _NEARBY * itemsize) or not (length % ZEROED_BLOCK or end in rows):
+        is_whole = length % ZEROED_BLOCK == 0 or (end == file.size and length >= _NEARBY * itemsize)
+        is_pruned = (edge in rows and end in rows) if length > rows.step else (edge in rows or end in rows)
+        if is_whole and not is_pruned:
             return min(edge, end)
     return None
 

@@ -15,7 +15,7 @@ from fsdp_convert.tensors.sampling import grouped, standardized, tensor_kind
 from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.sample import BaseSample, Window, transposed
 
-_MOST_TENSORS, _MOST_WINDOWS, _MOST_NEIGHBOURS = 8, 8, 4  # a model that was trained from scratch is unlike throughout
+_MOST_TENSORS, _MOST_WINDOWS, _MOST_NEIGHBOURS = 12, 8, 4  # a model that was trained from scratch is unlike throughout
 _SHORTEST_ROW = 8
 
 
@@ -29,12 +29,12 @@ def find_misordered(sample: BaseSample) -> list[Window]:
     """The windows whose base values the checkpoint holds elsewhere, in the tensors for which most unlike ones are so.
 
     The search runs through the checkpoint, which has to be read anyway, and not through the base, which may be remote.
-    Other layers are not searched, since a sound model may have dropped or repeated some.
+    A whole tensor is not sought in other layers, since a sound model may have dropped or repeated some.
     """
     unlike = grouped((w for w in sample.windows if w.is_unlike and sample.is_in_body(w.name)), lambda w: w.tensor)
     by_kind = grouped(sorted(unlike, key=lambda tensor: -len(unlike[tensor])), lambda tensor: tensor_kind(tensor.name))
-    found: list[Window] = []
-    for tensor in sorted((same[0] for same in by_kind.values()), key=lambda tensor: tensor.numel)[:_MOST_TENSORS]:
+    chosen, found = [tensor for same in by_kind.values() for tensor in same[:2]], list[Window]()
+    for tensor in sorted(chosen, key=lambda tensor: tensor.numel)[:_MOST_TENSORS]:
         windows = unlike[tensor][:: -(-len(unlike[tensor]) // _MOST_WINDOWS)]
         moved = [window for window in windows if _is_in_another_window(window, unlike[tensor])]
         if 2 * len(moved) < len(windows):
@@ -57,11 +57,14 @@ def _is_in_another_window(window: Window, unlike: list[Window]) -> bool:
 
 
 def _neighbours(tensor: Stored, sample: BaseSample) -> list[Stored]:
-    """The tensor itself, and others of its shape in its layer with which it may have changed names."""
-    layer = re.match(r"\D*\d*\.?", tensor.name)[0]  # type: ignore[index]
-    in_place = {w.tensor for w in sample.windows} - {w.tensor for w in sample.windows if w.is_unlike}
-    others = [other for other in sample.pairs if other.shape == tensor.shape and other.name.startswith(layer)]
-    return list(dict.fromkeys([tensor, *(other for other in others if other not in in_place)]))[:_MOST_NEIGHBOURS]
+    """The tensor itself, and those with which it may have exchanged a chunk, or its name within a layer."""
+    alike = {window.tensor for window in sample.windows if not window.is_unlike}
+    if tensor in alike:
+        others = [window.tensor for window in sample.windows if window.is_unlike and window.tensor in alike]
+    else:
+        layer = re.split(r"(?<=\d\.)", tensor.name)[0]
+        others = [other for other in sample.pairs if other not in alike and other.name.startswith(layer)]
+    return [other for other in dict.fromkeys([tensor, *others]) if other.shape == tensor.shape][:_MOST_NEIGHBOURS]
 
 
 def _strips(box: Box, tensor: Stored) -> Iterator[tuple[Box, bool]]:

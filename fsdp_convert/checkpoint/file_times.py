@@ -7,10 +7,7 @@ from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
-
-_ORDINARY_PAUSE = 600  # seconds, which a copy or a slow rank may take between any two files
-_SLOWEST_COPY = 2e6  # bytes a second
-_PACE_FACTOR = 4  # a pause counts only if it is this many times the wait for any comparable file
+from fsdp_convert.thresholds import LATE_BYTES_PER_SECOND, LATE_PAUSES, LATE_SECONDS
 
 
 def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
@@ -20,7 +17,7 @@ def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
     is like the pause before other files, or is filled by the step's other files.
     """
     own = {file: file.modified or 0 for file in [*contents.shard_files, *contents.index_files]}
-    if len(contents.shard_files) < 2 or max(own.values()) - min(own.values()) < _ORDINARY_PAUSE:
+    if len(contents.shard_files) < 2 or max(own.values()) - min(own.values()) < LATE_SECONDS:
         return
     times = {file: file.modified or 0 for file in step.files()} | own
     files = sorted(times, key=lambda file: times[file])
@@ -33,7 +30,7 @@ def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
     late = [file for file in contents.shard_files if own[file] >= times[first]]
     size = max(file.size for file in late)
     pace = max((pause for file, pause in pauses.items() if file != first and _is_like(file, own, size)), default=0)
-    if pauses[first] > max(_ORDINARY_PAUSE + size / _SLOWEST_COPY, _PACE_FACTOR * pace):
+    if pauses[first] > max(LATE_SECONDS + size / LATE_BYTES_PER_SECOND, LATE_PAUSES * pace):
         notes.add(
             "warning",
             "late-shards",
