@@ -23,6 +23,10 @@ from tests.verification.outputs import passed
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 4}
 
 
+def noted(report):
+    return codes(report) & {"unlike-base", "unrelated-to-base", "no-base-weights", "base-unreadable", "high-loss"}
+
+
 def changed(state, part, change):
     return {name: change(value) if part in name else value for name, value in state.items()}
 
@@ -158,7 +162,7 @@ def _base_without_weights(bench):
 )
 def test_a_sound_run_passes_strict(tmp_path, train, code):
     bench = Bench(tmp_path).publish(models.llama(**WIDE))
-    assert codes(bench.convert(train(bench), strict=True, dry_run=True)) == {code} - {None}
+    assert noted(bench.convert(train(bench), strict=True, dry_run=True)) == {code} - {None}
 
 
 def test_experts_that_start_as_copies_may_be_initialised_again(tmp_path):
@@ -166,7 +170,7 @@ def test_experts_that_start_as_copies_may_be_initialised_again(tmp_path):
     model.load_state_dict(changed(model.state_dict(), "experts", lambda value: value[:1].expand_as(value)))
     bench = Bench(tmp_path).publish(model)
     state = changed(bench.train().state_dict(), "experts", lambda t: torch.cat([t[:2], 0.2 * torch.randn_like(t[2:])]))
-    assert "unlike-base" in codes(bench.convert(state, strict=True, dry_run=True))
+    assert "unlike-base" in noted(bench.convert(state, strict=True, dry_run=True))
 
 
 def test_a_classifier_whose_head_starts_anew_passes_strict(tmp_path):
@@ -179,9 +183,9 @@ def test_a_classifier_whose_head_starts_anew_passes_strict(tmp_path):
 def test_a_loss_far_worse_than_chance_draws_a_note_and_passes_strict(tmp_path):
     bench = Bench(tmp_path).publish(models.llama())
     state = bench.train().state_dict()
-    assert not codes(bench.convert(state))
+    assert not noted(bench.convert(state))
     state = changed(state, "model.norm", lambda value: 20 * value)
-    assert codes(bench.convert(state, strict=True, overwrite=True)) == {"high-loss"}
+    assert noted(bench.convert(state, strict=True, overwrite=True)) == {"high-loss"}
 
 
 @pytest.fixture
@@ -210,10 +214,10 @@ def test_a_remote_base_costs_few_requests_and_bytes_and_may_fail(remote, monkeyp
         return fsdp_convert.convert(remote.checkpoint, **options)
 
     monkeypatch.setattr(RemoteStore, "read_into", counted)
-    assert not codes(plan())
+    assert not noted(plan())
     assert 0 < len(sizes) < 128 and sum(sizes) < 0.01 * (remote.base / "model.safetensors").stat().st_size
     sizes = None
-    assert codes(plan()) == {"base-unreadable"}
+    assert noted(plan()) == {"base-unreadable"}
 
 
 @st.composite

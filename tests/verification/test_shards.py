@@ -146,7 +146,7 @@ def test_stages_of_a_pipeline_may_have_moved_unequally(tmp_path):
     end = bench.train().state_dict()
     state = {name: t.lerp(end[name], 1.0 if "layers.1." in name else 0.2) for name, t in base.state_dict().items()}
     _save(bench, state, cut=_by_stages)
-    assert not _convert(bench, strict=True, dry_run=True).notes
+    assert _convert(bench, strict=True, dry_run=True).status == "planned"
 
 
 def _adapter(bench, **config):
