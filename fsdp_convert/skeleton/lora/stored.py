@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
-from fsdp_convert.checkpoint.base.quantisation import packed_weight
 from fsdp_convert.checkpoint.formats.damage import Unsupported
+from fsdp_convert.checkpoint.quantisation import packed_weight
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
