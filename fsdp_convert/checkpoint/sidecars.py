@@ -43,9 +43,6 @@ class Sidecars:
         """The folders whose tokenizer or chat template is the checkpoint's own, nearest first."""
         return [*self.folders, *self.shared]
 
-    def other_folders(self) -> list[Place]:
-        return list(self.others)
-
     def _files(self, name: str, in_run_folder: bool) -> Iterator[Place]:
         folders = self.side_folders() if in_run_folder else self.folders
         return (folder / name for folder in folders if name.partition("/")[0] in folder.entries)
@@ -84,9 +81,6 @@ class Sidecars:
         own = self.find(f"{name}/adapter_config.json", in_run_folder=True) if name else None
         nested = self.adapter_folder / "adapter_config.json" if self.adapter_folder else None
         return own or self.find("adapter_config.json") or nested or self.find("adapter_config.json", in_run_folder=True)
-
-    def base_name(self) -> str | None:
-        return named.name if (named := self.named_base()) else None
 
     def named_base(self) -> NamedBase | None:
         """The model that training started from, by the most reliable file that names it."""
@@ -153,8 +147,6 @@ def note_unused(step: Step, sidecars: Sidecars, adapters: list[str], given: Coll
     folder, used = _step_folder(step), sidecars.readable_config_folder()
     if used and used not in sidecars.folders:
         notes.add("note", "run-config", f"the step has no config of its own, so {used / 'config.json'} is used")
-    if (folder / "config.json").is_file() and not has_model_config(folder):
-        notes.add("note", "unused-config", f"{folder / 'config.json'} is not a model's config, and is not used")
 
     passed = {place.parent.path if place.is_file() else place.path for place in given}
     models = [model.place for model in step.models if model.priority is not Priority.COPY and model.place != folder]

@@ -217,7 +217,7 @@ def find_steps(place: Place, wants_run: bool, notes: Notes) -> tuple[list[Step],
     if not place.entries and not place.is_file():
         state = "is empty or unreadable" if place.name in place.parent.entries else "does not exist"
         raise CheckpointError(f"{place} {state}. Pass the checkpoint folder that the trainer wrote.")
-    found = (_step_around(place) or _search(place, wants_run, notes)) if place.entries else _step_of_file(place)
+    found = (_step_around(place) or _search(place, wants_run)) if place.entries else _step_of_file(place)
     if isinstance(found, Step):
         return [found], False
     if not wants_run and find_layouts(found.folder):
@@ -272,7 +272,7 @@ def _step_around(folder: Place) -> Step | None:
     return Step(parent) if is_part and Step(parent).models else None
 
 
-def _search(root: Place, wants_run: bool, notes: Notes) -> Step | RunFolder:
+def _search(root: Place, wants_run: bool) -> Step | RunFolder:
     """The one run or checkpoint that a folder is, or holds within two levels."""
     found: dict[Place, Step | RunFolder] = {}
     files: list[Place] = []
@@ -284,17 +284,14 @@ def _search(root: Place, wants_run: bool, notes: Notes) -> Step | RunFolder:
         level = [inner for folder in others for inner in _subfolders(folder)]
     # Logs and samples are kept by step too, and some trainers keep a run of exports beside their checkpoints.
     places = [place for place, kind in found.items() if _has_models(kind)] or list(found)
-    copies = [place for place in places if place.name in COPIES or is_state(place.name)]
-    copies = [place for place in copies if place.parent / "checkpoints" in places]
-    places = [place for place in places if place not in copies]
+    exports = [place for place in places if place.name in COPIES or is_state(place.name)]
+    places = [place for place in places if not (place in exports and place.parent / "checkpoints" in places)]
     if len(places) + len(files) > 1:
         raise CheckpointError(
             f"{root} is not a checkpoint, but holds several: {some([*files, *places])}. Pass one of them."
         )
     if not places:
         raise CheckpointError(f"{root} is not a checkpoint: it holds {some(sorted(root.entries), 6)}. {_PASS}")
-    if copies:
-        notes.add("note", "other-runs", f"took the checkpoints in {places[0]}; for {some(copies)}, pass its path")
     return found[places[0]]
 
 
@@ -365,8 +362,6 @@ def note_later_steps(step: Step, others: list[Step], notes: Notes) -> None:
     if later := [other.place.name for other in reversed(others) if _may_be_later(other, step)]:
         text = f"took {step.place.name}, but {some(later)} may be later. To take one of those, pass its path"
         notes.add("warning", "last-step-unclear", text)
-    elif twins := [other.place.name for other in others if other.position == step.position and other.number]:
-        notes.add("note", "same-step-twice", f"took {step.place.name}; for {some(twins)}, pass its path")
 
 
 def _may_be_later(other: Step, step: Step) -> bool:

@@ -136,7 +136,7 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
 
 
 def _needs_base(checkpoint: Checkpoint, options: SourceOptions) -> bool:
-    return options.base is None and not (checkpoint.records.base_name() or checkpoint.records.config_folder())
+    return options.base is None and not (checkpoint.records.named_base() or checkpoint.records.config_folder())
 
 
 def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: SourceOptions, needs_alpha: bool) -> str:

@@ -195,7 +195,7 @@ class TokenizerChoice:
     def _name_unused(self, used: Files, source: Place | None) -> None:
         """Name the tokenizers and templates in the step and its run that differ from those in use."""
         records = self.skeleton.checkpoint.records
-        inside = records.other_folders()
+        inside = records.others
         known = {folder.path for folder in (source, self.base_folder) if folder}
         unused = [
             folder

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import fsdp_convert
 from fsdp_convert import CheckpointError
 from tests.checkpoint.reading import weights, write_step
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, note_text, tensors_on_disk
 from tests.training.synthetic import write_dcp
 
 SHARDS = "pytorch_model_fsdp_0"
@@ -36,14 +36,6 @@ def converts(tmp_path_factory):
         return report
 
     return convert
-
-
-def said(report, code):
-    return " ".join(note.text for note in report.notes if note.code == code)
-
-
-def warnings(report):
-    return [note.code for note in report.notes if note.kind == "warning"]
 
 
 def every_step(run):
@@ -105,7 +97,7 @@ def test_a_step_that_cannot_be_found_is_refused_with_those_that_can(run, convert
 @pytest.mark.parametrize("lost", [f"{SHARDS}/.metadata", f"{SHARDS}/__2_0.distcp", SHARDS])
 def test_an_unfinished_last_save_is_skipped_with_a_warning_unless_it_is_asked_for(run, converts, tmp_path, lost):
     (run / "checkpoint-10" / lost).rename(tmp_path / "lost")
-    assert "checkpoint-10" in said(converts(run, 4), "step-skipped")
+    assert "checkpoint-10" in note_text(converts(run, 4), "step-skipped")
     with pytest.raises(CheckpointError, match="checkpoint-10"):
         converts(run, 10, step=10)
 
@@ -124,7 +116,7 @@ def test_a_save_that_its_trainer_has_not_finished_is_taken_only_by_its_path(tmp_
     run = write_named(tmp_path / "run", ["checkpoint-4/model", "checkpoint-10/model"])
     for name, text in unfinished.items():
         (run / name).write_text(text)
-    assert warnings(converts(run, 0)) == ["step-skipped"]
+    assert codes(converts(run, 0), "warning") == {"step-skipped"}
     assert [row.complete for row in fsdp_convert.inspect(run).run] == [True, False]
     assert every_step(run) == ["checkpoint-4"]
     with pytest.raises(CheckpointError, match="checkpoint-10"):
@@ -135,12 +127,12 @@ def test_a_save_that_its_trainer_has_not_finished_is_taken_only_by_its_path(tmp_
         (run / name).unlink()
     for name, text in finished.items():
         (run / name).write_text(text)
-    assert warnings(converts(run, 1)) == []
+    assert codes(converts(run, 1), "warning") == set()
 
 
 def test_a_marked_step_that_is_named_by_its_path_is_called_unfinished(run, converts):
     (run / "checkpoint-10" / ".incomplete").touch()
-    assert warnings(converts(run / "checkpoint-10", 10)) == ["save-unfinished"]
+    assert codes(converts(run / "checkpoint-10", 10), "warning") == {"save-unfinished"}
     assert not fsdp_convert.inspect(run / "checkpoint-10").complete
 
 
@@ -169,7 +161,7 @@ def test_all_steps_are_converted_and_unfinished_saves_skipped(run, tmp_path):
         (write_step(run, step) / SHARDS / ".metadata").unlink()
     reports = fsdp_convert.convert_steps(run, step="all", raw=True, output=tmp_path / "out")
     assert [(report.source.step, report.status) for report in reports] == [(step, "written") for step in (2, 4, 10)]
-    assert all(f"checkpoint-{step}" in said(reports[-1], "step-skipped") for step in (3, 12))
+    assert all(f"checkpoint-{step}" in note_text(reports[-1], "step-skipped") for step in (3, 12))
     for step in (2, 4, 10):
         assert_same_tensors(tensors_on_disk(tmp_path / "out" / f"hf-checkpoint-{step}"), weights(step))
 
@@ -188,7 +180,7 @@ def test_what_else_lies_in_a_run_folder_is_not_taken_for_its_last_step(run, conv
     shutil.copytree(run / "checkpoint-2", run / "checkpoint-10-merged")
     shutil.copytree(run / "checkpoint-2", run / "final")
     (run / "model.gguf").write_bytes(b"GGUF")
-    assert warnings(converts(run, 10)) == ["run-has-weights", "last-step-unclear"]
+    assert codes(converts(run, 10), "warning") == {"run-has-weights", "last-step-unclear"}
     converts(run / "model.safetensors", 99)
 
 
@@ -214,14 +206,14 @@ def test_the_critic_is_never_taken_for_the_actor_in_silence(tmp_path, converts):
     converts(step, 1, select="critic")
     converts(step / "critic" / "model_world_size_1_rank_0.pt", 1)
     shutil.rmtree(step / "actor")
-    assert warnings(converts(step, 1)) == ["no-main-model"]
+    assert codes(converts(step, 1), "warning") == {"no-main-model"}
 
 
 def test_a_damaged_trainer_state_does_not_cost_the_weights(run, converts):
     (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_st')
     report = converts(run, 10)
     assert report.source.step == 10
-    assert said(report, "trainer-state-damaged")
+    assert note_text(report, "trainer-state-damaged")
 
 
 def test_a_shard_folder_that_was_copied_out_alone_converts_beside_itself(run, cli, tmp_path):
@@ -250,7 +242,7 @@ def write_named(run, names):
 @pytest.mark.parametrize("names", ORDERS.values(), ids=ORDERS)
 def test_dates_and_epochs_are_put_in_the_order_of_training_and_none_is_dropped(tmp_path, names, converts):
     run = write_named(tmp_path / "run", names)
-    assert warnings(converts(run, len(names) - 1)) == []
+    assert codes(converts(run, len(names) - 1), "warning") == set()
     assert every_step(run) == names
 
 
@@ -265,7 +257,7 @@ def test_dates_and_epochs_are_put_in_the_order_of_training_and_none_is_dropped(t
 )
 def test_names_that_leave_the_last_step_in_doubt_draw_a_warning(tmp_path, names, converts):
     run = write_named(tmp_path / "run", names)
-    assert names[0] in said(converts(run, 1), "last-step-unclear")
+    assert names[0] in note_text(converts(run, 1), "last-step-unclear")
     assert every_step(run) == names
 
 
@@ -292,14 +284,14 @@ def test_all_steps_include_unnumbered_checkpoints_but_no_links_or_exports(run):
 @pytest.mark.parametrize(("name", "step", "warns"), [("final", 13, True), ("final", 10, False), ("best", 13, False)])
 def test_a_final_save_that_may_be_later_than_the_last_step_is_a_warning(run, name, step, warns, converts):
     write_step(run.parent, step).rename(run / name)
-    assert (name in said(converts(run, 10), "last-step-unclear")) == warns
+    assert (name in note_text(converts(run, 10), "last-step-unclear")) == warns
 
 
 def test_the_best_step_is_in_doubt_when_a_later_record_is_damaged(run, converts):
     (write_step(run, 12) / SHARDS / ".metadata").unlink()
-    assert warnings(converts(run, 4, step="best")) == []
+    assert codes(converts(run, 4, step="best"), "warning") == set()
     (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_st')
-    assert "checkpoint-10" in said(converts(run, 4, step="best"), "best-step-stale")
+    assert "checkpoint-10" in note_text(converts(run, 4, step="best"), "best-step-stale")
 
 
 @pytest.mark.parametrize(
@@ -322,5 +314,5 @@ def test_a_later_step_in_an_archive_is_named(run, converts):
     for step in (10, 12):
         (run / f"checkpoint-{step}.tar.gz").write_bytes(b"data")
     report = converts(run, 10)
-    assert warnings(report) == ["step-skipped"]
-    assert "checkpoint-12.tar.gz" in said(report, "step-skipped")
+    assert codes(report, "warning") == {"step-skipped"}
+    assert "checkpoint-12.tar.gz" in note_text(report, "step-skipped")

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import fsdp_convert
 from fsdp_convert import CheckpointError
 from tests.checkpoint.reading import opened, read, weights, write_step
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, codes, note_text
 from tests.training.synthetic import write_dcp
 
 CONFIG = json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
@@ -32,10 +32,6 @@ def write(folder, files):
         else:
             (save_file if name.endswith(".safetensors") else torch.save)(content, path)
     return folder
-
-
-def coded(notes, code):
-    return [note for note in notes if note.code == code]
 
 
 # The step's name, the part of it that holds the weights, and its files.
@@ -124,7 +120,7 @@ def test_a_data_loaders_state_is_never_the_model(tmp_path, name):
     write(tmp_path / "step_1", {"shards/": weights(1), name: LOADER})
     write(tmp_path / "step_2", {name: LOADER})
     assert_same_tensors(read(tmp_path), weights(1))
-    assert "step_2" in coded(opened(tmp_path)[1], "step-skipped")[0].text
+    assert "step_2" in note_text(fsdp_convert.inspect(tmp_path), "step-skipped")
 
 
 @pytest.mark.parametrize(
@@ -184,9 +180,7 @@ def test_another_models_config_and_optimizer_are_not_taken(tmp_path):
     ],
 )
 def test_a_config_in_a_step_that_is_not_used_is_named(tmp_path, file, kind, code):
-    (note,) = coded(fsdp_convert.inspect(write(write_step(tmp_path, 4), {file: CONFIG})).notes, code)
-    assert note.kind == kind
-    assert file in note.text
+    assert file in note_text(fsdp_convert.inspect(write(write_step(tmp_path, 4), {file: CONFIG})), code, kind)
 
 
 @pytest.mark.parametrize("folder", ["export", "assets/huggingface", "checkpoint-2"])
@@ -198,17 +192,16 @@ def test_a_config_in_a_folder_beside_a_step_is_not_taken_for_its_own(tmp_path, f
 @pytest.mark.parametrize(("folders", "is_used"), [(["lora_adapter"], True), (["a/b"], True), (["a", "b"], False)])
 def test_the_only_adapter_config_in_a_step_is_used_wherever_it_lies(tmp_path, folders, is_used):
     step = write(write_step(tmp_path, 4), {f"{folder}/adapter_config.json": "{}" for folder in folders})
-    checkpoint, notes = opened(step)
-    assert bool(checkpoint.records.adapter_config("default")) == is_used
-    assert bool(coded(notes, "unused-adapter-config")) != is_used
+    assert bool(opened(step)[0].records.adapter_config("default")) == is_used
+    assert ("unused-adapter-config" in codes(fsdp_convert.inspect(step))) != is_used
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "model_assets"])
 def test_the_runs_config_serves_a_step_that_has_none(tmp_path, folder):
     write(tmp_path, {f"{folder}/config.json": CONFIG})
-    checkpoint, notes = opened(write_step(tmp_path / "checkpoints", 4))
-    assert checkpoint.records.config_folder().name == folder
-    assert f"{folder}/config.json" in coded(notes, "run-config")[0].text
+    report = fsdp_convert.inspect(write_step(tmp_path / "checkpoints", 4))
+    assert f"{folder}/config.json" in note_text(report, "run-config")
+    assert "--base" not in report.command
 
 
 def test_the_search_of_a_huge_step_is_bounded_and_still_finds_the_model(tmp_path):

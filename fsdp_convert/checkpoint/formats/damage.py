@@ -95,9 +95,9 @@ def _check_depth(document: Any) -> None:
     level = [document]
     for _ in range(MAX_JSON_DEPTH):
         items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
-        level = [item for item in items if isinstance(item, dict | list)]
-    if level:
-        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
 
 
 def missing_files(folder: Place, names: list[str], total: int, ranks: list[int]) -> CheckpointError:

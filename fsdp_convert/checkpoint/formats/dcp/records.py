@@ -155,8 +155,7 @@ class _Scanner:
 
     def __init__(self, unpickler: Unpickler, columns: BlobColumns) -> None:
         self._unpickler, memo = unpickler, unpickler.memo
-        self._scans = {"ChunkStorageMetadata": self._scan_chunks, "_StorageInfo": self._scan_blobs}
-        unpickler.pause_after = frozenset(self._scans)
+        unpickler.pause_after = frozenset(("ChunkStorageMetadata", "_StorageInfo"))
         self._chunks = _Fragments(memo, b"%b", "offsets sizes", lambda chunk: chunk)
         rest = b"cany\nrecord\n}(%b"
         self._blob_parts = (
@@ -171,8 +170,9 @@ class _Scanner:
         last = self._unpickler.stack[-1] if self._unpickler.stack else None
         if not isinstance(last, Inert) or last.kind not in self._unpickler.pause_after:
             return at
+        scan = self._scan_blobs if last.kind == "_StorageInfo" else self._scan_chunks
         try:
-            return at + self._scans[last.kind](data, at)
+            return at + scan(data, at)
         except _Misfit:
             self._unpickler.pause_after -= {last.kind}
             return at
