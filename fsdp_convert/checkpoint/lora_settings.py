@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -84,10 +83,11 @@ def find_lora_settings(
     saved = place if place and (is_main or name == place.parent.name) else None
     if options.adapter_config:
         settings = _read_config(open_config(options.adapter_config, LocalStore()))
-        other = saved and _typed(saved, read_adapter_config(saved), ["lora_alpha"]).get("lora_alpha")
-        if other and settings.alpha not in (None, other):
-            text = f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
-            notes.add("warning", "alpha-conflict", text)
+        with suppress(ModelError):  # the flag may be there to replace a config that is refused
+            other = saved and _read_config(saved).alpha
+            if other and settings.alpha not in (None, other):
+                text = f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
+                notes.add("warning", "alpha-conflict", text)
     elif not saved or not (settings := _read_config(saved)).is_whole_config:
         settings = _from_arguments(records, name, modules, options.lora_alpha, notes, is_main)
     return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
@@ -117,7 +117,7 @@ def _read_config(place: Place) -> LoraSettings:
             f"{place} has layer_replication, which makes another model of the base and is not supported. "
             "--raw consolidates the tensors under their own names."
         )
-    config = _typed(place, config, ["r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"])
+    config = _typed(place, config)
     # Version 0.1 made up an alpha that it could not find, and recorded that it had.
     record = place.parent / "conversion.json"
     made_up = read_json(record).get("guessed_lora_alpha") if record.is_file() else None
@@ -169,7 +169,7 @@ def _from_arguments(
     settings = agreeing[0]
     _require_sufficient(settings, agreeing)
     taken = ", ".join(f"{key} {value}" for key, value in settings.fields.items() if key != "r")
-    notes.add("note", "alpha-from-log", f"{taken}, as in {settings.origin}")
+    notes.add("assumption", "alpha-from-log", f"{taken}, as in {settings.origin}, and otherwise plain LoRA")
     return settings
 
 
@@ -205,7 +205,7 @@ def _lora_fields(place: Place, arguments: Json, name: str, is_main: bool) -> Jso
     if str(fields.get("init_lora_weights")).lower() in _PLAIN_STARTS:
         del fields["init_lora_weights"]
     with suppress(ModelError):  # such as a template, whose values are placeholders
-        fields = _typed(place, fields, ["r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"])
+        fields = _typed(place, fields)
         if arguments.get("finetuning_type") == "lora":  # LLaMA-Factory's defaults
             fields.setdefault("lora_alpha", 2 * fields.setdefault("r", 8))
         return {key: value for key, value in fields.items() if value}
@@ -222,32 +222,29 @@ def _with_implied(arguments: Json) -> Json:
     return arguments
 
 
-def _typed(place: Place, config: Json, keys: Collection[str]) -> Json:
+def _typed(place: Place, config: Json) -> Json:
     """Numbers and switches as such, though a user or a tracker wrote them as text."""
-    return {key: _typed_value(place, key, value) if key in keys else value for key, value in config.items()}
+    return {key: _typed_value(place, key, value) for key, value in config.items()}
 
 
 def _typed_value(place: Place, key: str, value: Any) -> Any:
-    if value is None and key != "r":
-        return None
-    if key.startswith("use_"):
-        switches = {"true": True, "1": True, "false": False, "0": False}
-        if (switch := switches.get(str(value).strip().lower())) is not None:
-            return switch
-        raise ModelError(f"{place} has {key} {value!r}, which should be true or false. Correct that field.")
-    if key.endswith("_pattern") and isinstance(value, dict):
-        return {pattern: _number(place, f"{key}[{pattern!r}]", each) for pattern, each in value.items()}
-    if key.endswith("_pattern"):
-        raise ModelError(f"{place} has {key} {value!r}, which should map names to numbers. Correct that field.")
-    return _number(place, key, value)
+    if key in ("r", "lora_dropout") or (key == "lora_alpha" and value is not None):
+        return _number(place, key, value)
+    if key in ("rank_pattern", "alpha_pattern") and isinstance(value, dict):
+        return {pattern: _number(place, key, each) for pattern, each in value.items()}
+    if key.startswith("use_") and isinstance(value, str):
+        if (switch := value.strip().lower()) not in ("true", "false"):
+            raise ModelError(f"{place} has {key} {value!r}, which should be true or false. Correct that field.")
+        return switch == "true"
+    return value
 
 
 def _number(place: Place, key: str, value: Any) -> float:
-    is_rank = "alpha" not in key.partition("[")[0]
+    is_rank = key in ("r", "rank_pattern")
     with suppress(ValueError):
         number = float(str(value))
-        if number.is_integer():
-            return value if isinstance(value, float) and not is_rank else int(number)
+        if number.is_integer() and (is_rank or not isinstance(value, float)):
+            return int(number)
         if math.isfinite(number) and not is_rank:
             return number
     raise ModelError(f"{place} has {key} {value!r}, which should be a {'whole ' * is_rank}number. Correct that field.")

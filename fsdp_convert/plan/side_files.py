@@ -60,8 +60,8 @@ def model_files(
         configs["config.json"] = _with_padding(configs["config.json"], skeleton, saved)
     settings = [architecture.config, *(saved.document(name) for name in saved.files if name.endswith("_config.json"))]
     made = saved.files | {name: json_bytes(document) for name, document in configs.items()}
-    report_base_tensors(skeleton)
-    return inherited_files(skeleton, set(made), with_code=any("auto_map" in each for each in settings)) | made
+    _report_base_tensors(skeleton)
+    return _inherited_files(skeleton, set(made), with_code=any("auto_map" in each for each in settings)) | made
 
 
 def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:
@@ -101,8 +101,8 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
     would_change = pad == tokenizer.token_id("eos_token") and skeleton.checkpoint.records.config_folder()
     if pad is None or would_change or (rows and pad >= rows):
         skeleton.notes.add(
-            "warning" if tokenizer.files else "note",
-            "no-pad-token",  # with no tokenizer, nothing says that texts were ever padded
+            "warning" if tokenizer.files else "note",  # with no tokenizer, nothing says that texts were ever padded
+            "no-pad-token",
             "config.json has no pad_token_id, so the classifier takes only one text at a time. Set it to the id that "
             "training padded with",
         )
@@ -116,9 +116,9 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
 
 
 def _with_eos(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer, choice: TokenizerChoice) -> Json:
-    """Converters such as llama.cpp's read the eos from config.json, and never from the generation config."""
+    """Trainer puts a new eos in the live config too. A base's own disagreement with its tokenizer is left alone."""
     eos, old = tokenizer.token_id("eos_token"), getattr(skeleton.architecture.text_settings, "eos_token_id", None)
-    is_new = eos not in (old if isinstance(old, list) else [old]) and eos != choice.base.token_id("eos_token")
+    is_new = eos not in _as_list(old) and eos != choice.base.token_id("eos_token")
     if eos is None or not is_new or eos >= (skeleton.architecture.vocabulary or 0):
         return config
     new = [eos, *old] if isinstance(old, list) else eos
@@ -131,7 +131,7 @@ def _with_token(config: Json, name: str, value: int | list[int]) -> Json:
     return config | nested | {name: value}
 
 
-def generation_config(skeleton: Skeleton, eos: int | None) -> dict[str, Any]:
+def generation_config(skeleton: Skeleton, eos: int | None) -> Json:
     """`eos` is the tokenizer's. It is added to the stop tokens, as are those of the checkpoint's own configs."""
     place = skeleton.base.folder / "generation_config.json"
     document = read_json(place) if place.is_file() else {}
@@ -164,7 +164,7 @@ def generation_config(skeleton: Skeleton, eos: int | None) -> dict[str, Any]:
     return document
 
 
-def _changed_tokens(skeleton: Skeleton) -> dict[str, Any]:
+def _changed_tokens(skeleton: Skeleton) -> Json:
     """The special tokens' ids in which the checkpoint's config differs from the base's."""
     architecture = skeleton.architecture
     old, new = architecture.as_saved(skeleton.base.plain_config).text_settings, architecture.text_settings
@@ -176,7 +176,7 @@ def _as_list(tokens: Any) -> list[int]:
     return [] if tokens is None else list(tokens) if isinstance(tokens, list) else [tokens]
 
 
-def inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> Files:
+def _inherited_files(skeleton: Skeleton, made: set[str], *, with_code: bool) -> Files:
     """The base's licence, and the files that a loader may need besides those that are `made` for the output."""
     base, notes = skeleton.base, skeleton.notes
     files = read_files(base.repo, listed(base.repo, FileKind.LICENCE), notes)
@@ -208,9 +208,8 @@ def _small_enough(skeleton: Skeleton, paths: list[str]) -> list[str]:
     model_bytes = sum(tensor.numel for tensor in set(skeleton.weights.values())) // 2
     chosen, total = [], 0
     for path in sorted(paths, key=sizes.__getitem__)[:_MAX_OTHER_FILES]:
-        if total + sizes[path] <= _MAX_OTHER_BYTES and not (
-            _TENSOR_FILE.fullmatch(path) and sizes[path] >= model_bytes
-        ):
+        may_be_weights = _TENSOR_FILE.fullmatch(path) and sizes[path] >= model_bytes
+        if total + sizes[path] <= _MAX_OTHER_BYTES and not may_be_weights:
             chosen.append(path)
             total += sizes[path]
     return sorted(chosen)
@@ -220,7 +219,7 @@ def _without_numbers(paths: list[str]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"\d+-of-\d+", "*", path) for path in paths))
 
 
-def report_base_tensors(skeleton: Skeleton) -> None:
+def _report_base_tensors(skeleton: Skeleton) -> None:
     """Say what becomes of the base's tensors, where that is more than being replaced by trained ones."""
     base = skeleton.base
     if skeleton.unmerged and base.is_quantized and base.tensors:

@@ -1,16 +1,14 @@
 """Which tokenizer and chat template an output gets: those of --tokenizer, else the checkpoint's, else the base's."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fsdp_convert.checkpoint.base import open_repo
 from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind
-from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
-from fsdp_convert.messages import some
+from fsdp_convert.errors import MissingOption, ModelError
 from fsdp_convert.options import StrPath
-from fsdp_convert.plan.copying import Files, listed, read_files, read_from_run
+from fsdp_convert.plan.copying import listed, read_files, read_from_run
 from fsdp_convert.plan.saved_tokenizer import CONFIG, FAST, SavedTokenizer
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -18,7 +16,6 @@ from fsdp_convert.storage.store import LocalStore, Place
 
 _TOKENIZER = (FileKind.VOCABULARY, FileKind.VOCABULARY_AID, FileKind.TOKENIZER_SETTINGS)
 _NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia)Tokenizer")
-_COMPARED_BYTES = 1 << 20  # larger files of equal size are taken to be equal
 
 
 def has_tokenizer(folder: Place) -> bool:
@@ -54,19 +51,18 @@ class TokenizerChoice:
 
     def choose(self, *, from_base: bool = True) -> SavedTokenizer:
         """`from_base` is False for an adapter, which needs a tokenizer only if training had its own."""
-        skeleton, notes = self.skeleton, self.skeleton.notes
-        if not skeleton.architecture.reads_text:
+        if not self.skeleton.architecture.reads_text:
             return SavedTokenizer({})
         own, source = self._gather()
-        self._name_unused(own.files, source)
         has_own_template = own.has_template
         if source is None:
+            self._warn_of_unused()
             self._require_tokens_for_rows(own)
-        if source is not None:
+            if from_base or own.files:
+                own.files = self.base.of_kind(*_TOKENIZER) | own.files
+                self.skeleton.notes.extend(self._base_faults)
+        else:
             self._complete(own, source)
-        elif from_base or own.files:
-            own.files = self.base.of_kind(*_TOKENIZER) | own.files
-            notes.extend(fault for fault in self._base_faults if fault not in notes)
         if from_base or own.files:
             self._add_base_templates(own)
             own.respell_for_v4(self.base)
@@ -99,7 +95,7 @@ class TokenizerChoice:
             return
         whose = "the base's" if source is None else f"from {self.name or source}"
         if not shipped.files:
-            template = "which the adapter's users load with its chat template, if any"
+            template = "with its chat template if it has one; the adapter holds no copy"
         elif not shipped.has_template:
             template = "with no chat template"
         elif has_own_template == (source is not None):
@@ -192,34 +188,10 @@ class TokenizerChoice:
                 "training, the new rows were frozen and not saved. Otherwise pass the right one as --tokenizer",
             )
 
-    def _name_unused(self, used: Files, source: Place | None) -> None:
-        """Name the tokenizers and templates in the step and its run that differ from those in use."""
-        records = self.skeleton.checkpoint.records
-        inside = records.others
-        known = {folder.path for folder in (source, self.base_folder) if folder}
-        unused = [
-            folder
-            for folder in dict.fromkeys([*records.side_folders(), *inside])
-            if folder.path not in known and not _holds_only(folder, used) and not _holds_only(folder, self.base.files)
-        ]
-        if unused:
-            is_likely_ours = source is None and any(folder in inside for folder in unused)
-            self.skeleton.notes.add(
-                "warning" if is_likely_ours else "note",
-                "unused-tokenizer",
-                f"the tokenizer or chat template in {some(unused)} is not used; --tokenizer takes it",
-            )
-
-
-def _holds_only(folder: Place, files: Files) -> bool:
-    """Whether each of a folder's tokenizer files is one of `files`."""
-
-    def is_known(path: str) -> bool:
-        place = folder / path
-        with suppress(CheckpointError):
-            return place.size == len(files.get(path, b"")) and (
-                place.size > _COMPARED_BYTES or place.read() == files.get(path)
-            )
-        return False
-
-    return all(map(is_known, listed(folder, FileKind.VOCABULARY, FileKind.TOKENIZER_SETTINGS, FileKind.TEMPLATE)))
+    def _warn_of_unused(self) -> None:
+        """A tokenizer in a folder of the step that no trainer is known to use may well be the trained one."""
+        for folder in self.skeleton.checkpoint.records.others:
+            paths = listed(folder, *TOKENIZER_KINDS)
+            if any((folder / path).read() != self.base.files.get(path) for path in paths):
+                text = f"the tokenizer or chat template in {folder} is not used; --tokenizer takes it"
+                self.skeleton.notes.add("warning", "unused-tokenizer", text)

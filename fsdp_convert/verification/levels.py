@@ -12,6 +12,7 @@ from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.plan import Plan
+from fsdp_convert.plan.tokenizer import has_tokenizer
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -29,7 +30,7 @@ from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.shards import check_against_base
 from fsdp_convert.verification.tensors import check_names, check_round_trip
-from fsdp_convert.verification.tokenizer import check_tokenizer, has_tokenizer, tokenizer_folder
+from fsdp_convert.verification.tokenizer import check_tokenizer, tokenizer_folder
 
 # Notes on what the files cannot show, and the live model's output does.
 _SETTLED_BY_WITNESS = {

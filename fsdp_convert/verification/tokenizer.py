@@ -10,12 +10,12 @@ from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.messages import cause
+from fsdp_convert.plan.tokenizer import has_tokenizer
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.local_use import local_folder
 from fsdp_convert.storage.store import Place
 
-_SIGNS = ("tokenizer_config.json", "tokenizer.json")
 _NEEDED = (*TOKENIZER_KINDS, FileKind.CONFIG, FileKind.CODE, FileKind.UNKNOWN)
 _ADVICE = "Pass --tokenizer with the one that was trained with"
 
@@ -27,10 +27,6 @@ class _Trial(NamedTuple):
 
 class _CannotTry(ConversionError):
     """The tokenizer needs a package that is not installed, or code that is not trusted."""
-
-
-def has_tokenizer(folder: Place) -> bool:
-    return any((folder / name).is_file() for name in _SIGNS)
 
 
 @contextmanager

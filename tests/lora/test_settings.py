@@ -85,7 +85,9 @@ def test_a_config_without_an_alpha_does_not_get_pefts_default(start, alpha):
     run.assert_merged(run.convert(checkpoint, merge=True, lora_alpha=ALPHA))
 
 
-@pytest.mark.parametrize("fields", [{"r": "4", "lora_alpha": " 12.0", "use_rslora": "false"}, {"r": 4.0}])
+@pytest.mark.parametrize(
+    "fields", [{"r": "4", "lora_alpha": " 12.0", "use_rslora": "false", "lora_dropout": "0.1"}, {"r": 4.0}]
+)
 def test_a_configs_values_may_be_spelt_in_another_type(start, fields):
     run = start()
     _edit(checkpoint := run.save(config=True), **fields)

@@ -1,6 +1,5 @@
 """A PEFT checkpoint's tensors, sorted against the model: one adapter's own, its module copies, and the base's."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
@@ -12,13 +11,13 @@ from fsdp_convert.messages import some
 from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.skipping import holds_codes
+from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
 _REMOTE_SAMPLE = 8
 _SAMPLE = 4096
-_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -134,8 +133,7 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     is_at_hand = stored.fit.base.is_downloaded
     names = names if is_at_hand else _few(names)
     in_full = {name for name in names if (whole and is_at_hand) or stored.held[name].numel <= _SAMPLE}
-    with ThreadPoolExecutor(_THREADS) as pool:
-        verdicts = list(pool.map(lambda name: _agree(stored.held[name], base[name], name in in_full), names))
+    verdicts = parallel_map(lambda name: _agree(stored.held[name], base[name], name in in_full), names)
     changed = [name for name, agrees in zip(names, verdicts) if agrees is False]
     same = {name for name, agrees in zip(names, verdicts) if agrees and name in in_full}
     if stored.trained is None:
@@ -146,12 +144,9 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
 
 def unsaved_names(stored: StoredAdapter) -> list[str]:
     """Parameters that were unfrozen by hand, which Trainer's adapter-only save leaves out."""
-    saved, expected = (
-        with_aliases(stored.fit.placed.tensors, stored.fit.architecture.ties),
-        stored.fit.architecture.shapes,
-    )
+    saved = with_aliases(stored.fit.placed.tensors, stored.fit.architecture.ties)
     names = (plain_name(key) for key in stored.trained or [] if not lora_part(key) and ".original_module." not in key)
-    return [name for name in names if name in expected and name not in saved]
+    return [name for name in names if name in stored.fit.architecture.shapes and name not in saved]
 
 
 def _new_names(stored: StoredAdapter, base: dict[str, Lazy]) -> set[str]:
