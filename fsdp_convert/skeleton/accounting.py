@@ -2,7 +2,6 @@
 
 import re
 
-from fsdp_convert.checkpoint.tensor_names import is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import counted, some
@@ -42,9 +41,9 @@ def check_shapes(fit: Fit, tensors: dict[str, Lazy]) -> None:
 
 
 def _refuse_codes(fit: Fit) -> None:
-    """8-bit floats are values in their own right only where nothing shows that they had scales."""
+    """8-bit floats are values in their own right unless the base is quantised, or `skip_state` finds their scales."""
     codes = [name for name, t in fit.placed.tensors.items() if t.dtype.is_floating_point and t.dtype not in FLOATS]
-    if codes and (fit.base.is_quantized or any(map(is_quantizer_state, fit.state))):
+    if codes and fit.base.is_quantized:
         raise ModelError(
             f"The checkpoint holds {some(codes, 2)} as quantised 8-bit codes, which is supported only for an adapter's "
             "frozen weights. Save the model dequantised, or pass --raw to consolidate the tensors as they are."

@@ -1,7 +1,6 @@
 """Whether a stored buffer holds what the model computes for itself: rotary tables, masks and position ids."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -31,7 +30,7 @@ def is_computed(name: str, stored: Lazy, buffers: dict[str, torch.Tensor]) -> bo
         return any(_is_rotary_table(kind, stored, frequencies) for frequencies in tables) if tables else None
     if kind == "causal_mask" or kind.endswith(".bias"):
         is_square = len(stored.shape) > 1 and stored.numel == stored.shape[-1] ** 2
-        return is_square and any(_all_rows(stored, stored.shape[-1], partial(_is_causal, form)) for form in _MASKS)
+        return is_square and _all_rows(stored, stored.shape[-1], _is_causal)
     if kind == "masked_bias":
         return stored.numel == 1 and float(stored.read()) < _MASKED
     if kind == "position_ids":
@@ -71,19 +70,11 @@ def _all_rows(stored: Lazy, width: int, test: RowTest) -> bool:
     return True
 
 
-# The ways to write a causal mask: what stands where a token may attend, and the test for where it may not.
-_MASKS: list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]] = [
-    (1, lambda values: values == 0),
-    (0, lambda values: values == 1),
-    (0, lambda values: values.float() < _MASKED),
-]
-
-
-def _is_causal(
-    form: tuple[int, Callable[[torch.Tensor], torch.Tensor]], rows: torch.Tensor, positions: torch.Tensor
-) -> bool:
-    visible, is_masked = form
-    return bool(torch.where(torch.arange(rows.shape[1]) <= positions, rows == visible, is_masked(rows)).all())
+def _is_causal(rows: torch.Tensor, positions: torch.Tensor) -> bool:
+    """A mask has ones where a token may attend, or ones where it may not, or is added to the scores."""
+    visible, rows = torch.arange(rows.shape[1]) <= positions, rows.float()
+    forms = (rows == visible, rows == ~visible, torch.where(visible, rows == 0, rows < _MASKED))
+    return any(form.all() for form in forms)
 
 
 def _is_rotary_table(kind: str, stored: Lazy, frequencies: torch.Tensor) -> bool:

@@ -23,6 +23,8 @@ from fsdp_convert.tensors.sampling import sample
 _Z_IN_INDEX = re.compile(rb"\.z\x94")
 _Z_KEY = re.compile(r"(.*\.)?state\..+\.z")
 
+Term = tuple[Lazy, float]  # a tensor of the optimizer's, and its share in a weighted mean with the stored weight
+
 
 def trained_tensors(checkpoint: Checkpoint) -> set[Lazy] | None:
     """The stored tensors that an optimizer updates. None if there is no state, or it cannot be matched to them."""
@@ -94,33 +96,30 @@ def evaluation_weights(checkpoint: Checkpoint, notes: Notes) -> dict[str, Lazy]:
     """
     if is_derived_copy(checkpoint.layout.label) or not _may_be_schedule_free(checkpoint):
         return checkpoint.tensors
-    averages: dict[str, Lazy] = {}
+    terms: dict[str, Term] = {}
     try:
         for state in optimizer_states(checkpoint):
-            averages |= _averages(checkpoint, state)
+            terms |= _terms(checkpoint, state)
     except CheckpointError as error:
         raise CheckpointError(
             f"{checkpoint.place} was trained by a schedule-free optimizer, whose weights for evaluation cannot be "
             f"computed: {str(error).rstrip('.')}. Resume, call optimizer.eval() and save the model again. If this save "
             "was made after eval(), convert a copy of it without the optimizer's state."
         ) from error
-    if not averages:
+    if not terms:
         return checkpoint.tensors
     notes.add(
         "note",
         "schedule-free",
-        f"computed the schedule-free optimizer's evaluation weights for {counted(len(averages), 'tensor')}",
+        f"computed the schedule-free optimizer's evaluation weights for {counted(len(terms), 'tensor')}",
     )
     # The optimizer knows a tied weight by one name only.
-    shapes = {tensor.shape for key, tensor in checkpoint.tensors.items() if key not in averages}
-    shapes &= {tensor.shape for tensor in averages.values()}
-    for keys in _equal_tensors({key: tensor for key, tensor in checkpoint.tensors.items() if tensor.shape in shapes}):
-        if owner := next((key for key in keys if key in averages), None):
-            average = averages[owner]
-            assert isinstance(average, Mean)
-            aliases = (key for key in keys if key not in averages)
-            averages |= {key: Mean([checkpoint.tensors[key], average.sources[1]], average.factors) for key in aliases}
-    return checkpoint.tensors | averages
+    tensors = checkpoint.tensors
+    shapes = {tensors[key].shape for key in terms} & {tensors[key].shape for key in tensors.keys() - terms.keys()}
+    for keys in _equal_tensors({key: tensor for key, tensor in tensors.items() if tensor.shape in shapes}):
+        if known := [terms[key] for key in keys if key in terms]:
+            terms = dict.fromkeys(keys, known[0]) | terms
+    return tensors | {key: Mean([tensors[key], other], [1 - share, share]) for key, (other, share) in terms.items()}
 
 
 def _may_be_schedule_free(checkpoint: Checkpoint) -> bool:
@@ -136,31 +135,31 @@ def _may_be_schedule_free(checkpoint: Checkpoint) -> bool:
     return any(map(_Z_KEY.fullmatch, [*contents.paths, *contents.tensors]))
 
 
-def _averages(checkpoint: Checkpoint, state: OptimizerState) -> dict[str, Lazy]:
-    """x for each stored key that this optimizer left at y."""
-    slots, terms = state.slots(), {}
-    for group in state.groups():
-        for member in (member for member in group["params"] if "weight_sum" in group and "z" in slots.get(member, {})):
-            with parsing(state.contents.place):
-                if term := _second_term(group, slots[member]):
-                    terms[member] = term
-    if not terms:
+def _terms(checkpoint: Checkpoint, state: OptimizerState) -> dict[str, Term]:
+    """What turns y into x, for each stored key that this optimizer left at y."""
+    slots, moves = state.slots(), {}
+    with parsing(state.contents.place):
+        for group in (group for group in state.groups() if "weight_sum" in group):
+            for member in group["params"]:
+                if "z" in slots.get(member, {}) and (move := _move_in_eval(group, slots[member])):
+                    moves[member] = move
+    if not moves:
         return {}
     models = _stored_keys(checkpoint, state)
     trained = [keys for prefix, keys in models.items() if not is_derived_copy(prefix)] or [*models.values()]
     if len(trained) != 1:
         raise CheckpointError("its state does not show which stored tensor each of its parameters is")
-    averages: dict[str, Lazy] = {}
-    for member, (slot, weight) in terms.items():
-        state.contents.require([slot])
-        stored, other = checkpoint.tensors.get(trained[0].get(member, "")), state.contents.tensors.get(slot)
-        if stored is None or other is None or other.shape != stored.shape:
+    state.contents.require(slot for slot, _ in moves.values())
+    terms = {}
+    for member, (slot, share) in moves.items():
+        key, other = trained[0].get(member), state.contents.tensors.get(slot)
+        if key is None or other is None or other.shape != checkpoint.tensors[key].shape:
             raise CheckpointError(f"no stored tensor has the name and the shape of {slot}")
-        averages[trained[0][member]] = Mean([stored, other], [1 - weight, weight])
-    return averages
+        terms[key] = (other, share)
+    return terms
 
 
-def _second_term(group: Group, slots: dict[str, str]) -> tuple[str, float] | None:
+def _move_in_eval(group: Group, slots: dict[str, str]) -> tuple[str, float] | None:
     """The slot towards which `eval()` moves a parameter, and how far. None if the parameter is x already."""
     if "train_mode" in group and not group["train_mode"]:
         return None
