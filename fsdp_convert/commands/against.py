@@ -17,8 +17,7 @@ from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.publish.record import Record
 from fsdp_convert.reports import Notes, VerifyReport
 from fsdp_convert.skeleton.average import average_skeletons
-from fsdp_convert.skeleton.raw import raw_skeleton
-from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
+from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.verification.dependents import find_dependents
 from fsdp_convert.verification.levels import Verification

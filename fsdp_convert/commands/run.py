@@ -14,8 +14,7 @@ from fsdp_convert.options import OutputOptions, ResumeOptions, SourceOptions, St
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.ranks.launch import lead
 from fsdp_convert.reports import Notes, Progress, Source
-from fsdp_convert.skeleton.raw import raw_skeleton
-from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
+from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.remote import absolute, is_url, open_place
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name

@@ -10,9 +10,9 @@ from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.fit import translate
-from fsdp_convert.skeleton.flat import has_flat_parameters
 from fsdp_convert.skeleton.prefixes import model_prefixes
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.skeleton.unnamed import has_flat_parameters
 from fsdp_convert.tensors.lazy import Cast, Lazy
 
 

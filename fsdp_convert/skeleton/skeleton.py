@@ -7,19 +7,21 @@ from fsdp_convert.checkpoint.adapters import peft_root
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.raw import Raw
 from fsdp_convert.libraries.state import Placed
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton import accounting
 from fsdp_convert.skeleton.classes import choose_class
 from fsdp_convert.skeleton.extras import Extras, find_extras, without_peft
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
+from fsdp_convert.skeleton.unnamed import has_flat_parameters
+from fsdp_convert.skeleton.weights import carried_tensors, full_weights, refuse_unexpected
 from fsdp_convert.tensors.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -134,11 +136,11 @@ def build_skeleton(
                 "quantization-config-dropped",
                 "quantization_config is dropped, since the checkpoint's weights are not quantised",
             )
-        architecture, weights = skip_tied(architecture, accounting.full_weights(fit, notes), fates, notes)
+        architecture, weights = skip_tied(architecture, full_weights(fit, notes), fates, notes)
     unexpected = unexpected | skip_state(fit, fates, notes)
-    carried = accounting.carried_tensors(fit, unexpected, Notes() if adapter else notes)
+    carried = carried_tensors(fit, unexpected, Notes() if adapter else notes)
     unexpected = {name: tensor for name, tensor in unexpected.items() if name not in carried}
-    accounting.refuse_unexpected(fit, unexpected)
+    refuse_unexpected(fit, unexpected)
     if base.fault:
         notes.add(
             "warning", "base-unreadable", f"the base's weights are not consulted for names and dtypes: {base.fault}"
@@ -166,3 +168,41 @@ def _check_replicas(fit: Fit, notes: Notes) -> None:
     tensors = {*fit.tensors.values(), *others} - {*fit.state.values()}
     in_order = [tensor for tensor in fit.renamed.values() if tensor in tensors]
     check_replicas(fit.checkpoint, in_order, [*buffers, *filter(may_be_buffer, others)], notes)
+
+
+def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False) -> Skeleton:
+    """That of --raw: the checkpoint's tensors under the names that `load_state_dict` takes."""
+    tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
+    chosen, fates = {key: tensors[key] for key in _selected(checkpoint)}, Fates()
+    fates.add((tensor for key, tensor in checkpoint.tensors.items() if key not in chosen), Reason.NOT_SELECTED)
+    sections = {checkpoint.sections[key] for key in chosen}
+    prefix = sections.pop() if len(sections) == 1 else ""
+    weights = {key.removeprefix(prefix): tensor for key, tensor in chosen.items()}
+    if has_flat_parameters(weights):
+        notes.add(
+            "warning",
+            "flat-parameters",
+            "the tensors are FSDP's flat parameters, which only --base can cut back into named ones",
+        )
+    else:
+        check_replicas(checkpoint, weights.values(), filter(may_be_buffer, weights.values()), notes)
+    if not checkpoint.contents.has_whole_shapes:
+        notes.add(
+            "warning",
+            "no-whole-shapes",
+            "these files store no whole shapes, so without --base a lost last rank cannot be noticed",
+        )
+    architecture = Raw({}, "", checkpoint.name, stored_shapes={name: tensor.shape for name, tensor in weights.items()})
+    return Skeleton((checkpoint,), architecture, Base.absent(checkpoint), prefix, weights, fates, notes)
+
+
+def _selected(checkpoint: Checkpoint) -> dict[str, Lazy]:
+    if checkpoint.select is None:
+        return checkpoint.tensors
+    sections = {key: f".{section or 'model.'}" for key, section in checkpoint.sections.items()}
+    if chosen := {key: t for key, t in checkpoint.tensors.items() if f".{checkpoint.select}." in sections[key]}:
+        return chosen
+    parts = some(sorted({section.strip(".") for section in sections.values()}))
+    raise CheckpointError(
+        f"--select {checkpoint.select} does not name a part of {checkpoint.place}. It holds: {parts}."
+    )

@@ -20,8 +20,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import DiffOptions, StrPath
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
-from fsdp_convert.skeleton.raw import raw_skeleton
-from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton
+from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.verification.configs import scale_changes

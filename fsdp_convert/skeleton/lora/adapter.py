@@ -13,10 +13,10 @@ from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_un
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.accounting import check_shapes
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_names, prompt_tensors, require_inferable
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, compare_with_base, read_adapter, unsaved_names
+from fsdp_convert.skeleton.weights import check_shapes
 from fsdp_convert.tensors.lazy import Lazy
 
 # Initialisers that change the base. Only the first kind gives the same result again from the base alone.

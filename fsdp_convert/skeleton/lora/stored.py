@@ -8,9 +8,9 @@ from fsdp_convert.checkpoint.quantisation import packed_weight
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.skeleton.accounting import refuse_flat
 from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.skipping import holds_codes
+from fsdp_convert.skeleton.weights import refuse_flat
 from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.dtypes import FLOATS

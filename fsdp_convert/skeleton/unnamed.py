@@ -1,7 +1,7 @@
-"""LOCAL_STATE_DICT's flat parameters, cut back into the tensors of each FSDP unit."""
+"""Weights that were saved in the model's order, without names: FSDP's flat parameters, and moving averages' lists."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import prod
 
 from fsdp_convert.errors import ModelError
@@ -11,6 +11,7 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow, reshape
 
 _FLAT = re.compile(r"(.*?)_?flat_param")
+_SHADOW = re.compile(r"(.*?)shadow_params\.(\d+)")  # as diffusers' `EMAModel` saves them
 
 
 def has_flat_parameters(tensors: dict[str, Lazy]) -> bool:
@@ -91,3 +92,25 @@ def _offsets(sizes: list[int], alignment: int) -> Iterator[int]:
         yield at
         at += size
     yield at
+
+
+def is_shadow_list(keys: Iterable[str], prefix: str) -> bool:
+    """Whether the model under this prefix was saved as a list of moving averages, which never holds buffers."""
+    return any(match[1] == prefix for match in filter(None, map(_SHADOW.fullmatch, keys)))
+
+
+def name_shadow_parameters(tensors: dict[str, Lazy], architecture: Architecture) -> dict[str, Lazy]:
+    """Give each list the parameters' names, if its length and every shape are theirs."""
+    lists: dict[str, dict[int, str]] = {}
+    for match in filter(None, map(_SHADOW.fullmatch, tensors)):
+        lists.setdefault(match[1], {})[int(match[2])] = match[0]
+    if not lists:
+        return tensors
+    aliases = {alias for group in architecture.declared_ties for alias in group[1:]}
+    names = [name for name in architecture.parameters if name not in aliases]
+    renamed: dict[str, str] = {}
+    for prefix, positions in lists.items():
+        keys = [positions[position] for position in sorted(positions)]
+        if [tensors[key].shape for key in keys] == [architecture.shapes.get(name) for name in names]:
+            renamed |= {key: prefix + name for key, name in zip(keys, names)}
+    return {renamed.get(key, key): tensor for key, tensor in tensors.items()}
