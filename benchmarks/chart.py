@@ -7,7 +7,6 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks import results
-from benchmarks.measure import ROOT
 
 OURS, OTHERS = "#1f6fb2", "#a3a9b0"
 PANELS = [("seconds", "median time, seconds", "%.1f"), ("peak_gb", "peak memory, GB", "%.2f")]
@@ -40,7 +39,7 @@ def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--results", type=Path, default=results.RESULTS)
     cli.add_argument("--cache", choices=["warm", "cold"], default="warm")
-    cli.add_argument("--output", type=Path, default=ROOT / "docs" / "performance.svg")
+    cli.add_argument("--output", type=Path, default=results.PAGE.with_name("performance.svg"))
     options = cli.parse_args()
     stored = results.load(options.results)
     groups = {

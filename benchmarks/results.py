@@ -1,4 +1,4 @@
-"""The results file and its Markdown tables. `python -m benchmarks.results` prints the tables of docs/performance.md."""
+"""The results file and its Markdown tables. `python -m benchmarks.results` prints those of benchmarks/README.md."""
 
 import argparse
 import json
@@ -6,10 +6,8 @@ import re
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import ROOT
-
 RESULTS = Path(__file__).with_name("results.json")
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = Path(__file__).with_name("README.md")
 _MARKED = re.compile(r"<!-- table: (\w+) -->.*?<!-- end -->", re.DOTALL)
 _UNITS = {"seconds": ("time", " s"), "peak_gb": ("memory", " GB")}
 
