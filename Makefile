@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
-.PHONY: test test-slow test-trainers lint format demo fuzz sweep bench test-gpu test-interop install
+.PHONY: test test-slow test-slurm test-seaweedfs test-trainers lint format demo fuzz sweep bench test-gpu test-interop install
 .PHONY: test-versions test-floor test-beside-4.57 test-beside-5.6
 
 test: $(READY)
@@ -21,6 +21,13 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# These two start real servers on loopback. The first needs root, slurm-wlm and munge, and the second SeaweedFS's `weed`.
+test-slurm: $(READY)
+	$(BIN)/python -m pytest -rs tests/launch/test_slurm.py $(ARGS)
+
+test-seaweedfs: $(READY)
+	$(BIN)/python -m pytest -rs tests/storage/test_seaweedfs.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,7 +39,8 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-demo: $(READY)
+# The walkthrough in docs/walkthrough.md.
+demo: $(VENV)/.demo-installed
 	$(BIN)/python -m examples.demo $(ARGS)
 
 fuzz: $(READY)
@@ -73,6 +81,10 @@ install: $(READY)
 
 $(READY): constraints.txt pyproject.toml
 	$(call install_environment,'.[dev]')
+
+$(VENV)/.demo-installed: examples/requirements.txt $(READY)
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --requirement $<
+	touch $@
 
 $(FLOOR_VENV)/.installed: constraints-floor.txt pyproject.toml
 	$(call install_environment,. filelock hypothesis pillow pytest)

@@ -1,4 +1,4 @@
-"""Train a LoRA adapter under FSDP, convert its shards, and check the result against the live model.
+"""Run the walkthrough: train with TRL under FSDP, convert the shards, check the result and ask it a question.
 
 python -m examples.demo [FOLDER]
 """
@@ -10,15 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import peft
-import torch
-import transformers as tf
-from safetensors.torch import load_file
+import transformers
 
-from examples.train_lora import BASE, LORA_ALPHA, STEPS
-
-# Relative to the largest logit. Room for fp32 sums taken in another order, and far below what training changes.
-TOLERANCE = 1e-5
+from examples.train_sft import ANSWER, BASE, QUESTION
 
 TORCHRUN = ("torchrun", "torch.distributed.run")
 FSDP_CONVERT = ("fsdp-convert", "fsdp_convert")
@@ -32,40 +26,29 @@ def run(program: tuple[str, str], *words: object) -> None:
         sys.exit(f"{name} failed")
 
 
-@torch.no_grad()
-def compare(adapter: Path, probe_file: Path) -> None:
-    probe = load_file(probe_file)
-
-    def error(model: torch.nn.Module) -> float:
-        return (model.eval()(probe["input_ids"]).logits - probe["logits"]).abs().max().item()
-
-    base = tf.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
-    without_adapter = error(base)
-    with_adapter = error(peft.PeftModel.from_pretrained(base, str(adapter)))
-    print("largest difference from the live model's logits")
-    print(f"  base alone       {without_adapter:.2e}")
-    print(f"  base + adapter   {with_adapter:.2e}")
-
-    allowed = TOLERANCE * probe["logits"].abs().max().item()
-    if not with_adapter <= allowed:
-        sys.exit("The converted adapter does not give the live model's logits.")
-    if not without_adapter > 10 * allowed:
-        sys.exit("Training changed too little for this comparison to prove anything.")
-    print("The converted adapter gives the live model's logits.")
+def ask(model: str) -> str:
+    chat = transformers.pipeline("text-generation", model, device="cpu")
+    [result] = chat([{"role": "user", "content": QUESTION}], max_new_tokens=20, do_sample=False)
+    return result["generated_text"][-1]["content"]
 
 
 def demo(folder: Path) -> None:
-    run_folder, adapter = folder / "run", folder / "adapter"
+    run_folder, model = folder / "run", folder / "model"
     print("1. Train with FSDP on two CPU ranks")
     launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    run(TORCHRUN, *launch, "-m", "examples.train_lora", run_folder)
+    run(TORCHRUN, *launch, "-m", "examples.train_sft", run_folder)
 
-    print("\n2. Convert the shards")
-    checkpoint = run_folder / f"checkpoint-{STEPS}"
-    run(FSDP_CONVERT, checkpoint, "--base", BASE, "--peft", "--lora-alpha", LORA_ALPHA, "-o", adapter)
+    print("\n2. Convert the last step")
+    run(FSDP_CONVERT, run_folder, "-o", model)
 
-    print("\n3. Load the result with PEFT")
-    compare(adapter, run_folder / "probe.safetensors")
+    print("\n3. Compare the result with the shards")
+    run(FSDP_CONVERT, "verify", model, "--against", run_folder)
+
+    print(f"\n4. Ask: {QUESTION}")
+    before, after = ask(BASE), ask(str(model))
+    print(f"base        {before}\nconverted   {after}")
+    if after != ANSWER:
+        sys.exit("The converted model does not give the answer that it was trained on.")
 
 
 if __name__ == "__main__":
