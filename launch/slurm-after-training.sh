@@ -12,8 +12,8 @@ if [[ $# -lt 2 || ! $1 =~ ^[0-9][0-9_]*(\;.+)?$ ]]; then
     echo "usage: $0 TRAINING_JOB_ID CKPT [fsdp-convert options]" >&2
     exit 2
 fi
-job=${1%%;*} # sbatch --parsable can append ";cluster"
+IFS=';' read -r job cluster <<<"$1" # sbatch --parsable appends ";cluster" to a job on another cluster
 shift
 
-exec sbatch --parsable --dependency="${DEPENDENCY:-afterok}:$job" --kill-on-invalid-dep=yes \
+exec sbatch --parsable ${cluster:+"--clusters=$cluster"} --dependency="${DEPENDENCY:-afterok}:$job" --kill-on-invalid-dep=yes \
     "${JOB_SCRIPT:-$(dirname "${BASH_SOURCE[0]}")/slurm-cpu.sbatch}" "$@"

@@ -18,6 +18,7 @@ set -euo pipefail
 # torchrun reads $ in an argument as a template, and $$ as one dollar sign.
 arguments=("${@//\$/\$\$}")
 
-exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${PYTHON:-python3}" -m torch.distributed.run \
+# One node needs no srun, which would apply the memory and CPU binding of a training job that submitted this one.
+exec "${PYTHON:-python3}" -m torch.distributed.run \
     --standalone --local-addr 127.0.0.1 --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     -m fsdp_convert "${arguments[@]}"

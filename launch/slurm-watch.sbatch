@@ -18,7 +18,8 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-unset RANK # a job that a training rank submits inherits torchrun's variables
+# A job that a training job submits inherits its variables. With torchrun's RANK the command would wait for other ranks,
+# and srun, which one node does not need, would apply the training job's memory and CPU binding.
+unset RANK
 export CUDA_VISIBLE_DEVICES=
-exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${PYTHON:-python3}" -m fsdp_convert watch \
-    --idle-timeout "${IDLE_TIMEOUT:-7200}" "$@"
+exec "${PYTHON:-python3}" -m fsdp_convert watch --idle-timeout "${IDLE_TIMEOUT:-7200}" "$@"

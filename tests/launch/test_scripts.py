@@ -1,4 +1,4 @@
-"""The scripts in `launch/`, run with stand-ins for SLURM's commands."""
+"""The scripts in `launch/`, run with stand-ins for SLURM's commands. `test_slurm.py` uses the real ones."""
 
 import json
 import os
@@ -92,7 +92,7 @@ def test_torchrun_converts_and_keeps_odd_names(case, run, tmp_path):
 
 def test_two_agents_convert_a_node_local_checkpoint(case, run, tmp_path):
     first, second = spread(case("llama-full"), tmp_path, 2)
-    nodes = {"SLURM_JOB_NUM_NODES": "2", "MASTER_PORT": str(free_port())}
+    nodes = {"SLURM_JOB_NUM_NODES": "2", "FIRST_NODE_PORT": str(free_port())}
     run("slurm-multi-node.sbatch", "run", "--base", "base", "-o", "out", **nodes)
     assert_same_model(case("llama-full"), first / "out")
     assert not (second / "out").exists()
@@ -105,7 +105,7 @@ def test_the_one_node_job_converts(case, run, tmp_path):
 
 def test_a_cpu_job_is_queued_after_the_training_job(case, run, tmp_path):
     run("slurm-after-training.sh", "4242;cluster", case("llama-full").checkpoint, "--raw", "-o", "out")
-    assert "--dependency=afterok:4242" in (tmp_path / "sbatch.log").read_text().split()
+    assert {"--dependency=afterok:4242", "--clusters=cluster"} <= set((tmp_path / "sbatch.log").read_text().split())
     assert (tmp_path / "out/model.safetensors").is_file()
 
 
@@ -134,7 +134,8 @@ def test_a_failure_fails_the_job(run):
     ("changes", "expected"),
     [
         ({}, ("127.0.0.1", 21234, "1")),
-        ({"MASTER_ADDR": "localhost", "MASTER_PORT": "29400", "RANKS_PER_NODE": "gpu"}, ("localhost", 29400, "gpu")),
+        ({"MASTER_ADDR": "training-node", "MASTER_PORT": "29500"}, ("127.0.0.1", 21234, "1")),
+        ({"FIRST_NODE_ADDR": "localhost", "FIRST_NODE_PORT": "80", "RANKS_PER_NODE": "gpu"}, ("localhost", 80, "gpu")),
     ],
 )
 def test_every_node_is_told_the_same_meeting_place(run, changes, expected):

@@ -53,12 +53,10 @@ class S3:
 
 
 @contextmanager
-def running_s3(home: Path) -> Iterator[S3]:
-    """Start a server, and point this process and its children at it and nowhere else."""
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, service := S3(), threaded=True)
+def clients_pointed_at(port: int, home: Path) -> Iterator[None]:
+    """Point the S3 clients of this process and its children at a port on loopback, and nowhere else."""
     variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -71,6 +69,14 @@ def running_s3(home: Path) -> Iterator[S3]:
             patch.setenv(name, value)
         for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
             patch.delenv(name, raising=False)
+        yield
+
+
+@contextmanager
+def running_s3(home: Path) -> Iterator[S3]:
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, service := S3(), threaded=True)
+    with clients_pointed_at(server.server_port, home):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield service
