@@ -22,7 +22,7 @@ PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "unshare", "n
 NAMESPACES = ("unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child")
 TIMEOUT = 240
 
-# The nodes claim the CPUs and memory that the scripts ask for. The first has a name that resolves, as real ones do.
+# The nodes claim the CPUs and memory that the scripts ask for.
 CONFIG = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -39,7 +39,7 @@ SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MpiDefault=none
 MailProg=/bin/true
-NodeName=localhost NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=16 RealMemory=70000
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=16 RealMemory=70000
 NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=16 RealMemory=70000
 PartitionName=all Nodes=ALL Default=YES DefMemPerCPU=100
 """
@@ -47,12 +47,12 @@ START = """
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # SLURM resolves no IPv4 address while 127.0.0.1 is the only one
 hostname localhost
-mkdir state localhost node2
+mkdir state node1 node2
 mungekey --keyfile munge.key
 munged --force --key-file munge.key --socket "$PWD/munge.socket" \
     --pid-file "$PWD/munge.pid" --seed-file "$PWD/munge.seed" --log-file "$PWD/munge.log"
 slurmctld -D &
-slurmd -D -N localhost &
+slurmd -D -N node1 &
 slurmd -D -N node2 &
 touch started
 wait

@@ -10,7 +10,12 @@ from tests.training.assertions import assert_same_model
 
 pytestmark = pytest.mark.slow
 LAUNCH = Path(__file__).parents[2] / "launch"
-NO_GPUS = {"SBATCH_GPUS_PER_NODE": "0", "RANKS_PER_NODE": "2"}
+# The nodes have no GPUs, and their names do not resolve.
+VARIABLES = {
+    "slurm-cpu.sbatch": {},
+    "slurm-one-node.sbatch": {"SBATCH_GPUS_PER_NODE": "0", "RANKS_PER_NODE": "2"},
+    "slurm-multi-node.sbatch": {"FIRST_NODE_ADDR": "127.0.0.1"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +45,12 @@ def test_a_plain_srun_fails_in_a_job_that_training_submits(slurm, tmp_path):
     assert slurm.wait_for(submit_from_training(slurm, tmp_path, *words))[0] == "FAILED"
 
 
-@pytest.mark.parametrize("script", ["slurm-cpu.sbatch", "slurm-one-node.sbatch", "slurm-multi-node.sbatch"])
+@pytest.mark.parametrize("script", VARIABLES)
 def test_a_job_that_training_submits_converts(slurm, case, tmp_path, script):
     trained = case("llama-full")
-    variables = NO_GPUS if script == "slurm-one-node.sbatch" else {}
     cpus = "--cpus-per-task=1"  # srun cannot bind a task to CPUs that the nodes only claim to have
     words = [cpus, LAUNCH / script, *trained.arguments(), "--max-shard-size", "8KB", "-o", "my $out"]
-    assert_completes(slurm, submit_from_training(slurm, tmp_path, *words, **variables))
+    assert_completes(slurm, submit_from_training(slurm, tmp_path, *words, **VARIABLES[script]))
     assert_same_model(trained, tmp_path / "my $out")
 
 
