@@ -11,7 +11,7 @@ Release = tuple[int, ...]
 _NEWEST_TESTED = {"transformers": (5, 27), "peft": (0, 22)}
 _REMEDY = (
     "Upgrade {}, or leave this environment as it is and give fsdp-convert an isolated install: `pipx install .` or "
-    "`uv tool install .` in its clone (see docs/install.md)."
+    "`uv tool install .` in its clone (see docs/troubleshooting.md)."
 )
 
 
