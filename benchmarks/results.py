@@ -70,7 +70,7 @@ def _measured(rows: dict, target: dict) -> float | None:
 def _ratios(result: dict, key: str) -> list[str]:
     rows = result["contenders"]
     return [
-        f"{value:.2f} times the {_UNITS[target['metric']][0]} of the run \"{rows[target['against']]['label']}\""
+        f'{value:.2f} times the {_UNITS[target["metric"]][0]} of the run "{rows[target["against"]]["label"]}"'
         for target in result["targets"]
         if target["key"] == key and target["against"] and (value := _measured(rows, target))
     ]
