@@ -52,6 +52,8 @@ PRETRAINED_FILE = re.compile(
     r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(?:\.\w+)?\.json)?"
 )
 
+# One rank's part of a state dict, be it a model's or an optimizer's.
+SHARD_FILE = re.compile(r".*\.distcp|shard-\d+-model-.*|.*rank[-_]?\d+\.(bin|pt|pth)")
 MODEL_FOLDER = re.compile(r"pytorch_model(?:_fsdp)?_(\d+)")  # accelerate's shards, with the index of the model
 OPTIMIZER_FOLDER = re.compile(r"optim(izer)?(_\d+)?")
 MAIN_MODELS = tuple(name for trainer in TRAINERS for name in trainer.models)
@@ -89,7 +91,7 @@ _TABLE = (
     (FileKind.TRAINING_STATE, _STATE.pattern),
     (FileKind.INDEX, r"\.metadata|metadata\.pkl|.*\.index\..*json"),
     (FileKind.HIDDEN, r"\..*|__pycache__"),
-    (FileKind.SHARD, r".*\.distcp|shard-\d+-model-.*|.*rank[-_]?\d+\.(bin|pt|pth)"),
+    (FileKind.SHARD, SHARD_FILE.pattern),
     (FileKind.WEIGHTS, r".*\.(safetensors|ckpt)|(\w*model|consolidated|checkpoint|weights|adapter)\b.*\.(bin|pt|pth)"),
     (FileKind.WEIGHTS, r"pytorch_model_fsdp(_\d+)?\.bin"),
     (FileKind.FOREIGN_WEIGHTS, r".*\.(gguf|ggml|onnx\w*|onnx\.data|h5|keras|msgpack|ot|tflite|nemo|mlmodel)"),

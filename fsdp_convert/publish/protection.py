@@ -9,7 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fsdp_convert.checkpoint.file_names import ENTRY_POINTS, PRETRAINED_FILE, FileKind, file_kind, read_by_loaders
+from fsdp_convert.checkpoint.file_names import (
+    ENTRY_POINTS,
+    PRETRAINED_FILE,
+    SHARD_FILE,
+    read_by_loaders,
+)
 from fsdp_convert.errors import OutputError, VerificationError
 from fsdp_convert.messages import size_text
 from fsdp_convert.publish.record import RECORD, file_fault, read_record
@@ -19,7 +24,7 @@ WORK_SUFFIX = ".fsdp-convert"
 _RENAMED = ".replaced"
 _TRAINING_OR_HISTORY = re.compile(
     r"pytorch_model_fsdp.*|optimizer(_\d+)?(\.pt|\.bin)?|(pytorch_model_|checkpoint-|global_step_)\d+"
-    r"|trainer_state\.json|\.git"
+    r"|trainer_state\.json|\.git|" + SHARD_FILE.pattern
 )
 
 
@@ -161,8 +166,6 @@ def _more_than_a_model(others: set[str], recorded: set[str]) -> Iterator[str]:
     folders: defaultdict[PurePosixPath, list[str]] = defaultdict(list)
     for path in map(PurePosixPath, sorted(others)):
         yield from (str(part) for part in [*path.parents[::-1], path] if _TRAINING_OR_HISTORY.fullmatch(part.name))
-        if file_kind(path.name) is FileKind.SHARD:
-            yield str(path)
         folders[path.parent].append(path.name)
     ours = {PurePosixPath(), *(PurePosixPath(name).parent for name in recorded)}
     yield from (

@@ -1,19 +1,18 @@
 """A store made of every rank's files, for checkpoints that each node saved to its own disk."""
 
 import posixpath
-import re
 import uuid
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fsdp_convert.checkpoint.file_names import SHARD_FILE
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.ranks.peers import Peers, stamp_of
 from fsdp_convert.storage.store import Listing, Stamp, Store, scatter
 
 _SAMPLE_BYTES = 1 << 16
-_ONE_RANKS_FILE = re.compile(r".*\.distcp|.*rank_?\d+\.\w+|shard-.*")
 
 
 class PeerStore(Store):
@@ -97,7 +96,7 @@ class PeerStore(Store):
 
     def _require_alike(self, path: str, copies: dict[Stamp, int]) -> None:
         """Compare samples of a shard's copies, since one left by an earlier run has the right name and checksums."""
-        if len(copies) < 2 or not _ONE_RANKS_FILE.fullmatch(Path(path).name):
+        if len(copies) < 2 or not SHARD_FILE.fullmatch(Path(path).name):
             return
         size = min(stamp.size for stamp in copies)
         length = min(size, _SAMPLE_BYTES)
