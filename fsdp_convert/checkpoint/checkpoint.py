@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.file_times import note_late_shards
-from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
+from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
 from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer, refuse_foreign_keys
 from fsdp_convert.checkpoint.models import Model, choose_model
@@ -20,10 +20,7 @@ from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.sampling import sample_box
 from fsdp_convert.tensors.stored import Stored
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
@@ -79,17 +76,6 @@ class Checkpoint:
                 if isinstance(tensor, Stored) and tensor.numel:
                     return tensor.checksum(0) is not None
         return False
-
-    def fingerprint(self) -> str:
-        """Tells this save from others. Indexes can be equal across steps, so some values go in too."""
-        tensors = [tensor for _, tensor in sorted(self.tensors.items()) if tensor.numel]
-        trained = [tensor for name, tensor in sorted(self.tensors.items()) if "lora_" in name and tensor.numel]
-        sample = tensors[:: -(-len(tensors) // 8) or 1] + trained[:2]
-        values = []
-        for tensor in sample:
-            with suppress(Unsupported):  # an adapter converts beside frozen weights of a class that cannot be read
-                values.append(raw_bytes(tensor.read(sample_box(Box.whole(tensor.shape), 4096))).tobytes())
-        return digest_of([self.contents.digest, *values])[:32]
 
 
 def without_wrappers(name: str) -> str:

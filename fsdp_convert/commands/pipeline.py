@@ -106,7 +106,7 @@ def produce(
     skeleton, group = plan.skeleton, run.group
     has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
-    destination.require_fit(plan)
+    destination.protect_base(plan)
     early = check_source(plan.skeleton, options.skip_check)
     if options.strict:
         enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
@@ -115,6 +115,7 @@ def produce(
         if destination.holds(plan, identity):
             return _keep(plan, destination, verify, options, run)
     if options.dry_run:
+        destination.require_room(plan)
         return replace(_report(plan, destination, []), status="planned")
 
     with destination.stage(plan.file_sizes(), identity.digest) as stage:

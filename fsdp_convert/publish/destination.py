@@ -86,7 +86,10 @@ class Destination:
 
     def is_up_to_date(self, identity: Identity) -> bool:
         """Whether its record alone shows that nothing is left to do."""
-        if not self.existing or self.existing.identity != identity.digest or self.needs_checks():
+        return self._was_made_from(identity) and not self.needs_checks()
+
+    def _was_made_from(self, identity: Identity) -> bool:
+        if not self.existing or self.existing.identity != identity.digest:
             return False
         return not file_faults(self.place.snapshot(), self.existing, checksums=False)
 
@@ -102,24 +105,19 @@ class Destination:
 
     def holds(self, plan: Plan, identity: Identity) -> bool:
         """Whether the existing output is what the plan would write. Raises if it is not, and may not be replaced."""
-        if not self.existing:
+        if not (record := self.existing):
             return False
-        folder = self.place.snapshot()
-        is_known = self.existing.identity == identity.digest and not file_faults(folder, self.existing, checksums=False)
-        try:
-            if is_known or not (differing := _differing_file(folder, self.existing, plan, self.options.threads)):
-                return True
-        finally:
-            folder.store.close_files()
+        if self._was_made_from(identity):
+            return True
+        if not (differing := _differing_file(self.place.snapshot(), record, plan, self.options.threads)):
+            return True
         if not self.options.overwrite:
-            was = self.existing.options
-            changed = [name for name, option in declared(self.options).items() if option.affects == "output"]
-            changed = [name for name in changed if name != "weights" and was.get(name) != identity.options.get(name)]
-            hint = (
-                f" (it differs in {some(map(self.options.flag, changed))})"
-                if changed and self.existing.identity
-                else ""
-            )
+            changed = [
+                self.options.flag(name)
+                for name, option in declared(self.options).items()
+                if option.affects == "output" and record.options.get(name) != identity.options.get(name)
+            ]
+            hint = f" (it differs in {some(changed)})" if changed and record.identity else ""
             raise OutputError(
                 f"{self} exists, but --skip-existing does not keep it: its {differing} is not what this conversion "
                 f"gives{hint}. Add --overwrite to replace it, or choose another -o."
@@ -131,10 +129,13 @@ class Destination:
         with self._reading():
             protection.require_replaceable(self.place, self.options.overwrite)
 
-    def require_fit(self, plan: Plan) -> None:
-        """Refuse a plan that reads from the destination or, in a dry run, does not fit on its disk."""
+    def protect_base(self, plan: Plan) -> None:
+        """A base that the checkpoint names is known only from the plan."""
         protection.protect_input(self.place, "the base", plan.skeleton.base.folder)
-        if self.options.dry_run and self.place.local and not self.existing:
+
+    def require_room(self, plan: Plan) -> None:
+        """For a dry run, which opens no stage."""
+        if self.place.local:
             protection.check_space(Path(self._label), plan.size)
 
     def _new_stage(self, key: str) -> Stage:
@@ -223,7 +224,10 @@ def _differing_file(folder: Place, record: Record, plan: Plan, threads: int | No
         if (folder / sink.path).size != sink.size:
             return sink.path
     plan.skeleton.base.fetch(plan.tensors())
-    return differing_file(plan, folder, threads)
+    try:
+        return differing_file(plan, folder, threads)
+    finally:
+        folder.store.close_files()
 
 
 def _meaning(name: str, data: bytes) -> Any:

@@ -49,8 +49,9 @@ def identify(checkpoints: Sequence[Checkpoint], options: OutputOptions, bases: B
     """Call this before the inputs are read, so that a change in between shows the next time. No weights are read."""
     sources = [_source(checkpoint) for checkpoint in checkpoints]
     given = options.affecting_output()
-    for source, weight in zip(sources, given.pop("weights", ())):
+    for source, weight in zip(sources, given.get("weights", ())):
         source["weight"] = weight
+    given = json.loads(json.dumps(given, default=str))  # as the record will hold them
     given |= {name: _path_option(name, path) for name, path in options.paths().items()}
     base_files = [] if given.get("raw") else [_base(checkpoint, options, bases) for checkpoint in checkpoints]
     return Identity(_digest([sources, given, base_files, isinstance(options, ResumeOptions)]), sources, given)

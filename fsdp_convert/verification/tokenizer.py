@@ -1,5 +1,6 @@
 """The output's tokenizer, tried as its user will use it."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,6 @@ from fsdp_convert.messages import cause
 from fsdp_convert.plan.tokenizer import has_tokenizer
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.storage.local_use import local_folder
 from fsdp_convert.storage.store import Place
 
 _NEEDED = (*TOKENIZER_KINDS, FileKind.CONFIG, FileKind.CODE, FileKind.UNKNOWN)
@@ -32,8 +32,14 @@ class _CannotTry(ConversionError):
 @contextmanager
 def tokenizer_folder(folder: Place) -> Iterator[Path]:
     """A folder on this machine with the tokenizer's files, for the libraries that read only such folders."""
-    with local_folder(folder, [name for name in folder.files() if file_kind(name) in _NEEDED]) as path:
-        yield path
+    if folder.local is not None and folder.local.is_dir():  # files that are held open outlive their folder
+        yield folder.local
+        return
+    with tempfile.TemporaryDirectory(prefix="fsdp-convert-") as temporary:
+        for name in folder.files():
+            if file_kind(name) in _NEEDED:
+                Path(temporary, name).write_bytes((folder / name).read())
+        yield Path(temporary)
 
 
 def check_tokenizer(folder: Place, architecture: Architecture, expected: Skeleton) -> tuple[list[Check], int | None]:

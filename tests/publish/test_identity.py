@@ -159,9 +159,11 @@ def test_a_new_commit_of_a_hub_base_shows_only_if_it_matters(trained, tmp_path, 
     with running_hub(tmp_path / "home") as hub:
         hub.add("org/base", trained.base)
         again(trained, output, base="org/base")
-        hub.add("org/base", {"README.md": b"a card"})
+        (trained.base / "README.md").write_text("a card")
+        hub.add("org/base", trained.base)
         assert again(trained, output, base="org/base").status == "skipped"
-        hub.add("org/base", {"LICENSE": b"terms"})
+        (trained.base / "LICENSE").write_text("terms")
+        hub.add("org/base", trained.base)
         assert_replaced_only_on_request(trained, output, base="org/base")
 
 

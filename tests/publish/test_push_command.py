@@ -55,14 +55,14 @@ def test_each_step_gets_a_branch(case, cli, hub):
 
 def test_access_is_checked_before_converting(case, cli, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    cli.inline(*case("llama-full").arguments(), "-o", "out", "--push-to-hub", REPO).refused("read-only")
+    cli.inline(*case("llama-full").arguments(), "-o", "out", "--push-to-hub", REPO).refused(REPO, "HF_TOKEN")
     assert not (tmp_path / "out").exists()
     assert not hub.repos
 
 
 def test_a_failed_upload_names_the_command_that_finishes_it(case, cli, hub):
     hub.fail("commit", 500)
-    result = cli.inline(*case("llama-full").arguments(), "-o", "my model", "--push-to-hub", REPO).refused("is kept")
+    result = cli.inline(*case("llama-full").arguments(), "-o", "my model", "--push-to-hub", REPO).refused("500")
     hub.faults.clear()
     cli.inline(*shlex.split(result.stderr.splitlines()[-1])[1:]).succeeded()
     assert_same_model(case("llama-full"), download())

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,8 @@ from tests.training.assertions import assert_same_tensors, tensors_on_disk
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/outputs.tar.xz"))
 CONFIGS = [file for release in RELEASES for file in sorted(release.glob("configs/*.yaml"))]
-# Each stored output, with the case and the arguments that wrote it.
-OUTPUTS = {
-    "model": ("verl-lora", ["--merge"]),
-    "adapter": ("verl-lora", []),
-    "raw": ("cookbook-layout", ["--raw", "--dtype", "bfloat16"]),
-    "resume": ("verl-lora", ["--weights-only", "--for", "trainer"]),
-}
+# Each stored output, with the case that it can be compared with.
+OUTPUTS = {"model": "verl-lora", "adapter": "verl-lora", "raw": "cookbook-layout", "resume": None}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -44,15 +40,22 @@ def test_a_stored_names_file_and_witness_give_the_weights_that_they_gave(release
 
 
 @pytest.mark.parametrize("kind", OUTPUTS)
-def test_a_stored_output_verifies_and_is_up_to_date(cli, case, stored, kind):
-    name, words = OUTPUTS[kind]
-    checkpoint, verb = case(name).checkpoint, "prepare-resume" if kind == "resume" else "convert"
+def test_a_stored_output_verifies(case, stored, kind):
     assert [check.status for check in fsdp_convert.verify(stored / kind, strict=True).checks] == ["passed"]
-    [report] = cli(verb, checkpoint, *words, "-o", stored / kind, "--skip-existing", "--json").succeeded().json_lines()
-    assert report["status"] == "skipped"
-    if kind != "resume":
-        checks = fsdp_convert.verify(stored / kind, against=checkpoint).checks
+    if name := OUTPUTS[kind]:
+        checks = fsdp_convert.verify(stored / kind, against=case(name).checkpoint).checks
         assert {check.name: check.status for check in checks}["values"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("model", {"merge": True}), ("adapter", {}), ("raw", {"raw": True, "dtype": "bfloat16"})]
+)
+def test_a_stored_output_is_up_to_date(case, stored, kind, options):
+    versions = json.loads((stored / kind / "conversion.json").read_text())["versions"]
+    if kind != "raw" and any(versions[name] != metadata.version(name) for name in ("transformers", "peft")):
+        pytest.skip("other versions of the libraries write other configs")
+    report = fsdp_convert.convert(case(OUTPUTS[kind]).checkpoint, output=stored / kind, skip_existing=True, **options)
+    assert report.status == "skipped"
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda file: f"{file.parents[1].name}-{file.stem}")

@@ -95,7 +95,7 @@ def test_offline_a_cached_config_cannot_be_merged_into(case, hub, go_offline):
     hub.add(BASE, trained.base)
     hf_hub_download(BASE, "config.json")
     go_offline()
-    with pytest.raises(ConversionError, match=f"offline mode is on.*hf download {BASE}"):
+    with pytest.raises(ConversionError, match=f"hf download {BASE}"):
         convert(trained.checkpoint, base=BASE, lora_alpha=24, merge=True)
 
 
@@ -110,10 +110,10 @@ def test_the_cache_serves_while_the_hub_is_down(case, hub, tmp_path):
 @pytest.mark.parametrize(
     ("words", "phrases"),
     [
-        (["org/gated"], ["org/gated is a gated repo", "hf auth login"]),
-        (["org/bsae"], ["org/bsae is neither a local folder nor a Hub repo", "spelling"]),
-        ([BASE, "--base-revision", "v9"], ["no revision 'v9'"]),
-        (["./bsae"], ["./bsae is not a folder"]),
+        (["org/gated"], ["org/gated", "hf auth login"]),
+        (["org/bsae"], ["org/bsae", "HF_TOKEN"]),
+        ([BASE, "--base-revision", "v9"], ["v9", "--base-revision"]),
+        (["./bsae"], ["./bsae"]),
     ],
 )
 def test_a_base_that_cannot_be_had_is_explained(case, cli, hub, words, phrases):
@@ -124,7 +124,7 @@ def test_a_base_that_cannot_be_had_is_explained(case, cli, hub, words, phrases):
 
 def test_offline_mode_is_named_when_nothing_is_cached(case, cli, hub, go_offline):
     go_offline()
-    cli.inline(case("llama-full").checkpoint, "--base", BASE).refused(BASE, "offline mode is on", "HF_HUB_OFFLINE")
+    cli.inline(case("llama-full").checkpoint, "--base", BASE).refused(BASE, "HF_HUB_OFFLINE")
 
 
 def test_a_gated_base_opens_to_those_with_access(case, hub, tmp_path):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.checkpoint.formats.damage import Unfinished
 from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.commands.pipeline import check_push, convert, output_of, pushed
@@ -15,7 +16,7 @@ from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.messages import cause, some
 from fsdp_convert.options import StrPath, WatchOptions
 from fsdp_convert.publish.identity import model_files, write_mark
-from fsdp_convert.publish.record import RECORD, read_record
+from fsdp_convert.publish.record import RECORD, file_faults, read_record
 from fsdp_convert.reports import Report
 from fsdp_convert.storage.store import Place
 
@@ -101,24 +102,28 @@ class _Session:
         """
         name, files = choice.name, model_files(choice.checkpoint())
         output = output_of(f"hf-{name}", self.options)
-        recorded = _recorded_writes(self.run.place(output).snapshot(), files)
+        folder = self.run.place(output).snapshot()
+        recorded = _recorded_writes(folder, files)
         earlier = self.converted.get(name) or recorded or arrival.first_writes(files)
         rewritten = [file for file in files if write_mark(file) not in earlier]
+        is_repeat = name in self.converted and not rewritten
         may_be_mixed = 0 < len(rewritten) < len(files)
-        may_replace = not may_be_mixed and (self.options.overwrite or (name in self.converted and not rewritten))
-        options = replace(self.options, skip_existing=True, overwrite=may_replace)
+        if is_repeat and not folder.entries:
+            return  # the user has used the output and deleted it
         if may_be_mixed and not recorded:
-            return self._wait_for(arrival.step, Unfinished(_partly_rewritten(name, rewritten, files)))
+            self._wait_for(arrival.step, Unfinished(_partly_rewritten(name, rewritten, files)))
+            return
+        may_replace = (self.options.overwrite and not may_be_mixed) or (is_repeat and _is_unedited(folder))
         try:
-            report = convert(choice, output, options, self.run)
+            report = convert(choice, output, replace(self.options, skip_existing=True, overwrite=may_replace), self.run)
         except ConversionError:
             if not may_be_mixed:
                 raise
-            return self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
+            self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
+            return
         self.converted[name] = set(map(write_mark, files))
         if report.status != "skipped" or name not in self.settled:
-            self._finish(arrival.step, pushed(report, options, self.run))
-        return None
+            self._finish(arrival.step, pushed(report, self.options, self.run))
 
     def _fail(self, step: Step, error: str) -> None:
         self._finish(step, Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
@@ -157,6 +162,14 @@ def _recorded_writes(output: Place, files: list[Place]) -> set[str]:
             older = (write_mark(file) for file in files if (file.modified or 0) <= ((output / RECORD).modified or 0))
             return set(str(record.source.get("writes", "")).split() or older)
     return set()
+
+
+def _is_unedited(output: Place) -> bool:
+    """Whether the files beside an output's weights are as they were written."""
+    if (record := read_record(output)) is None:
+        return False
+    files = {name: entry for name, entry in record.files.items() if file_kind(name) is not FileKind.WEIGHTS}
+    return not file_faults(output, replace(record, files=files), checksums=True)
 
 
 def _partly_rewritten(name: str, rewritten: list[Place], files: list[Place]) -> str:

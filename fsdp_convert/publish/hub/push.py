@@ -1,14 +1,20 @@
 """Push a verified output folder to the Hugging Face Hub, as one commit."""
 
+import io
+import json
 import logging
 import os
+import re
 import shlex
+from dataclasses import replace
 from itertools import chain
+from pathlib import PureWindowsPath
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, constants, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.errors import HubError, VerificationError
@@ -16,13 +22,12 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
 from fsdp_convert.publish.hub.card import CARD, model_cards
 from fsdp_convert.publish.hub.faults import NEW_TOKEN, censored, explain, with_retries
-from fsdp_convert.publish.hub.files import uploads
-from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
-from fsdp_convert.storage.local_use import open_file
-from fsdp_convert.storage.remote import open_place
+from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, file_entry, read_record
+from fsdp_convert.storage.remote import RemoteStore, open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
 _TIMEOUT = 30.0
+_PATH_KEY = re.compile(r"(name_or_path|_file|_path|_dir)$")
 
 _log = logging.getLogger(__name__)
 
@@ -134,7 +139,7 @@ def _push(api: HfApi, folder: Place, record: Record, repo: str, private: bool | 
     present = set(api.list_repo_files(repo, revision=head))
     card = None if CARD in present else _accepted_card(api, folder, record, repo, branch)
     is_own_card = card is not None and CARD in record.files and card == (folder / CARD).read()
-    contents = uploads(folder, record, with_card=is_own_card) | ({CARD: card} if card else {})
+    contents = _uploads(folder, record, with_card=is_own_card) | ({CARD: card} if card else {})
     additions = [_addition(name, content) for name, content in contents.items()]
     stale = read_by_loaders(present - contents.keys(), contents)
     # Otherwise the repo's own .gitignore would drop files from the commit without a word.
@@ -153,7 +158,11 @@ def _push(api: HfApi, folder: Place, record: Record, repo: str, private: bool | 
 
 
 def _addition(name: str, content: Place | bytes) -> CommitOperationAdd:
-    return CommitOperationAdd(name, content if isinstance(content, bytes) else content.local or open_file(content))
+    if isinstance(content, bytes):
+        return CommitOperationAdd(name, content)
+    if isinstance(store := content.store, RemoteStore):  # the client takes no other class of file
+        return CommitOperationAdd(name, io.BufferedReader(store.files.open(content.path, "rb")))
+    return CommitOperationAdd(name, content.path)
 
 
 def _accepted_card(api: HfApi, folder: Place, record: Record, repo: str, branch: str | None) -> bytes | None:
@@ -196,3 +205,40 @@ def _push_command(folder: Place, repo: str, private: bool | None, branch: str | 
     words += ["--branch", branch] if branch else []
     words += [] if private is None else ["--private" if private else "--public"]
     return shlex.join(words)
+
+
+def _uploads(folder: Place, record: Record, *, with_card: bool) -> dict[str, Place | bytes]:
+    """The recorded files, without local paths, and a record whose checksums are of those bytes."""
+    files = {name: entry for name, entry in record.files.items() if with_card or name != CARD}
+    contents: dict[str, Place | bytes] = {name: folder / name for name in files}
+    for name in files:
+        if name.endswith(".json"):
+            contents[name] = data = _without_local_paths((folder / name).read(), (record.base or {}).get("id"))
+            files[name] = file_entry(len(data), crc32(data))
+    return contents | {RECORD: replace(record, files=files, guessed_lora_alpha=None).to_bytes()}
+
+
+def _without_local_paths(data: bytes, base_id: str | None) -> bytes:
+    changed = False
+
+    def clean(fields: dict[str, Any]) -> dict[str, Any]:
+        nonlocal changed
+        for key, value in list(fields.items()):
+            if isinstance(value, str) and _PATH_KEY.search(key) and _is_local(value):
+                changed = True
+                # A folder's bare name could be someone else's repo, and loaders find their own files.
+                if key == "base_model_name_or_path":
+                    fields[key] = base_id
+                else:
+                    del fields[key]
+        return fields
+
+    try:
+        document = json.loads(data, object_hook=clean)
+    except ValueError:
+        return data
+    return (json.dumps(document, indent=2) + "\n").encode() if changed else data
+
+
+def _is_local(path: str) -> bool:
+    return path.startswith(("/", "~", "file://")) or PureWindowsPath(path).is_absolute()

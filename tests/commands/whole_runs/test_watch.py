@@ -28,6 +28,7 @@ from tests.training.ranks import run_on_ranks
 from tests.training.recipes.trainer import make_trainer
 from tests.training.starting import pretrained
 from tests.training.synthetic import write_dcp
+from tests.verification.outputs import edit_json
 
 
 @pytest.fixture(autouse=True)
@@ -133,6 +134,18 @@ def test_a_tokenizer_that_arrives_late_or_is_saved_again_reaches_the_output(run,
     folder = run.save(10)
     assert watched(tmp_path, save_tokenizer("one"), save_tokenizer("two"), base=run.base)[-1] == ("10", "written")
     assert tf.AutoTokenizer.from_pretrained(tmp_path / "out/hf-checkpoint-10").chat_template == "two"
+
+
+def test_a_late_config_leaves_an_output_alone_that_the_user_has_edited_or_deleted(run, tmp_path):
+    def edit_and_save_config():
+        edit_json(edited, temperature=0.5)
+        shutil.rmtree(tmp_path / "out/hf-checkpoint-20")
+        models.llama(rms_norm_eps=1e-3).config.save_pretrained(run.path)
+
+    run.save(10), run.save(20)
+    edited = tmp_path / "out/hf-checkpoint-10/generation_config.json"
+    assert watched(tmp_path, lambda: None, edit_and_save_config, base=run.base)[2:] == [("10", "failed")]
+    assert "temperature" in edited.read_text() and not (tmp_path / "out/hf-checkpoint-20").exists()
 
 
 def test_a_step_waits_for_its_trainers_marker(tmp_path):
