@@ -128,7 +128,7 @@ class Display(Progress):
         self._failures.add(output)
         self._say(f"error: {text}")
 
-    def ask(self, missing: MissingOption, kind: click.ParamType) -> Any:
+    def ask(self, missing: MissingOption, kind: "click.ParamType[Any]") -> Any:
         """The user's answer. If they give none, the error stands."""
         self.clear()
         self._say(missing.problem)

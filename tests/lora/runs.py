@@ -129,7 +129,3 @@ def outputs(model: torch.nn.Module) -> torch.Tensor:
 
 def written_config(report: fsdp_convert.Report, name: str = "adapter_config.json") -> dict[str, Any]:
     return json.loads(Path(report.output, name).read_text())
-
-
-def notes(report: fsdp_convert.Report, kind: str = "warning") -> str:
-    return "\n".join(note.text for note in report.notes if note.kind == kind)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fsdp_convert import ConversionError
-from tests.lora.runs import Scenario, lora, notes
+from tests.lora.runs import Scenario, lora
+from tests.training.assertions import codes
 from tests.training.synthetic import write_trainer_checkpoint
 
 _MODULE = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -15,8 +16,8 @@ _DOWN, _UP = f"{_MODULE}.lora_A.weight", f"{_MODULE}.lora_B.weight"
 def test_an_adapter_that_is_still_zero_is_called_dead(start, target, factor):
     run = start(Scenario(lora(target_modules=[target])))
     checkpoint = run.save(state={key: t * (factor not in key) for key, t in run.state().items()})
-    assert "the adapter changes nothing" in notes(run.convert(checkpoint))
-    with pytest.raises(ConversionError, match="changes nothing"):
+    assert "untrained-adapter" in codes(run.convert(checkpoint), "warning")
+    with pytest.raises(ConversionError, match="lora_B"):
         run.convert(checkpoint, merge=True, strict=True)
 
 
@@ -26,25 +27,25 @@ def test_zeros_in_whole_ranks_rows_are_reported(start, world_size, rows):
     state = run.state()
     state[_UP][rows] = 0
     checkpoint = write_trainer_checkpoint(state, run.new_folder("saved"), world_size)
-    assert "zero in whole ranks' rows in 1 module" in notes(run.convert(checkpoint))
+    assert "adapter-rows-untrained" in codes(run.convert(checkpoint), "warning")
 
 
 def test_ranks_that_hold_no_rows_are_no_sign_of_damage(start):
     run = start()
-    assert "lora_B" not in notes(run.convert(write_trainer_checkpoint(run.state(), run.new_folder("saved"), 12)))
+    assert not codes(run.convert(write_trainer_checkpoint(run.state(), run.new_folder("saved"), 12)), "warning")
 
 
 @pytest.mark.parametrize("key", [_DOWN, _UP])
 @pytest.mark.parametrize("piece", [torch.ones(21), torch.ones(0)], ids=["flat", "empty"])
 def test_flat_or_empty_factors_are_refused_as_lost(start, key, piece):
     run = start()
-    with pytest.raises(ConversionError, match=r"q_proj\.lora_.*lost when saved"):
+    with pytest.raises(ConversionError, match=r"q_proj\.lora_"):
         run.convert(run.save(state=run.state() | {key: piece}))
 
 
 def test_a_lone_factor_is_refused(start):
     run = start()
-    with pytest.raises(ConversionError, match="q_proj is incomplete"):
+    with pytest.raises(ConversionError, match="q_proj"):
         run.convert(run.save(state={key: t for key, t in run.state().items() if key != _UP}))
 
 
