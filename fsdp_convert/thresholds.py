@@ -2,7 +2,7 @@
 
 # A file's distance from the base, against the other files' in the same matrices
 DISTANCE_RATIO = 1.08  # the least that is refused, as a factor in either direction
-DISTANCE_SIGMAS = 4.0  # by which that ratio must exceed the noise
+CHANCE = 1e-3  # that noise alone gives any of the files such a ratio
 AGREEING_KINDS = 0.75  # the share of the kinds of matrix, at least two, that must each show half of the difference
 
 # Correlations of sampled values with the base's

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection
+from statistics import fmean
 
 import torch
 
@@ -13,6 +14,7 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.parallel import parallel_map
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.sampling import grouped, standardized, tensor_kind, varied_order
@@ -20,6 +22,7 @@ from fsdp_convert.tensors.stored import Stored
 from fsdp_convert.verification.shards import Distance, refuse_outliers
 
 _MOST_FACTORS, _MOST_CHUNKS = 512, 8192
+_START = "an untrained adapter"
 _DORA_MODULES, _DORA_ROWS = 16, 32
 _MAGNITUDE = re.compile(rf"{re.escape(PEFT_PREFIX)}(.+)\.lora_magnitude_vector(\.weight)?")
 
@@ -29,10 +32,7 @@ def check_adapter(skeleton: Skeleton, skip: Collection[str]) -> None:
         return
     _note_untrained(adapter.tensors, skeleton.notes)
     if "shards" not in skip and len(skeleton.sources) == 1:
-        up, down = (factor_sizes(adapter.tensors, f"lora_{side}.weight") for side in "BA")
-        # Another step differs in lora_B alone. In a small adapter, only both factors together are enough values.
-        for sizes in (up, up + down):
-            refuse_outliers(sizes, "an untrained adapter")
+        _check_sizes(adapter.tensors)
     if "dora-base" not in skip and not adapter.config.get("fan_in_fan_out"):
         _check_magnitudes(adapter.tensors, skeleton.trained)
 
@@ -74,28 +74,37 @@ def _rank_rows(tensor: Lazy) -> list[slice]:
     return [rows for rows in shards if rows.stop > rows.start]
 
 
-def factor_sizes(tensors: dict[str, Lazy], suffix: str) -> list[Distance]:
-    """The size of each chunk of one factor. For `lora_B`, which starts at zero, that is how far it has moved.
+def _check_sizes(tensors: dict[str, Lazy]) -> None:
+    """The size of `lora_B`, which starts at zero, is how far it has moved, so it shows a file of another step.
 
-    Where the ranks each saved some whole tensors, as under Trainer, a tensor's peers are those of the other layers.
+    Where each rank saved some whole tensors, as under Trainer, a tensor's peers are those of the other layers.
     """
-    factors = varied_order(t for name, t in tensors.items() if name.endswith(suffix) and isinstance(t, Stored))
-    has_peers, sizes = _share_layers(factors), list[Distance]()
+    stored = (t for name, t in tensors.items() if name.endswith(("lora_A.weight", "lora_B.weight")) and t.numel)
+    factors = varied_order(tensor for tensor in stored if isinstance(tensor, Stored))
+    if len(factors) < 2 or all(len(t.cuts) == 1 and t.file(0) == factors[0].file(0) for t in factors):
+        return
+    is_one_stage, sizes = _share_layers(factors), list[tuple[Stored, Place, float]]()
     for tensor in factors[:_MOST_FACTORS]:
-        kind, is_sharded = tensor_kind(tensor.name), len(tensor.cuts) > 1
-        if len(sizes) < _MOST_CHUNKS and (is_sharded or has_peers):
+        if len(sizes) < _MOST_CHUNKS and (is_one_stage or len(tensor.cuts) > 1):
             values = _whole(tensor).abs()
-            for chunk, box in enumerate(tensor.boxes()):
-                if size := float(values[box.slices].mean()):
-                    sizes.append(Distance(tensor.file(chunk), tensor if is_sharded else kind, kind, size))
-    return sizes
+            means = (float(values[box.slices].mean()) for box in tensor.boxes())
+            sizes += [(tensor, tensor.file(chunk), mean) for chunk, mean in enumerate(means) if mean]
+    ups = [(tensor, file, tensor_kind(tensor.name), size) for tensor, file, size in sizes if "lora_B" in tensor.name]
+    refuse_outliers([Distance(file, t if len(t.cuts) > 1 else kind, kind, size) for t, file, kind, size in ups], _START)
+    # A small adapter has too few tensors of each kind, so the kinds of both factors are compared with each other too.
+    by_kind = grouped(sizes, lambda size: (size[1], tensor_kind(size[0].name), size[0].shape[1]))
+    means_by_kind = [
+        Distance(file, ("lora_B" in kind, columns), kind, fmean(size for _, _, size in own))
+        for (file, kind, columns), own in by_kind.items()
+    ]
+    refuse_outliers(means_by_kind if is_one_stage else [], _START)
 
 
 def _share_layers(factors: list[Stored]) -> bool:
     """False for the stages of a pipeline, whose files differ as early layers do from late ones."""
-    by_file = grouped((tensor for tensor in factors if tensor.numel), lambda tensor: tensor.file(0))
+    by_file = grouped(factors, lambda tensor: tensor.file(0))
     layers = [[int(re.findall(r"\d+", f"{tensor.name} 0")[0]) for tensor in own] for own in by_file.values()]
-    return len(layers) > 1 and max(map(min, layers)) <= min(map(max, layers))
+    return max(map(min, layers), default=0) <= min(map(max, layers), default=0)
 
 
 def _check_magnitudes(tensors: dict[str, Lazy], skeleton: Skeleton) -> None:

@@ -102,12 +102,14 @@ class BaseSample:
 
     def _choose(self, file_count: int) -> list[Window]:
         matrices = max(_FEWEST_MATRICES, self._limits.windows // max(file_count, _WINDOWS_PER_WEIGHT))
+        even = {tensor for tensor, pairs in self.pairs.items() if any(self.trains_evenly(p.name) for p in pairs)}
+        per_chunk = max(1, matrices // max(1, len(even)))  # a model with few matrices gives more rows of each
         quota, kinds, found = FileQuota(file_count, matrices), set(), list[Window]()
         for tensor in varied_order(self.pairs):
             pairs, sampled = self.pairs[tensor], []
             has_room = len(found) < max(2 * self._limits.windows, _FEWEST_MATRICES * file_count)
-            if has_room and any(self.trains_evenly(pair.name) for pair in pairs) and quota.takes(tensor):
-                sampled = self._sample(tensor, max(len(tensor.cuts), _WINDOWS_PER_WEIGHT * len(pairs)))
+            if has_room and tensor in even and quota.takes(tensor):
+                sampled = self._sample(tensor, max(per_chunk * len(tensor.cuts), _WINDOWS_PER_WEIGHT * len(pairs)))
             if not sampled and tensor_kind(tensor.name) not in kinds:
                 experts = min(tensor.shape[0], self._limits.experts) if len(tensor.shape) == 3 else 0
                 sampled = self._sample(tensor, max(experts, _WINDOWS_PER_WEIGHT * len(pairs)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable
-from statistics import fmean, median, median_low
+from statistics import fmean, median
 from typing import NamedTuple
 
 from fsdp_convert import thresholds
@@ -91,18 +91,25 @@ def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
     by_file = grouped((pair for same in groups for pair in _log_ratios(same)), lambda pair: pair[0].file)
     means = {file: fmean(ratio for _, ratio in own) for file, own in by_file.items()}
     residuals = [ratio - means[file] for file, own in by_file.items() for _, ratio in own]
-    freedom, found = len(residuals) - len(groups) - len(by_file) + 1, {}
-    variance = sum(residual**2 for residual in residuals) / max(1, len(residuals) - len(by_file))
-    for file, own in by_file.items() if freedom > 0 else ():
-        sign = math.copysign(1, means[file])
+    if (freedom := len(residuals) - len(groups) - len(by_file) + 1) < 1 or not groups:
+        return {}
+    # The mean absolute residual gives way less to one odd matrix than the mean square does.
+    variance = math.pi / 2 * fmean(map(abs, residuals)) ** 2 * len(residuals) / (len(residuals) - len(by_file))
+    found = {}
+    for file, own in by_file.items():
+        sign = math.copysign(1, mean := means[file])
         kinds = sorted(sign * fmean(r for _, r in same) for same in grouped(own, lambda pair: pair[0].kind).values())
-        ratio, weakest = median_low(kinds), kinds[int(len(kinds) * (1 - thresholds.AGREEING_KINDS))]
-        # Student's t, as the normal deviate that is equally unlikely
-        sigmas = math.sqrt((freedom - 0.5) * math.log1p(len(own) * ratio**2 / max(variance, _TINY) / freedom))
-        is_large = min(ratio, 2 * weakest) > math.log(thresholds.DISTANCE_RATIO)
-        if len(kinds) > 1 and is_large and sigmas > thresholds.DISTANCE_SIGMAS:
-            found[file] = sign * ratio
+        weakest = kinds[int(len(kinds) * (1 - thresholds.AGREEING_KINDS))]
+        is_large = len(kinds) > 1 and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO)
+        chance = _chance(mean / math.sqrt(max(variance, _TINY) / len(own)), freedom)
+        if is_large and chance * len(by_file) < thresholds.CHANCE:
+            found[file] = mean
     return found
+
+
+def _chance(t: float, freedom: int) -> float:
+    """The two-sided tail of Student's t, by way of the normal deviate that is about equally unlikely."""
+    return math.erfc(math.sqrt((freedom - 0.5) * math.log1p(t**2 / freedom) / 2))
 
 
 def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:
@@ -117,12 +124,13 @@ def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:
 def _unlike_files(body: list[Window], misordered: list[Window]) -> list[Place]:
     """The files with nothing like the base in them: it is found in other files, or only these files are unlike it."""
     moved = {window.tensor for window in misordered}
-    alike = {window.tensor for window in body if window.correlation > thresholds.ALIKE}
+    alike = {key for w in body if w.correlation > thresholds.ALIKE for key in (w.tensor, w.name)}
     found = []
     for file, own in grouped(body, lambda window: window.file).items():
-        kinds = {tensor_kind(window.name) for window in own if window.tensor in alike}
-        is_explained = len(kinds) < thresholds.UNLIKE_KINDS and not any(window.tensor in moved for window in own)
-        if not is_explained and fmean(window.is_unlike for window in own) > thresholds.UNLIKE_SHARE:
+        has_many_kinds = len({tensor_kind(window.name) for window in own}) >= thresholds.UNLIKE_KINDS
+        stands_alone = has_many_kinds and any(window.tensor in alike or window.name in alike for window in own)
+        is_unlike = fmean(window.is_unlike for window in own) > thresholds.UNLIKE_SHARE
+        if is_unlike and (stands_alone or any(window.tensor in moved for window in own)):
             found.append(file)
     return found
 
