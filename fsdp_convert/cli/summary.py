@@ -2,7 +2,7 @@
 
 import sys
 
-from fsdp_convert.cli.tables import kind_of, movers, percent, picture, run_table, table
+from fsdp_convert.cli.tables import kind_of, movers, percent, run_table, table
 from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import counted, size_text, some
 from fsdp_convert.reports import (
@@ -134,7 +134,7 @@ def _difference(report: DiffReport, tensors: bool) -> Lines:
         lines.append(("identical", f"no: {moved:,} of the {counted(count, 'tensor')} that both have differ"))
     if moved:
         lines.append(("total change", f"{percent(report.relative_change)} of A's norm"))
-        lines += _block("largest", movers(report.tensors, 5)) + _block("by layer", picture(report.tensors))
+        lines += _block("largest", movers(report.tensors, 5))
     if moved and still:
         lines += _prose("did not move", f"{counted(len(still), 'tensor')}: {_kinds(still)}")
     for label, names in (("only in A", report.only_in_first), ("only in B", report.only_in_second)):

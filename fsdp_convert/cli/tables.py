@@ -1,17 +1,12 @@
 """The reports about many steps or many tensors, as aligned text."""
 
-import math
 import re
 from collections.abc import Sequence
 
 from fsdp_convert.messages import counted, size_text
 from fsdp_convert.reports import RunStep, TensorChange
 
-_LAYER = re.compile(r"(?<![^.])\d+(?=\.)")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_SHADES = "123456789"
-_MOST_COLUMNS = 48
-_MOST_ROWS = 32
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -52,35 +47,3 @@ def movers(tensors: list[TensorChange], limit: int | None) -> list[str]:
         if row.max_abs != 0 or limit is None
     ]
     return table(rows, right=(1,))
-
-
-def picture(tensors: list[TensorChange]) -> list[str]:
-    """A row for each kind of tensor and a column for each layer, shaded by the largest relative change in the cell."""
-    layers = {tensor.name: int(found[0]) if (found := _LAYER.search(tensor.name)) else None for tensor in tensors}
-    span = math.ceil((max((layer or 0 for layer in layers.values()), default=0) + 1) / _MOST_COLUMNS)
-    kinds: dict[str, dict[int, list[TensorChange]]] = {}
-    for tensor in tensors:
-        kinds.setdefault(kind_of(tensor.name), {}).setdefault((layers[tensor.name] or 0) // span, []).append(tensor)
-    largest = {kind: max(_largest(cell) for cell in cells.values()) for kind, cells in kinds.items()}
-    shown = set(sorted(kinds, key=lambda kind: -largest[kind])[:_MOST_ROWS])
-    rows = []
-    for kind, cells in kinds.items():
-        if kind in shown:
-            shades = "".join(_shade(cells.get(column, []), largest[kind]) for column in range(max(cells) + 1))
-            rows.append((kind, f"up to {percent(largest[kind])}" if largest[kind] else "", shades))
-    each = "a layer" if span == 1 else f"{span} layers"
-    legend = f"one column is {each}: 1-9 in ninths of the row's largest, . unchanged, + changed from zero or not finite"
-    more = [f"and {counted(len(kinds) - len(shown), 'kind')} that moved less"] if len(kinds) > len(shown) else []
-    return [*table(rows), *more, legend]
-
-
-def _largest(cell: list[TensorChange]) -> float:
-    return max(tensor.relative_change or 0 for tensor in cell)
-
-
-def _shade(cell: list[TensorChange], top: float) -> str:
-    if not cell:
-        return " "
-    if any(tensor.relative_change is None for tensor in cell):
-        return "+"
-    return _SHADES[math.ceil(len(_SHADES) * (change / top)) - 1] if (change := _largest(cell)) else "."

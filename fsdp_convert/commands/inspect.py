@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -27,9 +27,9 @@ from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
 from fsdp_convert.reports import InspectReport, Notes, RunStep
 from fsdp_convert.skeleton.skeleton import build_skeleton
+from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.sampling import sample
 from fsdp_convert.tensors.stored import Stored
 
 # An optimizer's index is twice the model's, and with a thousand ranks would take most of the time and memory.
@@ -85,19 +85,12 @@ def _adapters(checkpoint: Checkpoint, trained: list[str], options: SourceOptions
     return adapters
 
 
-def _identity(tensor: Lazy) -> Hashable:
-    """Its saved checksums, or else its first values. That is enough for a count, which drops nothing."""
-    signature = tensor.signature() if isinstance(tensor, Stored) else None
-    return tensor.shape, tuple(signature or sample(tensor, limit=512).tolist())
-
-
 def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:
     """A state dict holds a tied embedding under each of its names, and it is one parameter."""
     distinct = dict(checkpoint.tensors)
-    owners: dict[Hashable, str] = {}
-    for name, tensor in checkpoint.tensors.items():
-        may_be_tied = len(tensor.shape) == 2 and tensor.numel and _OFTEN_TIED.fullmatch(name)
-        if may_be_tied and (owner := owners.setdefault(_identity(tensor), name)) != name:
+    often_tied = [name for name, tensor in distinct.items() if len(tensor.shape) == 2 and _OFTEN_TIED.fullmatch(name)]
+    for owner, name in combinations(often_tied, 2):
+        if owner in distinct and name in distinct and same_values(distinct[owner], distinct[name]):
             notes.add("note", "tied-counted-once", f"{name} is tied to {owner}, and is counted once")
             del distinct[name]
     return list(distinct.values())

@@ -318,16 +318,3 @@ def leaves(tensors: Iterable[Lazy]) -> list[Stored]:
 
 def plain_extent(place: Place, start: int, sizes: Shape, dtype: torch.dtype) -> Extent:
     return Extent(Storage(place, start, prod(sizes) * dtype.itemsize, None), 0, row_major(sizes))
-
-
-def same_values(first: Lazy, second: Lazy) -> bool:
-    """Whether two tensors are equal. Data is read only where checksums cannot tell, and up to the first difference."""
-    if first is second or first.shape != second.shape:
-        return first is second
-    if isinstance(first, Stored) and isinstance(second, Stored):
-        signature = first.signature()
-        if signature is not None and signature == second.signature():
-            return True
-    if first.dtype != second.dtype:
-        return all(torch.equal(first.read(box).double(), second.read(box).double()) for box in first.bands())
-    return all(raw_bytes(first.read(box)).tobytes() == raw_bytes(second.read(box)).tobytes() for box in first.bands())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fsdp_convert.errors import VerificationError
+from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
 from fsdp_convert.ranks.group import Group
 from fsdp_convert.reports import Check, Notes
@@ -87,14 +88,13 @@ def compare(
     unmerged: dict[str, Lazy] | None = None,
 ) -> Findings:
     """Each rank compares some of the tensors. `unmerged` holds the frozen weights, where `expected` is a merge."""
-    result, faults = Findings(is_merge=unmerged is not None), dict[str, str]()
+    result = Findings(is_merge=unmerged is not None)
+    match = KeyMatch(written, {name: source.shape for name, source in expected.items()})
+    faults = dict.fromkeys(match.missing, "missing") | dict.fromkeys(match.wrong_shape, "of another shape")
     tasks: dict[tuple[Lazy, Lazy], _Task] = {}
-    for name, source in expected.items():
-        if (tensor := written.get(name)) is None:
-            faults[name] = "missing"
-        elif tensor.shape != source.shape:
-            faults[name] = "of another shape"
-        elif source.dtype in FLOATS and tensor.dtype not in FLOATS:
+    for name in [name for name in expected if name not in faults]:
+        tensor, source = written[name], expected[name]
+        if source.dtype in FLOATS and tensor.dtype not in FLOATS:
             faults[name] = "of another type"
         elif (tensor, source) not in tasks:
             start, frozen = (_like(source, tensors, name) for tensors in (base, unmerged))

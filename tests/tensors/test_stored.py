@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import LocalStore, Place
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, same_values
+from fsdp_convert.tensors.compare import same_values
+from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored
 from tests.tensors.strategies import boxes, numbered, shapes, tilings
 
 

@@ -61,7 +61,7 @@ def test_our_own_output_needs_no_options(case, tmp_path, name, options):
     report = fsdp_convert.verify(tmp_path / "out", against=case(name).checkpoint)
     assert {"values", "logits"} <= passed(report).keys()
     assert "update" not in passed(report) and "equals-base" not in codes(report)
-    assert "output-config-assumed" in codes(report)
+    assert codes(report, "assumption")
 
 
 def test_the_recorded_step_is_found_in_a_run_folder(case, tmp_path):

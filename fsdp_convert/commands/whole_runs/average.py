@@ -79,12 +79,11 @@ def _last_steps(path: StrPath, count: int, options: AverageOptions, run: Run) ->
     choices: list[Choice] = []
     while steps and len(choices) < count:
         choice = run.open(steps.pop().snapshot(), options)
-        if choices or not isinstance(choice.outcome, CheckpointError):
-            choices.insert(0, choice)
+        problem = choice.outcome if isinstance(choice.outcome, CheckpointError) else choice.outcome.unfinished
+        if problem and not choices:
+            notes.add("warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {problem}")
         else:
-            notes.add(
-                "warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}"
-            )
+            choices.insert(0, choice)
     if len(choices) < count:
         held = f" ({some(choice.name for choice in choices)})" if choices else ""
         raise CheckpointError(

@@ -47,8 +47,9 @@ def test_weights_follow_the_order_given_across_world_sizes(run, tmp_path):
 
 
 def test_the_last_steps_pass_over_a_save_in_progress(run, tmp_path):
-    folders = [run.save(step) for step in (10, 20, 30, 40)]
-    (folders[-1] / "pytorch_model_fsdp_0/.metadata").unlink()
+    folders = [run.save(step) for step in (10, 20, 30, 40, 50)]
+    (folders[-2] / "pytorch_model_fsdp_0/.metadata").unlink()
+    (folders[-1] / "checkpoint-is-incomplete.txt").touch()
     report = fsdp_convert.average(run.path, last=2, raw=True, output=tmp_path / "out")
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), mean([run.states[20], run.states[30]]))
     assert any("checkpoint-40" in note.text for note in report.notes if note.kind == "warning")

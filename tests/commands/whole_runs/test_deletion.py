@@ -100,7 +100,8 @@ def test_one_output_names_the_same_losses(converted):
 def test_a_copy_of_the_weights_is_accounted_for_by_its_values(converted):
     weights = {name: tensor.bfloat16() for name, tensor in converted.saved.variant("step-4").state().items()}
     write(converted.first / "export/model.safetensors", weights)
-    write(converted.first / "custom_checkpoint_0.pkl", {"seen": 40, "loss": torch.tensor(2.5)})
+    for step in (converted.first, converted.last):
+        write(step / "custom_checkpoint_0.pkl", {"seen": 40, "loss": torch.tensor(2.5)})
     write(converted.first / "logs/events.out.tfevents.1", "")
     assert converted.reason_to_keep(4) is None
     weights["lm_head.weight"][-1, -1] += 1
