@@ -85,8 +85,8 @@ def average(checkpoints: StrPath | Sequence[StrPath], options: AverageOptions, p
     paths = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else list(checkpoints)
     if not paths:
         raise UsageError("No checkpoint is given. Pass several, or a run folder with --step all or --last N.")
+    from fsdp_convert.commands.average import average_checkpoints
     from fsdp_convert.commands.run import on_first_rank
-    from fsdp_convert.commands.whole_runs.average import average_checkpoints
 
     return on_first_rank(average_checkpoints, paths, options, progress)
 
@@ -145,8 +145,8 @@ def verify(output: StrPath, options: VerifyOptions, progress: Progress) -> Verif
 @_taking_two_and(DiffOptions)
 def diff(first: StrPath, second: StrPath, options: DiffOptions, progress: Progress) -> DiffReport:
     """Say how far each tensor differs between two checkpoints or model folders."""
+    from fsdp_convert.commands.diff import diff_checkpoints
     from fsdp_convert.commands.run import Run
-    from fsdp_convert.commands.whole_runs.diff import diff_checkpoints
 
     return diff_checkpoints([first, second], options, Run(progress=progress))
 

@@ -1,8 +1,9 @@
 """Reports as a few lines of text."""
 
+import re
 import sys
+from collections.abc import Sequence
 
-from fsdp_convert.cli.tables import kind_of, movers, percent, run_table, table
 from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import counted, size_text, some
 from fsdp_convert.reports import (
@@ -13,7 +14,9 @@ from fsdp_convert.reports import (
     Note,
     PushReport,
     Report,
+    RunStep,
     Source,
+    TensorChange,
     VerifyReport,
 )
 
@@ -21,7 +24,43 @@ Lines = list[tuple[str, str]]
 _INDENT = 17  # of the text, past its label
 _WIDTH = 100  # of the text beside a label
 # The labels of notes, in their order, by code or else by kind. Warnings go to stderr.
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer or an expert, in a tensor's name
 _LABELS = {"correction": "corrected", "assumption": "assumed", "tokenizer-source": "tokenizer", "note": "note"}
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """`right` are the columns that are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return [
+        "  ".join(f"{cell:{'>' if at in right else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+
+
+def _run_table(steps: list[RunStep]) -> list[str]:
+    rows = [("step", "state", "size", "optimizer", "loss", "")]
+    for step in steps:
+        optimizer = size_text(step.optimizer_size) if step.optimizer_size else "-"
+        loss = "-" if step.loss is None else f"{step.loss:.4g}"
+        state = "complete" if step.complete else "incomplete"
+        rows.append((step.name, state, size_text(step.size), optimizer, loss, "best" if step.best else ""))
+    totals = (size_text(sum(step.size for step in steps)), size_text(sum(step.optimizer_size for step in steps)))
+    return _table([*rows, ("total", counted(len(steps), "step"), *totals, "", "")], right=(2, 3, 4))
+
+
+def _percent(change: float | None) -> str:
+    return "n/a" if change is None else f"{100 * change:,.0f}%" if change >= 1 else f"{100 * change:.3g}%"
+
+
+def _movers(tensors: list[TensorChange], limit: int | None) -> list[str]:
+    """The largest relative changes first, then the tensors that have none because they started at zero."""
+    ranked = sorted(tensors, key=lambda tensor: (tensor.relative_change or 0, tensor.max_abs != 0), reverse=True)
+    rows = [
+        (row.name, _percent(row.relative_change), "not finite" if row.max_abs is None else f"max {row.max_abs:.3g}")
+        for row in ranked[:limit]
+        if row.max_abs != 0 or limit is None
+    ]
+    return _table(rows, right=(1,))
 
 
 def _source(source: Source | None) -> Lines:
@@ -92,7 +131,7 @@ def _details(report: Report) -> Lines:
 
 
 def _inspection(report: InspectReport, tensors: bool) -> Lines:
-    lines = _block("run", run_table(report.run)) if report.run else []
+    lines = _block("run", _run_table(report.run)) if report.run else []
     lines += _source(report.source) or [("path", report.path)]
     lines.append(("complete", "yes: every shard is here, at its full length" if report.complete else "no"))
     lines += [("models", f"{some(report.models, 8)} (--select chooses)")] if report.models else []
@@ -133,21 +172,21 @@ def _difference(report: DiffReport, tensors: bool) -> Lines:
     else:
         lines.append(("identical", f"no: {moved:,} of the {counted(count, 'tensor')} that both have differ"))
     if moved:
-        lines.append(("total change", f"{percent(report.relative_change)} of A's norm"))
-        lines += _block("largest", movers(report.tensors, 5))
+        lines.append(("total change", f"{_percent(report.relative_change)} of A's norm"))
+        lines += _block("largest", _movers(report.tensors, 5))
     if moved and still:
         lines += _prose("did not move", f"{counted(len(still), 'tensor')}: {_kinds(still)}")
     for label, names in (("only in A", report.only_in_first), ("only in B", report.only_in_second)):
         lines += _prose(label, f"{counted(len(names), 'tensor')}: {_kinds(names)}") if names else []
     shapes = [f"{name} {old} -> {new}" for name, (old, new) in report.reshaped.items()]
     lines += _prose("not compared", f"other shapes: {some(shapes)}") if shapes else []
-    return lines + _findings(report.notes, []) + _block("tensors", movers(report.tensors, None) if tensors else [])
+    return lines + _findings(report.notes, []) + _block("tensors", _movers(report.tensors, None) if tensors else [])
 
 
 def _kinds(names: list[str]) -> str:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(kind_of(name), []).append(name)
+        groups.setdefault(_NUMBER.sub("*", name), []).append(name)
     return some((f"{kind} ({len(group)})" if group[1:] else group[0] for kind, group in groups.items()), 6)
 
 
@@ -168,7 +207,7 @@ def _verification(report: VerifyReport) -> Lines:
             (step.path, size_text(step.size), f"loses {'; '.join(step.loses) or 'nothing of the model'}")
             for step in report.safe_to_delete
         ]
-        lines += _block("safe to delete", table(rows, right=(1,)) or ["none"])
+        lines += _block("safe to delete", _table(rows, right=(1,)) or ["none"])
         lines.append(("would free", size_text(report.freed)))
     return lines
 

@@ -18,6 +18,7 @@ _NOT_COMPUTED_WITH = re.compile(
     r".*(dropout|pdrop|layerdrop|loss_coef)\w*|(pad|bos|eos)_token_id|initializer_range|problem_type|label2id"
     r"|tie_word_embeddings"
 )
+_SCALE_FIELDS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 def is_incidental(field: str) -> bool:
@@ -43,6 +44,12 @@ def model_differences(old: Json, new: Json) -> dict[str, tuple[Any, Any]]:
         for path, before, after in differences(old, new, deep=True)
         if not any(_NOT_COMPUTED_WITH.fullmatch(str(key)) for key in path) and after != f"LABEL_{path[-1]}"
     }
+
+
+def scale_changes(old: Json, new: Json) -> dict[str, tuple[object, object]]:
+    """The fields in which two adapter configs give the same factors another strength, each with both values."""
+    values = {name: (old.get(name), new.get(name)) for name in _SCALE_FIELDS}
+    return {name: (before, after) for name, (before, after) in values.items() if (before or None) != (after or None)}
 
 
 def brief(value: Any) -> str:

@@ -13,7 +13,7 @@ from fsdp_convert.libraries.probe import CannotRun, Probe
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.verification.configs import config_changes
+from fsdp_convert.verification.output import config_changes
 from fsdp_convert.verification.running import Runner, assigning_blame
 
 _PADDING = 3  # tokens

@@ -21,15 +21,20 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 from fsdp_convert.verification.adapters import check_adapter
 from fsdp_convert.verification.compare import compare
-from fsdp_convert.verification.configs import check_configs
 from fsdp_convert.verification.duplicates import check_duplicates
 from fsdp_convert.verification.evidence.witness import check_witness, find_witness
 from fsdp_convert.verification.forward import check_forward, check_logits, check_prompt
-from fsdp_convert.verification.output import Output, read_output, read_tensors
+from fsdp_convert.verification.output import (
+    Output,
+    check_configs,
+    check_names,
+    check_round_trip,
+    read_output,
+    read_tensors,
+)
 from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.shards import check_against_base
-from fsdp_convert.verification.tensors import check_names, check_round_trip
 from fsdp_convert.verification.tokenizer import check_tokenizer, tokenizer_folder
 
 # Notes on what the files cannot show, and the live model's output does.

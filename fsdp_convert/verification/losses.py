@@ -18,7 +18,7 @@ from fsdp_convert.checkpoint.layouts import find_layouts, pretrained_weights, re
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
 from fsdp_convert.checkpoint.training_state import holds_weights, optimizer_roots
 from fsdp_convert.errors import CheckpointError, ConversionError
-from fsdp_convert.libraries.differences import differences, is_incidental, model_differences
+from fsdp_convert.libraries.differences import differences, is_incidental, model_differences, scale_changes
 from fsdp_convert.libraries.witness import WITNESS_FILE
 from fsdp_convert.messages import some
 from fsdp_convert.plan.plan import unused_tensors
@@ -28,7 +28,6 @@ from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.compare import is_copy
 from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy, main_dtype
-from fsdp_convert.verification.configs import scale_changes
 from fsdp_convert.verification.levels import Verification
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")

@@ -1,4 +1,4 @@
-"""A converted folder, read back from its files as the library's loader would read it."""
+"""A converted folder, read back as the library's loader would read it, and the checks of its names and configs."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,14 @@ from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import some
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
 
 _FORMS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
@@ -94,3 +98,56 @@ def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
     base = with_aliases(skeleton.from_base.tensors, architecture.ties)
     weights = skeleton.weights | {name: base[name] for name in (known.changed if known else ())}
     return Output(folder, Assembly(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), [])
+
+
+def check_names(output: Output) -> Check:
+    _refuse(output, output.faults)
+    return Check("tensors", "passed", "names, shapes and finite values")
+
+
+def check_round_trip(output: Output, skeleton: Skeleton) -> None:
+    """transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out."""
+    faults = []
+    for name in output.converted:
+        written, source = output.assembly.weights[name], skeleton.weights.get(name)
+        if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
+            faults.append(f"{name} changes on its way to disk and back")
+    _refuse(output, faults)
+
+
+def _refuse(output: Output, faults: list[str]) -> None:
+    if faults:
+        raise VerificationError(
+            f"{output.folder} would not load as the trained model: {some(faults, 6)}. "
+            "--raw consolidates the checkpoint under its own names."
+        )
+
+
+def _samples(tensor: Lazy) -> list[Box]:
+    sizes = tuple(min(size, 64) if dim == len(tensor.shape) - 1 else 1 for dim, size in enumerate(tensor.shape))
+    return [Box(tuple((full - size) * step // 3 for full, size in zip(tensor.shape, sizes)), sizes) for step in (1, 3)]
+
+
+def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
+    change = Change()
+    change.add(source.read(box, written.dtype), written.read(box))
+    return change.relative is not None and change.relative < 0.01  # a merge's last bit depends on the block's shape
+
+
+def config_changes(written: Assembly, trained: Assembly) -> list[str]:
+    changes = model_differences(written.architecture.parsed_config, trained.architecture.parsed_config)
+    return [f"{name} is {brief(found)} in place of {brief(wanted)}" for name, (found, wanted) in changes.items()]
+
+
+def check_configs(written: Assembly, trained: Assembly, notes: Notes) -> None:
+    """An adapter's scale must be the trained one. Other changes can be deliberate, such as a longer context."""
+    if written.adapter_config and trained.adapter_config:
+        for name, (found, wanted) in scale_changes(written.adapter_config, trained.adapter_config).items():
+            raise VerificationError(
+                f"The output's adapter_config.json has {name} {found}, but the adapter was trained with {wanted}. "
+                "Correct that field, or convert again."
+            )
+    if changes := config_changes(written, trained):
+        notes.add(
+            "warning", "config-differs", f"the output's config is not the one that was trained with: {some(changes)}"
+        )

@@ -15,7 +15,7 @@ from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run, describe
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.differences import brief, model_differences
+from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.messages import some
 from fsdp_convert.options import DiffOptions, StrPath
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
@@ -23,7 +23,6 @@ from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.verification.configs import scale_changes
 
 Pair = tuple[Lazy, Lazy]
 
