@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from fsdp_convert.checkpoint.tensor_names import is_unsaved_buffer
+from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
 from fsdp_convert.reports import Notes
@@ -258,6 +259,38 @@ class Architecture(ABC):
     def task_type(self) -> str | None:
         """PEFT's name for what the model does."""
         return None
+
+
+@dataclass(frozen=True)
+class Raw(Architecture):
+    """The tensors of `--raw`, with no class behind them. Nothing tells its parameters from its buffers."""
+
+    stored_shapes: dict[str, Shape] = field(default_factory=dict)
+
+    def build(self, *, runnable: bool = False, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
+        raise ModelError("--raw builds no model. Pass --base in its place.")
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return self.stored_shapes
+
+    @cached_property
+    def parameters(self) -> dict[str, bool]:
+        return {}
+
+    @cached_property
+    def buffers(self) -> set[str]:
+        return set(self.shapes)
+
+    @cached_property
+    def declared_ties(self) -> Ties:
+        return []
+
+    def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
+        return {}
+
+    def loading_lines(self, source: str, more: str = "", dtype: torch.dtype | None = None) -> list[str]:
+        return []
 
 
 @lru_cache(maxsize=16)

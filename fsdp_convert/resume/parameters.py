@@ -36,7 +36,7 @@ class Parameters:
         """Those to which Trainer applies weight decay."""
         if self.is_raw:
             return set()
-        from fsdp_convert.libraries.transformers.trainer import decayed_parameters
+        from fsdp_convert.libraries.transformers.architecture import decayed_parameters
 
         return decayed_parameters(self.model)
 

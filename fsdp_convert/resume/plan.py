@@ -10,7 +10,7 @@ from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, lora_part
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.trainers import ACCELERATE, TRANSFORMERS_TRAINER
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.transformers.trainer import restores_batch_size
+from fsdp_convert.libraries.releases import installed
 from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.copying import json_bytes
@@ -64,7 +64,7 @@ def _add_trainer_state(files: dict[str, Any], step: int, notes: Notes) -> None:
     """Trainer fails on a state that has no batch size, so one that is made up here holds Trainer's default."""
     is_made_up = "trainer_state.json" not in files
     files.setdefault("trainer_state.json", json_bytes({"global_step": step, "train_batch_size": 8}))
-    if restores_batch_size():
+    if installed("transformers") < (5, 6):  # its Trainer takes the batch size from trainer_state.json
         notes.add(
             "warning" if is_made_up else "note",
             "batch-size-from-state",

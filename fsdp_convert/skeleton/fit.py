@@ -24,8 +24,8 @@ from fsdp_convert.libraries.state import Placed, with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.namings.choice import apply_naming
 from fsdp_convert.skeleton.namings.draft import suggest_names
+from fsdp_convert.skeleton.namings.renaming import apply_naming
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
 from fsdp_convert.skeleton.unnamed import has_flat_parameters, name_shadow_parameters, unflatten
 from fsdp_convert.tensors.lazy import Lazy

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_convert.checkpoint.fates import Fates
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.namings.choice import apply_naming
+from fsdp_convert.skeleton.namings.renaming import apply_naming
 from fsdp_convert.tensors.lazy import Held
 
 SETTINGS = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}

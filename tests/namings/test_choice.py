@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.skeleton.namings.choice import apply_naming
+from fsdp_convert.skeleton.namings.renaming import apply_naming
 from fsdp_convert.tensors.lazy import Held
 from tests.checkpoint.reading import texts
 from tests.namings.tables import numbered, renamed, values

@@ -8,7 +8,7 @@ import yaml
 
 import fsdp_convert
 from fsdp_convert.errors import ModelError, UsageError
-from fsdp_convert.skeleton.namings.choice import suggest_names
+from fsdp_convert.skeleton.namings.draft import suggest_names
 from fsdp_convert.tensors.lazy import Held
 from tests.namings.tables import numbered, renamed, values
 from tests.training import models

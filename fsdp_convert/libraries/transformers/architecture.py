@@ -307,3 +307,10 @@ class TransformersModel(Architecture):
         if self.generates:
             return "SEQ_2_SEQ_LM" if self.settings.is_encoder_decoder else "CAUSAL_LM"
         return "FEATURE_EXTRACTION" if self.backbone is None else None
+
+
+def decayed_parameters(model: torch.nn.Module) -> set[str]:
+    """Those to which Trainer applies weight decay."""
+    from transformers import Trainer  # it takes seconds to import
+
+    return set(Trainer.get_decay_parameter_names(None, model))
