@@ -28,7 +28,7 @@ def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes
 def idle_notes(skeleton: "Skeleton", options: SourceOptions) -> Notes:
     """What there is to say about the options that cannot apply to this model."""
     notes = Notes()
-    is_full_model = skeleton.architecture.library and not skeleton.trained.adapter
+    is_full_model = not skeleton.is_raw and not skeleton.trained.adapter
     if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
         notes.add(
             "warning",
@@ -47,7 +47,7 @@ def report_idle_options(skeleton: "Skeleton", options: SourceOptions) -> None:
 def _idle(skeleton: "Skeleton", options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
     if not getattr(options, "push_to_hub", None):
         yield ("private",), "nothing is pushed"
-    if not skeleton.architecture.library:
+    if skeleton.is_raw:
         yield (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
         return
     if not skeleton.base.hub:

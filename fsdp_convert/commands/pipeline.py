@@ -153,7 +153,8 @@ def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report
     output = str(destination) if destination.place.local else "path/to/a/local/copy"  # no loader takes a bucket's URL
     paths = {"{output}": output, "{base}": skeleton.base.name}
     usage = [re.sub(r"\{output\}|\{base\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
-    is_obvious = plan.kind == "model" and len(usage) == 1 and skeleton.architecture.library == "transformers"
+    is_plain_model = plan.kind == "model" and skeleton.architecture.reads_text and not skeleton.architecture.chain
+    is_obvious = is_plain_model and len(usage) == 1  # everyone knows `from_pretrained`
     return Report(
         status="written",
         output=str(destination),

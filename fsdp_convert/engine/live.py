@@ -52,7 +52,7 @@ def load_live(
         if group.size > 1:
             from fsdp_convert.engine.sharding import shard
 
-            shard(model, assembly.architecture.layers(model), device)
+            shard(model, device)
         _allocate(model, device)
     _fill(model, state, group, threads)
     return model

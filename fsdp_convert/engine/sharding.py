@@ -25,10 +25,17 @@ def _uses(module: torch.nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def shard(model: torch.nn.Module, layers: list[torch.nn.Module], device: torch.device) -> None:
+def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks that the model's class wants kept whole, inner ones first."""
+    kinds = set(getattr(model, "_no_split_modules", None) or ())
+    lists = (inner for inner in model.modules() if isinstance(inner, torch.nn.ModuleList))
+    return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
+
+
+def shard(model: torch.nn.Module, device: torch.device) -> None:
     """Apply `fully_shard` to each layer and to the root. A layer that shares a parameter stays in the root's unit."""
     mesh, uses = _mesh(device), _uses(model)
-    layers = [layer for layer in layers if all(uses[key] == count for key, count in _uses(layer).items())]
+    layers = [layer for layer in _layers(model) if all(uses[key] == count for key, count in _uses(layer).items())]
     whole = {parameter for parameter in model.parameters() if not parameter.ndim or not parameter.is_floating_point()}
     for unit in [*dict.fromkeys(layers), model]:
         fully_shard(unit, mesh=mesh, ignored_params=whole)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.checkpoint.tensor_names import is_unsaved_buffer
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.probe import Probe
@@ -40,7 +41,6 @@ class Architecture(ABC):
     config: Json  # the JSON that will be written
     class_name: str
     origin: str  # the base's id or folder, which also holds any remote code
-    revision: str | None = None
     trust_remote_code: bool = False
     subfolder: str | None = None  # of `origin`, where the base's files lie
     is_in_pipeline: bool = False  # that subfolder is a part of a diffusers pipeline
@@ -48,7 +48,7 @@ class Architecture(ABC):
     chain: ModuleChain | None = None
     is_named: bool = field(default=False, compare=False)  # a file or a flag names the class, so it is no guess
 
-    library: ClassVar[str | None] = None  # as the Hub spells it; None if no library describes the model
+    library: ClassVar[str | None] = None  # for the model card, as the Hub spells it
     weights_stem: ClassVar[str] = "model"  # of the safetensors files that are written
     loaded_stems: ClassVar[tuple[str, ...]] = ("model", "pytorch_model")  # of the files that the loader looks for
     reads_text: ClassVar[bool] = False  # whether a tokenizer belongs beside the weights
@@ -93,7 +93,7 @@ class Architecture(ABC):
 
     def as_saved(self: Own, config: Json) -> Own:
         """The architecture that the library's loader makes of a folder with this config."""
-        return replace(self, config=config)
+        return replace(self, config=config, class_name=named_class(config) or self.class_name)
 
     def as_base(self: Own, config: Json) -> Own:
         """This class with the base's config, or with its part of that."""
@@ -175,19 +175,18 @@ class Architecture(ABC):
             [f"{self.part.removesuffix('_config')}.", "", *(f"{key.partition('.')[0]}." for key in tensors)]
         )
         shares = ({key[len(head) :]: t for key, t in tensors.items() if key.startswith(head)} for head in heads)
-        return max(map(self.place_saved, shares), key=self._count_fitting)
-
-    def _count_fitting(self, placed: Placed) -> int:
-        return sum(tensor.shape == self.shapes.get(name) for name, tensor in placed.tensors.items())
+        return max(map(self.place_saved, shares), key=lambda placed: placed.count_fitting(self.shapes))
 
     def place_state(self, tensors: dict[str, Lazy]) -> Placed:
         """Place the tensors of a live model's state dict, from this version of the library or an older one."""
         direct = place_by_name(tensors, self.shapes)
-        if self._count_fitting(direct) in (len(tensors), len(self.shapes)):
+        if direct.count_fitting(self.shapes) in (len(tensors), len(self.shapes)):
             return direct
-        return max(
-            direct, self.place_saved(tensors), key=lambda placed: (len(placed.tensors), self._count_fitting(placed))
-        )
+
+        def merit(placed: Placed) -> tuple[int, ...]:
+            return len(placed.tensors), placed.count_fitting(self.shapes), len(placed.failures)
+
+        return max(direct, self.place_saved(tensors), key=merit)
 
     def memory_name(self, key: str) -> tuple[str, bool]:
         """The name in memory of a tensor on disk, and whether its values are rearranged on the way."""
@@ -211,11 +210,6 @@ class Architecture(ABC):
         return None
 
     # Its folder
-
-    @property
-    def base_dtype(self) -> torch.dtype | None:
-        """The dtype that the config names."""
-        return None
 
     @property
     def has_diffusers_lora(self) -> bool:
@@ -244,12 +238,6 @@ class Architecture(ABC):
     def image_inputs(self) -> list[Probe]:
         """The inputs to try on a vision tower that the main input does not reach."""
         return []
-
-    def layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
-        """The repeated blocks of a built model that FSDP shards one by one, inner ones first."""
-        kinds = set(getattr(self.module, "_no_split_modules", None) or ())
-        lists = (inner for inner in module.modules() if isinstance(inner, torch.nn.ModuleList))
-        return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
 
     @property
     def generates(self) -> bool:
@@ -285,6 +273,10 @@ class Raw(Architecture):
     @cached_property
     def declared_ties(self) -> Ties:
         return []
+
+    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+        """Other tools consolidate the training state too, which harms no `load_state_dict`."""
+        return Placed({name: tensor for name, tensor in tensors.items() if name in self.shapes})
 
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {}

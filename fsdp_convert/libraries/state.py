@@ -23,11 +23,15 @@ class Placed:
     unplaced: dict[str, Lazy] = field(default_factory=dict)
     transforms: list[Any] = field(default_factory=list)  # the library's conversions that were needed
     stored_shapes: dict[str, Shape] = field(default_factory=dict)  # by stored name
+    failures: list[str] = field(default_factory=list)  # why a conversion of the library's left its tensors unplaced
 
     @property
     def is_direct(self) -> bool:
         """Whether the tensors were stored under the model's own names in memory."""
         return not self.converted_from and all(name == key for name, key in self.renamed_from.items())
+
+    def count_fitting(self, shapes: Mapping[str, Shape]) -> int:
+        return sum(tensor.shape == shapes.get(name) for name, tensor in self.tensors.items())
 
 
 @dataclass(frozen=True)

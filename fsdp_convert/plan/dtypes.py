@@ -2,6 +2,7 @@
 
 import torch
 
+from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, named_float
@@ -17,13 +18,19 @@ def output_dtype(stored: torch.dtype, choice: str, base: torch.dtype | None) -> 
     return named_float(choice) or stored
 
 
+def _named_dtype(config: Json) -> torch.dtype | None:
+    levels = [config, config.get("text_config") or {}]
+    found = (named_float(level.get(key)) for level in levels for key in ("dtype", "torch_dtype"))
+    return next(filter(None, found), None)
+
+
 def cast_weights(skeleton: Skeleton, choice: str) -> dict[str, Lazy]:
     """The model's tensors in their output dtypes. Tied names still share one object."""
     architecture = skeleton.architecture
     base = with_aliases(skeleton.from_base.tensors, architecture.declared_ties)
     usual = main_dtype(base.values()) or main_dtype(skeleton.base.weights.unquantised.values())
     if usual is None and not skeleton.base.is_own_config:
-        usual = architecture.as_base(skeleton.base.config).base_dtype
+        usual = _named_dtype(architecture.as_base(skeleton.base.config).config)
     results: dict[Lazy, Lazy] = {}
     for name, tensor in skeleton.weights.items():
         like = base[name].dtype if name in base else usual if name in architecture.parameters else None

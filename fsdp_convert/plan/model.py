@@ -44,7 +44,7 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     is_rounded = any(is_lossy(skeleton.weights[name].dtype, tensor.dtype) for name, tensor in kept.items())
     if skeleton.unmerged and dtype in HALVES and not is_rounded:
         skeleton.notes.add("note", "merge-rounded", "the merge is rounded to 16 bits (--dtype float32 is exact)")
-    kind = "model" if architecture.library else "raw"
+    kind = "raw" if skeleton.is_raw else "model"
     return Plan(
         kind,
         skeleton,

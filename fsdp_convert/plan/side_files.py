@@ -45,7 +45,7 @@ def model_files(
 ) -> Files:
     """The configs, tokenizer, processor and the base's other files, for weights that are mostly of `dtype`."""
     architecture = skeleton.architecture
-    if architecture.library is None:
+    if skeleton.is_raw:
         return {}
     choice = TokenizerChoice(skeleton, tokenizer, is_for_inference)
     saved, configs = SavedTokenizer({}), architecture.config_files(dtype)

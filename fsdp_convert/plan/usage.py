@@ -11,7 +11,7 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 def model_lines(skeleton: Skeleton) -> list[str]:
     architecture = skeleton.architecture
     lines = architecture.loading_lines("{output}")
-    is_other_model = architecture.library == "diffusers" and architecture.class_name != skeleton.base.named_class
+    is_other_model = skeleton.base.named_class not in (None, architecture.class_name)
     if architecture.is_in_pipeline and not is_other_model:  # a ControlNet does not replace the UNet that it came from
         lines.append(
             f"pipeline = diffusers.DiffusionPipeline.from_pretrained({{base}}, {architecture.subfolder}=model)"
@@ -23,7 +23,7 @@ def adapter_lines(skeleton: Skeleton) -> list[str]:
     architecture, file = skeleton.architecture, f"weight_name={DIFFUSERS_LORA!r}"
     if architecture.is_in_pipeline and architecture.has_diffusers_lora:
         part, load = architecture.subfolder, f"pipeline.load_lora_weights({{output}}, {file})"
-        if architecture.library == "diffusers" and part not in ("unet", "transformer"):  # that call would skip it
+        if not architecture.reads_text and part not in ("unet", "transformer"):  # that call would skip it
             load = f"pipeline.{part}.load_lora_adapter({{output}}, prefix={architecture.lora_prefix!r}, {file})"
         return ["pipeline = diffusers.DiffusionPipeline.from_pretrained({base})", load]
     if architecture.chain:

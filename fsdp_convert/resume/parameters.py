@@ -23,7 +23,7 @@ class Parameters:
     """
 
     def __init__(self, skeleton: Skeleton) -> None:
-        self.skeleton, self.is_raw = skeleton, not skeleton.architecture.library
+        self.skeleton, self.is_raw = skeleton, skeleton.is_raw
         self.model = torch.nn.Module() if self.is_raw else _with_adapter(skeleton)
         self.state = skeleton.architecture.shapes if self.is_raw else shapes_of(self.model)  # buffers included
         self.first_names = {name: name for name in self.state} if self.is_raw else _first_names(self.model, skeleton)

@@ -28,7 +28,7 @@ def _starts_untrained(skeleton: Skeleton) -> bool:
 
 def _model_lines(skeleton: Skeleton, read_weights: str, loader: Loader) -> list[str]:
     dtype = main_dtype(skeleton.weights.values())
-    if not skeleton.architecture.library:
+    if skeleton.is_raw:
         return ["model = YourModule(...)  # as the training script builds it"]
     if skeleton.adapter is None and _starts_untrained(skeleton):
         return base_lines(skeleton, dtype)

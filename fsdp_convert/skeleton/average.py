@@ -46,7 +46,7 @@ def average_skeletons(skeletons: Sequence[Skeleton], weights: Sequence[float]) -
 
 
 def _refuse_factors(skeleton: Skeleton) -> None:
-    raw_names = () if skeleton.architecture.library else skeleton.weights
+    raw_names = skeleton.weights if skeleton.is_raw else ()
     if skeleton.adapter or any(_FACTOR.search(name) or is_peft_key(name) for name in raw_names):
         advice = "Pass --merge" if skeleton.adapter else "Pass --merge and --base in place of --raw"
         raise ModelError(

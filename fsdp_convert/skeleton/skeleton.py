@@ -49,6 +49,11 @@ class Skeleton:
         return self.sources[-1]
 
     @property
+    def is_raw(self) -> bool:
+        """Whether its tensors keep their own names, with no model behind them, as under --raw."""
+        return self.architecture.library is None
+
+    @property
     def trained(self) -> "Skeleton":
         """The model as the checkpoint holds it."""
         return self.unmerged or self

@@ -77,6 +77,11 @@ def _frozen_from_base(fit: Fit, notes: Notes) -> dict[str, Lazy]:
     """The base's values for the parameters that the checkpoint lacks, which are taken only if the user asks."""
     if not fit.missing:
         return {}
+    if failures := fit.placed.failures:
+        raise ModelError(
+            f"transformers cannot convert {some(failures, 1)}. Check that --base is the model that training started "
+            "from, or use --raw to consolidate the tensors under their own names."
+        )
     base, shapes = with_aliases(fit.from_base.tensors, fit.architecture.ties), fit.architecture.shapes
     lacks = f"The checkpoint lacks {counted(len(fit.missing), 'parameter')} of {fit.architecture.class_name}"
     if not fit.options.frozen_from_base:

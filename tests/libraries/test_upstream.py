@@ -48,3 +48,10 @@ def test_a_broken_tie_leaves_a_flag_that_the_forward_pass_reads(tmp_path):
     bench.convert(live := untie_head(bench.train()))
     bench.assert_gives(live)
     assert bench.written()["tie_word_embeddings"] is True
+
+
+def test_experts_that_transformers_cannot_fuse_are_refused_with_its_reason(tmp_path):
+    bench = Bench(tmp_path).publish(models.mixtral())
+    state, key = tensors_on_disk(bench.base), "model.layers.1.block_sparse_moe.experts.1.w2.weight"
+    with pytest.raises(fsdp_convert.ModelError, match=r"layers\.1\.\S*experts\.0\.w2.*experts\.down_proj \(\w+Error"):
+        bench.convert(state | {key: state[key][:, :-1].contiguous()}, frozen_from_base=True)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from fsdp_convert.checkpoint.fates import Fates
 from fsdp_convert.errors import ModelError
+from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.namings.renaming import apply_naming
 from fsdp_convert.tensors.lazy import Held
 from tests.checkpoint.reading import texts
@@ -39,7 +41,10 @@ def test_a_module_with_a_trainer_s_names_beside_the_model_does_not_choose_a_tabl
 
 def test_a_config_without_a_model_type_leaves_the_names_alone():
     tensors = {"down_blocks.0.conv.weight": Held(numbered(2, 2))}
-    assert apply_naming(tensors, {"sample_size": 8}, {"down_blocks.0.conv.weight": (2, 2)}, None).tensors == tensors
+    assert (
+        apply_naming(tensors, {"sample_size": 8}, {"down_blocks.0.conv.weight": (2, 2)}, None, Fates(), Notes())
+        == tensors
+    )
 
 
 def test_each_model_of_a_checkpoint_is_permuted_once():

@@ -12,7 +12,7 @@ import diffusers
 import torch
 from accelerate import init_empty_weights
 
-from fsdp_convert.checkpoint.base import Base, named_class
+from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
@@ -63,9 +63,6 @@ class DiffusersModel(Architecture):
         arguments = inspect.signature(self.model_class().__init__).parameters.values()
         values = {item.name: self.config.get(item.name, item.default) for item in arguments}
         return {key: _as_json(value) for key, value in values.items() if value is not inspect.Parameter.empty}
-
-    def as_saved(self: Own, config: Json) -> Own:
-        return replace(self, config=config, class_name=named_class(config) or self.class_name)
 
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         return any(part in name.split(".") for part in getattr(self.module, "_keep_in_fp32_modules", None) or ())

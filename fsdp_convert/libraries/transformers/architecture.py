@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,6 @@ from fsdp_convert.libraries.releases import installed, may_need_newer, needs_new
 from fsdp_convert.libraries.state import Placed, Ties
 from fsdp_convert.libraries.transformers import probe
 from fsdp_convert.libraries.transformers.config import (
-    config_dtype,
     final_config,
     untied,
     with_floats,
@@ -74,6 +73,8 @@ def _auto_config_class(text: str) -> Any:
 
 @dataclass(frozen=True)
 class TransformersModel(Architecture):
+    revision: str | None = None  # of `origin`
+
     library = "transformers"
     reads_text = True
 
@@ -193,9 +194,6 @@ class TransformersModel(Architecture):
     def upgrade_advice(self) -> str:
         return may_need_newer("transformers")
 
-    def as_saved(self: Own, config: Json) -> Own:
-        return replace(self, config=config, class_name=named_class(config) or self.class_name)
-
     @cached_property
     def declared_ties(self) -> Ties:
         return loader.declared_ties(self.model)
@@ -274,10 +272,6 @@ class TransformersModel(Architecture):
 
     def untied(self: Own) -> Own | None:
         return untied(self)
-
-    @property
-    def base_dtype(self) -> torch.dtype | None:
-        return config_dtype(self.config)
 
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {"config.json": final_config(self, dtype)}

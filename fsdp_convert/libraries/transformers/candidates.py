@@ -64,7 +64,7 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
     If a class could not be offered, its error is raised at the end.
     """
     revision = base.hub.commit if base.hub else None
-    start, own = TransformersModel(base.plain_config, "", base.origin, revision, options.trust_remote_code), {}
+    start, own = TransformersModel(base.plain_config, "", base.origin, options.trust_remote_code, revision=revision), {}
     if (folder := checkpoint.records.config_folder()) and not base.is_own_config:
         own = unquantised(read_json(folder / "config.json"))
         start = adopt_own_config(start, own, notes)

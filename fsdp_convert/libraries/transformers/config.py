@@ -14,7 +14,7 @@ from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.libraries.releases import installed, release_of
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.boxes import Shape
-from fsdp_convert.tensors.dtypes import dtype_name, named_float
+from fsdp_convert.tensors.dtypes import dtype_name
 
 _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
 
@@ -160,12 +160,6 @@ def untied(tied: Own) -> Own | None:
         return None
     changed = {path[-1] for path, _, _ in differences(before, after)}
     return result if changed <= {"tie_word_embeddings"} and tied.ties != result.ties else None
-
-
-def config_dtype(config: Json) -> torch.dtype | None:
-    levels = [config, config.get("text_config") or {}]
-    found = (named_float(level.get(key)) for level in levels for key in ("dtype", "torch_dtype"))
-    return next(filter(None, found), None)
 
 
 def final_config(architecture: Architecture, dtype: torch.dtype | None) -> Json:

@@ -90,7 +90,8 @@ def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
         try:
             with torch.no_grad():
                 results = converter.convert(first, model=model, config=model.config)
-        except Exception:  # the pieces do not fit together, which the caller reports as it sees fit
+        except Exception as error:  # not raised, since the caller may only be trying this class
+            placed.failures.append(f"{some(keys, 2)} into {first} ({cause(error)})")
             placed.unplaced |= {key: tensors[key] for key in keys}
             continue
         results = results[0] if isinstance(results, tuple) else results  # 5.0 returns its errors too
