@@ -85,12 +85,19 @@ def _adapters(checkpoint: Checkpoint, trained: list[str], options: SourceOptions
     return adapters
 
 
+def _are_tied(first: Lazy, second: Lazy) -> bool:
+    """Tied tensors are cut alike, so their checksums tell, and values are read only in a format that has none."""
+    if isinstance(first, Stored) and isinstance(second, Stored) and (signature := first.signature()):
+        return signature == second.signature()
+    return same_values(first, second)
+
+
 def _distinct_tensors(checkpoint: Checkpoint, notes: Notes) -> list[Lazy]:
     """A state dict holds a tied embedding under each of its names, and it is one parameter."""
     distinct = dict(checkpoint.tensors)
     often_tied = [name for name, tensor in distinct.items() if len(tensor.shape) == 2 and _OFTEN_TIED.fullmatch(name)]
     for owner, name in combinations(often_tied, 2):
-        if owner in distinct and name in distinct and same_values(distinct[owner], distinct[name]):
+        if owner in distinct and name in distinct and _are_tied(distinct[owner], distinct[name]):
             notes.add("note", "tied-counted-once", f"{name} is tied to {owner}, and is counted once")
             del distinct[name]
     return list(distinct.values())

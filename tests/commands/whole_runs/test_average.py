@@ -166,7 +166,7 @@ def test_an_average_is_verified_against_all_its_steps(run, tmp_path):
     report = fsdp_convert.verify(output, against=run.path, base=run.base)
     assert any("weights" in loss for loss in report.only_in_checkpoint)
     save_file(run.states[20], output / "model.safetensors")
-    with pytest.raises(fsdp_convert.VerificationError, match="lm_head"):
+    with pytest.raises(fsdp_convert.VerificationError, match="embed_tokens"):
         fsdp_convert.verify(output, against=run.path, base=run.base)
     shutil.rmtree(first)
     with pytest.raises(fsdp_convert.VerificationError, match="checkpoint-10"):
