@@ -40,12 +40,7 @@ def check_duplicates(tensors: list[Stored], file_count: int, notes: Notes) -> No
             f"{finding}, so one rank's file was copied over another's. Copy the checkpoint again from where it was "
             "written, or use another step. If they are equal by design, pass --skip-check duplicates."
         )
-    also = f", as do {some(' and '.join(file.name for file in more[:2]) for more, _ in others)}" * bool(others)
-    notes.add(
-        "warning",
-        "duplicate-shards",
-        f"{finding}{also}. If one rank's file was copied over another's, the model is wrong",
-    )
+    notes.add("warning", "duplicate-shards", f"{finding}. If one was copied over another, the model is wrong")
 
 
 def _with_equal_chunks(tensors: list[Stored], file_count: int) -> list[Twins]:

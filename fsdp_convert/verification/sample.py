@@ -33,6 +33,7 @@ from fsdp_convert.tensors.stored import Stored, leaves
 _WINDOW_NUMEL = 256
 _WINDOWS_PER_WEIGHT = 6
 _FEWEST_MATRICES = thresholds.UNLIKE_KINDS  # for each file, however many files there are
+_READS_FOR_KINDS = 256  # that covering the files leaves, so that every kind of matrix is sampled too
 _SHARE = 0.008  # of the base's bytes, which leaves room within 1% for its headers
 _FEWEST_BYTES, _MOST_BYTES = 256 << 10, 192 << 20
 _BYTES_FOR_A_REQUEST = 64 << 10  # what it is worth reading in vain to save one
@@ -108,7 +109,7 @@ class BaseSample:
         for tensor in varied_order(self.pairs):
             pairs, sampled = self.pairs[tensor], []
             has_room = len(found) < max(2 * self._limits.windows, _FEWEST_MATRICES * file_count)
-            if has_room and tensor in even and quota.takes(tensor):
+            if has_room and self._reads_left > _READS_FOR_KINDS and tensor in even and quota.takes(tensor):
                 sampled = self._sample(tensor, max(per_chunk * len(tensor.cuts), _WINDOWS_PER_WEIGHT * len(pairs)))
             if not sampled and tensor_kind(tensor.name) not in kinds:
                 experts = min(tensor.shape[0], self._limits.experts) if len(tensor.shape) == 3 else 0
@@ -119,12 +120,8 @@ class BaseSample:
 
     def _sample(self, tensor: Stored, count: int) -> list[Window]:
         """At least `count` windows where they fit. They run along the base's rows, also if it is stored transposed."""
-        addresses, chunks, phase = (
-            Addresses(tensor, self.pairs[tensor]),
-            tensor.boxes(),
-            fixed_random(tensor.name[::-1]),
-        )
-        taken = min(count, len(chunks))
+        addresses, chunks = Addresses(tensor, self.pairs[tensor]), tensor.boxes()
+        taken, phase = min(count, len(chunks)), fixed_random(tensor.name[::-1])  # unrelated to the order of tensors
 
         def along_rows(chunk: Box) -> list[Box]:
             return spread_boxes(chunk, -(-count // taken), _WINDOW_NUMEL, phase)
@@ -132,9 +129,8 @@ class BaseSample:
         def along_columns(chunk: Box) -> list[Box]:
             return [transposed(box) for box in along_rows(transposed(chunk))]
 
-        place = min(
-            along_rows, along_columns, key=lambda way: len(addresses.spans(addresses.read(way(chunks[0])[0]), 1))
-        )
+        reads = {way: addresses.spans(addresses.read(way(chunks[0])[0]), 1) for way in (along_rows, along_columns)}
+        place = min(reads, key=lambda way: len(reads[way]))
         chosen = [(2 * step + 1) * len(chunks) // (2 * taken) for step in range(taken)]
         return self.read(tensor, [(tensor.file(chunk), box) for chunk in chosen for box in place(chunks[chunk])])
 

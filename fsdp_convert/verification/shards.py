@@ -15,7 +15,7 @@ from fsdp_convert.tensors.sampling import grouped, tensor_kind
 from fsdp_convert.verification.row_order import find_misordered
 from fsdp_convert.verification.sample import BaseSample, BaseUnreadable, Window
 
-_NEXT_STEP = "Copy the checkpoint again from where it was written, or use another step. --skip-check shards goes on."
+_NEXT_STEP = "Copy the checkpoint again, or use another step. To go on anyway, pass --skip-check shards."
 _TINY = 1e-30  # stands for a distance of zero, which has no logarithm
 _LARGEST_LOG = math.log(4)  # larger ratios count as this, so that one odd matrix does not drown the rest
 
@@ -51,7 +51,7 @@ def check_against_base(skeleton: Skeleton, skip: Collection[str]) -> list[Check]
     parts = [*grouped(body, lambda w: tensor_kind(w.name)).values(), *grouped(body, lambda w: w.file).values()]
     is_related = any(median(window.correlation for window in part) > thresholds.UNLIKE for part in parts)
     if is_related and "shards" not in skip:
-        refuse_outliers(base_distances(sample), skeleton.base.name)
+        refuse_outliers(_distances(sample), skeleton.base.name)
     # `--raw` has no class and no base, and an adapter's frozen weights have a comparison of their own.
     if skeleton.architecture.class_name and not skeleton.trained.adapter:
         _note_unlike(windows, is_related, skeleton)
@@ -59,7 +59,7 @@ def check_against_base(skeleton: Skeleton, skip: Collection[str]) -> list[Check]
     return [Check("base", "passed", f"{shards} compared with the base")] if is_related and "shards" not in skip else []
 
 
-def base_distances(sample: BaseSample) -> list[Distance]:
+def _distances(sample: BaseSample) -> list[Distance]:
     windows = [w for w in sample.windows if sample.trains_evenly(w.name) and not math.isnan(w.distance)]
     return [
         Distance(file, (tensor, name), tensor_kind(name), fmean(window.distance for window in own))
@@ -77,8 +77,8 @@ def refuse_outliers(distances: list[Distance], start: str) -> None:
         files = [file for file, ratio in ratios.items() if abs(ratio) > 0.75 * abs(worst)]
         factor = f"{math.exp(abs(worst)):.2f} times" + " or more" * (abs(worst) >= _LARGEST_LOG)
         raise CheckpointError(
-            f"The weights in {_names(files)} are out of step with the other ranks': their distances from {start} "
-            f"differ by {factor}, in the same matrices. The folder mixes files of different steps or runs. {_NEXT_STEP}"
+            f"The weights in {_names(files)} do not go with the other ranks': their distances from {start} "
+            f"differ by {factor}. The folder mixes files of different steps or runs. {_NEXT_STEP}"
         )
 
 
@@ -93,7 +93,7 @@ def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
     residuals = [ratio - means[file] for file, own in by_file.items() for _, ratio in own]
     if (freedom := len(residuals) - len(groups) - len(by_file) + 1) < 1 or not groups:
         return {}
-    # The mean absolute residual gives way less to one odd matrix than the mean square does.
+    # The mean absolute residual is swayed less by one odd matrix than the mean square is.
     variance = math.pi / 2 * fmean(map(abs, residuals)) ** 2 * len(residuals) / (len(residuals) - len(by_file))
     found = {}
     for file, own in by_file.items():
@@ -115,8 +115,9 @@ def _chance(t: float, freedom: int) -> float:
 def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:
     """Each distance with the logarithm of its ratio to the median of the other files'."""
     logs = sorted(((math.log(max(d.value, _TINY)), d.file) for d in same), key=lambda pair: pair[0])
-    logs = logs[:: 1 + len(logs) // 64]  # this many give the median well enough
-    others = {file: median(log for log, other in logs if other != file) for file in {d.file for d in same}}
+    files = {distance.file for distance in same}
+    logs = logs[:: 1 + len(files) // 64]  # this many give the median well enough
+    others = {file: median(log for log, other in logs if other != file) for file in files}
     ratios = (math.log(max(d.value, _TINY)) - others[d.file] for d in same)
     return [(d, max(-_LARGEST_LOG, min(ratio, _LARGEST_LOG))) for d, ratio in zip(same, ratios)]
 

@@ -208,7 +208,7 @@ def test_a_duplicated_file_is_refused_without_a_base(tmp_path, cut):
 def test_files_that_repeat_in_a_pattern_are_a_warning(tmp_path):
     write_dcp({name: torch.randn(4, 16).repeat(2, 1) for name in "ab"}, tmp_path / "checkpoint", 4)
     warning = said(fsdp_convert.convert(tmp_path / "checkpoint", output=tmp_path / "out", raw=True), "warning")
-    assert all(f"__{rank}_0.distcp" in warning for rank in range(4))
+    assert "__0_0.distcp, __2_0.distcp" in warning
 
 
 @pytest.mark.parametrize("one_file", [True, False])
