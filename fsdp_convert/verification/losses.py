@@ -14,7 +14,7 @@ from fsdp_convert.checkpoint.formats.archive import Archive
 from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.checkpoint.formats.dcp import read_dcp
-from fsdp_convert.checkpoint.layouts import find_layouts, pretrained_weights, read_files
+from fsdp_convert.checkpoint.layouts import Reader, find_layouts, pretrained_weights, read_files
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
 from fsdp_convert.checkpoint.training_state import holds_weights, optimizer_roots
 from fsdp_convert.errors import CheckpointError, ConversionError
@@ -192,7 +192,8 @@ class _FileAccounts:
     def _is_copy_of_model(self, file: Place) -> bool:
         """Whether a file is part of a second save of the same weights, as trainers export beside their shards."""
         layouts = [*pretrained_weights(file.parent), *find_layouts(file.parent)]
-        for read in [*(layout.read for layout in layouts), partial(read_files, [file])]:
+        readers: list[Reader] = [*(layout.read for layout in layouts), partial(read_files, [file])]
+        for read in readers:
             contents = read()
             if file.path in {part.path for part in (*contents.index_files, *contents.shard_files)}:
                 return self._judge(contents, self._holds_only_copies(contents))
