@@ -8,7 +8,7 @@ from fsdp_convert.commands.idle_options import idle_notes
 from fsdp_convert.commands.merge import merged
 from fsdp_convert.commands.run import Run
 from fsdp_convert.engine.live import load_live, load_with_peft
-from fsdp_convert.libraries.assembly import Assembly, unwrapped
+from fsdp_convert.libraries.architecture import Assembly, unwrapped
 from fsdp_convert.messages import some
 from fsdp_convert.options import LoadOptions, StrPath
 from fsdp_convert.plan.dtypes import cast_weights

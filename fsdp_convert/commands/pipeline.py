@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -27,8 +26,7 @@ from fsdp_convert.reports import Check, Notes, Report, enforce_strict
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
-from fsdp_convert.verification.checksums import report_checksums
-from fsdp_convert.verification.levels import check_source, verify_output
+from fsdp_convert.verification.levels import check_source, report_checksums, verify_output
 
 Options = TypeVar("Options", bound=OutputOptions)
 Verify = Callable[[Plan, Place, Group, Options], list[Check]]  # judges the files that were written for a plan
@@ -104,12 +102,11 @@ def produce(
 ) -> Report:
     """Write, verify and publish. Nothing appears at the destination unless every check has passed."""
     skeleton, group = plan.skeleton, run.group
-    has_checksums = all(source.has_checksums for source in skeleton.sources)
     check_device(options.device, group)
     destination.protect_base(plan)
     early = check_source(plan.skeleton, options.skip_check)
     if options.strict:
-        enforce_strict(skeleton.notes, [report_checksums(Counter(), has_checksums), *early])
+        enforce_strict(skeleton.notes, early)
     if destination.existing:
         run.progress.stage(f"comparing with {destination}")
         if destination.holds(plan, identity):
@@ -124,7 +121,7 @@ def produce(
         writing = write(plan, stage, group, options.threads, run.progress, read_once=options.verifies_in_one_pass)
         with writing as (folder, written):
             found = verify(plan, folder, group, options)
-        checks = [report_checksums(written.chunks, has_checksums), *early, *found]
+        checks = [report_checksums(skeleton, written.chunks["checksummed"]), *early, *found]
         if options.strict:
             enforce_strict(skeleton.notes, checks)
         run.progress.stage("publishing")

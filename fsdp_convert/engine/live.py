@@ -9,7 +9,7 @@ from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.state import install
 from fsdp_convert.plan.plan import Entry
 from fsdp_convert.ranks.group import Group

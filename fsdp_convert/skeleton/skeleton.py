@@ -8,8 +8,7 @@ from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.errors import CheckpointError, ModelError
-from fsdp_convert.libraries.architecture import Architecture, Raw
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Architecture, Assembly, Raw
 from fsdp_convert.libraries.state import Placed
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions

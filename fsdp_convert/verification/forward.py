@@ -8,7 +8,7 @@ import torch
 
 from fsdp_convert import thresholds
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.probe import CannotRun, Probe
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Check

@@ -6,10 +6,10 @@ from functools import partial
 
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.errors import ModelError, VerificationError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.probe import Probe
 from fsdp_convert.libraries.state import with_aliases
-from fsdp_convert.messages import some
+from fsdp_convert.messages import counted, some
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.plan.tokenizer import has_tokenizer
@@ -22,7 +22,6 @@ from fsdp_convert.tensors.stored import leaves
 from fsdp_convert.verification.adapters import check_adapter
 from fsdp_convert.verification.compare import compare
 from fsdp_convert.verification.duplicates import check_duplicates
-from fsdp_convert.verification.evidence.witness import check_witness, find_witness
 from fsdp_convert.verification.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.verification.output import (
     Output,
@@ -36,6 +35,7 @@ from fsdp_convert.verification.running import Runner
 from fsdp_convert.verification.second_reading import check_second_reading
 from fsdp_convert.verification.shards import check_against_base
 from fsdp_convert.verification.tokenizer import check_tokenizer, tokenizer_folder
+from fsdp_convert.verification.witness import check_witness, find_witness
 
 # Notes on what the files cannot show, and the live model's output does.
 _SETTLED_BY_WITNESS = {
@@ -59,6 +59,13 @@ def check_source(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
         leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip
     check_adapter(skeleton, skip)
     return checks
+
+
+def report_checksums(skeleton: Skeleton, count: int) -> Check:
+    """The engine compares the source's checksums as it reads."""
+    if not all(source.has_checksums for source in skeleton.sources):
+        return Check("checksums", "not applicable", "this format stores none, so a flipped bit would go unnoticed")
+    return Check("checksums", "passed", counted(count, "checksum"))
 
 
 def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:

@@ -11,8 +11,7 @@ from fsdp_convert.checkpoint.adapter_files import (
 from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.architecture import Architecture
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Architecture, Assembly
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import some
@@ -66,13 +65,12 @@ def read_output(folder: Place, skeleton: Skeleton) -> Output:
 def _read_model(folder: Place, skeleton: Skeleton) -> Output:
     architecture, own = skeleton.architecture, folder / "config.json"
     tensors = read_tensors(folder, architecture)
-    if architecture.library and own.is_file():
+    if own.is_file():
         architecture = architecture.as_saved(read_json(own))
     placed = architecture.place_saved(tensors)
     weights, unplaced = with_aliases(placed.tensors, architecture.ties), placed.unplaced
     optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
-    # Under --raw, other tools consolidate the training state too, which harms no `load_state_dict`.
-    ignored = architecture.computed(unplaced) | skeleton.base.tensors.keys() if architecture.library else unplaced
+    ignored = architecture.computed(unplaced) | skeleton.base.tensors.keys()
     faults = KeyMatch(unplaced | weights, architecture.shapes, optional, ignored).faults()
     unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
     return Output(folder, Assembly(architecture, unsaved | weights), faults, list(placed.converted_from))

@@ -9,7 +9,7 @@ import torch
 
 from fsdp_convert.engine.devices import CPU, run_on_device
 from fsdp_convert.errors import ConversionError, VerificationError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.probe import CannotRun, arose_in_library
 from fsdp_convert.messages import cause
 from fsdp_convert.ranks.group import Group

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.engine.workers import Job, run_jobs
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.probe import call_library
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text

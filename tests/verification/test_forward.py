@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from fsdp_convert.libraries.transformers.probe import TEXT
 from fsdp_convert.tensors.lazy import Held

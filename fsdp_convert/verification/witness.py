@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.assembly import Assembly
+from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness, thinned
 from fsdp_convert.messages import cause
 from fsdp_convert.reports import Check
