@@ -11,8 +11,8 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 def model_lines(skeleton: Skeleton) -> list[str]:
     architecture = skeleton.architecture
     lines = architecture.loading_lines("{output}")
-    is_other_model = skeleton.base.named_class not in (None, architecture.class_name)
-    if architecture.is_in_pipeline and not is_other_model:  # a ControlNet does not replace the UNet that it came from
+    # A ControlNet does not replace the UNet that it came from.
+    if architecture.is_in_pipeline and skeleton.base.named_class in (None, architecture.class_name):
         lines.append(
             f"pipeline = diffusers.DiffusionPipeline.from_pretrained({{base}}, {architecture.subfolder}=model)"
         )
