@@ -124,14 +124,15 @@ def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:
 
 def _unlike_files(body: list[Window], misordered: list[Window]) -> list[Place]:
     """The files with nothing like the base in them: it is found in other files, or only these files are unlike it."""
+    by_file = grouped(body, lambda window: window.file)
+    unlike_share = {file: fmean(window.is_unlike for window in own) for file, own in by_file.items()}
     moved = {window.tensor for window in misordered}
-    alike = {key for w in body if w.correlation > thresholds.ALIKE for key in (w.tensor, w.name)}
+    in_sound_files = {key for w in body if unlike_share[w.file] < 0.5 for key in (w.tensor, w.name)}
     found = []
-    for file, own in grouped(body, lambda window: window.file).items():
+    for file, own in by_file.items():
         has_many_kinds = len({tensor_kind(window.name) for window in own}) >= thresholds.UNLIKE_KINDS
-        stands_alone = has_many_kinds and any(window.tensor in alike or window.name in alike for window in own)
-        is_unlike = fmean(window.is_unlike for window in own) > thresholds.UNLIKE_SHARE
-        if is_unlike and (stands_alone or any(window.tensor in moved for window in own)):
+        stands_alone = has_many_kinds and any(in_sound_files & {window.tensor, window.name} for window in own)
+        if unlike_share[file] > thresholds.UNLIKE_SHARE and (stands_alone or any(w.tensor in moved for w in own)):
             found.append(file)
     return found
 

@@ -165,6 +165,15 @@ def test_a_sound_run_passes_strict(tmp_path, train, code):
     assert noted(bench.convert(train(bench), strict=True, dry_run=True)) == {code} - {None}
 
 
+def test_a_deep_model_may_lose_an_early_layer(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(num_hidden_layers=16))
+    live = bench.train()
+    del live.model.layers[1]
+    live.config.num_hidden_layers = 15
+    live.config.save_pretrained(bench.checkpoint)
+    assert bench.convert(live, strict=True, dry_run=True).status == "planned"
+
+
 def test_experts_that_start_as_copies_may_be_initialised_again(tmp_path):
     model = models.mixtral(**WIDE)
     model.load_state_dict(changed(model.state_dict(), "experts", lambda value: value[:1].expand_as(value)))
