@@ -22,7 +22,7 @@ def test_resized_embeddings_set_the_vocabulary_size(tmp_path, build, rows):
     bench = Bench(tmp_path).publish(build())
     live = bench.train()
     live.resize_token_embeddings(rows, mean_resizing=False)
-    report = bench.convert(live)
+    report = bench.convert(live, tokenizer=bench.base)
     bench.assert_gives(live)
     bench.assert_named_like_the_base()
     assert str(rows) in note_text(report, "vocab-size", "correction")
