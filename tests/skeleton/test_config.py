@@ -53,7 +53,7 @@ def test_without_the_checkpoint_s_config_trained_rope_settings_are_lost(tmp_path
 def test_a_flat_multimodal_config_takes_a_nested_one_s_changes(tmp_path):
     bench, live = resized_from_flat_base(tmp_path)
     live.config.save_pretrained(bench.checkpoint)
-    bench.convert(live)
+    bench.convert(live, tokenizer=bench.base)
     bench.assert_gives(live)
     assert "text_config" not in bench.written()
 

@@ -30,7 +30,7 @@ def test_resized_embeddings_set_the_vocabulary_size(tmp_path, build, rows):
 
 def test_a_flat_multimodal_config_stays_flat_when_resized(tmp_path):
     bench, live = resized_from_flat_base(tmp_path)
-    bench.convert(live)
+    bench.convert(live, tokenizer=bench.base)
     bench.assert_gives(live)
     assert bench.written()["vocab_size"] == 80
     assert "text_config" not in bench.written()
