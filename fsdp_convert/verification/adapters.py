@@ -109,7 +109,7 @@ def _share_layers(factors: list[Stored]) -> bool:
 
 def _check_magnitudes(tensors: dict[str, Lazy], skeleton: Skeleton) -> None:
     """DoRA's magnitudes start as the lengths of the base's rows, so they identify the base."""
-    weights = {f"{found[1]}.weight": t for name, t in tensors.items() if (found := _MAGNITUDE.fullmatch(name))}
+    weights = {f"{match[1]}.weight": t for name, t in tensors.items() if (match := _MAGNITUDE.fullmatch(name))}
     base = skeleton.from_base.tensors
     names = [n for n, t in weights.items() if n in base and base[n] is skeleton.weights.get(n)]
     names = [n for n in names if base[n].shape[:-1] == weights[n].shape and n not in skeleton.architecture.embeddings]
