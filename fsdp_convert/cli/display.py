@@ -150,7 +150,9 @@ class Display(Progress):
         elif not self.quiet and (text := step_summary(brief) if brief else summary(report, self.tensors)):
             self._print(text)
         output = posixpath.basename(getattr(report, "output", ""))
-        if report.failure:
+        if report.failure and self.as_json and isinstance(report, InspectReport):
+            self._failures.add(output)  # the problem is the answer that was asked for, and the object holds it
+        elif report.failure:
             self.error(report.failure, output)
         elif output:
             self._failures.discard(output)
