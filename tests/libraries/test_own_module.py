@@ -8,9 +8,9 @@ import transformers as tf
 
 import fsdp_convert
 from tests.libraries.training import moved, run_usage
-from tests.skeleton.bench import IDS, Bench, bert, said
+from tests.skeleton.bench import IDS, Bench, bert
 from tests.training import models
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, codes, note_text
 from tests.training.ranks import run_on_ranks
 
 
@@ -50,8 +50,8 @@ def test_a_wrapper_is_not_taken_for_peft_by_the_name_of_its_attribute(tmp_path, 
 def test_a_class_that_only_the_names_suggest_is_an_assumption(tmp_path):
     bench = Bench(tmp_path).publish(bert(tf.BertModel))
     report = bench.convert(bench.train(tf.BertForSequenceClassification))
-    assert "BertForSequenceClassification" in said(report, "assumption")
-    assert "architectures" not in said(report, "correction")
+    assert "BertForSequenceClassification" in note_text(report, "class-assumed")
+    assert "class-corrected" not in codes(report)
 
 
 def arguments(folder, **more):

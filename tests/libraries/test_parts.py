@@ -7,9 +7,9 @@ import transformers as tf
 
 import fsdp_convert
 from tests.libraries.training import moved
-from tests.skeleton.bench import IDS, STACK, TOKENS, Bench, qwen2_vl, said
+from tests.skeleton.bench import IDS, STACK, TOKENS, Bench, qwen2_vl
 from tests.training import models
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, note_text
 
 
 def omni():
@@ -54,5 +54,5 @@ def test_frozen_parts_that_were_not_saved_are_named_and_filled_only_on_request(t
     saved = {name: tensor for name, tensor in moved(live).state_dict().items() if not name.startswith(frozen)}
     with pytest.raises(fsdp_convert.ModelError, match=f"{frozen}.*--frozen-from-base"):
         bench.convert(saved)
-    assert frozen in said(bench.convert(saved, frozen_from_base=True), "assumption")
+    assert frozen in note_text(bench.convert(saved, frozen_from_base=True), "frozen-from-base")
     bench.assert_gives(live)

@@ -47,5 +47,5 @@ def test_a_prompt_needs_its_config_and_cannot_be_merged(bench):
     live, options = trained(bench, "prompt")
     with pytest.raises(fsdp_convert.ModelError, match="--adapter-config"):
         bench.convert(live)
-    with pytest.raises(fsdp_convert.ModelError, match="nothing to merge"):
+    with pytest.raises(fsdp_convert.ModelError, match="--merge"):
         bench.convert(live, **options, merge=True)

@@ -7,7 +7,8 @@ import transformers as tf
 
 import fsdp_convert
 from tests.libraries.training import moved, run_usage
-from tests.skeleton.bench import STACK, TOKENS, Bench, bert, edit_json, said
+from tests.skeleton.bench import STACK, TOKENS, Bench, bert, edit_json
+from tests.training.assertions import codes
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -63,7 +64,7 @@ def test_a_module_that_the_base_does_not_describe_is_refused(bench, encoder):
 
 def test_modules_that_no_file_lists_draw_a_warning(bench, encoder):
     report = bench.convert(moved(encoder), base=bench.base.with_name("base"))
-    assert "mean-pool" in said(report, "warning")
+    assert "pipeline-assumed" in codes(report, "warning")
 
 
 def test_a_classifier_from_an_embedding_model_gets_no_pooling(bench, encoder):
@@ -120,5 +121,5 @@ def test_a_cross_encoders_adapter_may_leave_the_head_frozen(tmp_path):
 def test_verify_refuses_an_output_that_has_lost_its_modules(bench, encoder):
     bench.convert(moved(encoder), verify="tensors")
     (bench.output / "modules.json").unlink()
-    with pytest.raises(fsdp_convert.VerificationError, match=r"modules\.json is missing"):
+    with pytest.raises(fsdp_convert.VerificationError, match=r"modules\.json"):
         fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)

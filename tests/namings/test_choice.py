@@ -8,9 +8,8 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.namings.renaming import apply_naming
 from fsdp_convert.tensors.lazy import Held
-from tests.checkpoint.reading import texts
 from tests.namings.tables import numbered, renamed, values
-from tests.training.assertions import assert_same_tensors
+from tests.training.assertions import assert_same_tensors, codes
 
 TITAN = {"layers.0.attention.wq.weight": numbered(8, 8), "layers.0.attention.wo.weight": numbered(8, 8)}
 MLP = "model.layers.0.mlp"
@@ -18,14 +17,14 @@ GATE, UP, DOWN = numbered(2, 3, 8), -numbered(2, 3, 8), numbered(2, 8, 3)
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "named"),
     [
-        ({"model_type": "gemma"}, "is gemma"),
-        ({"model_type": "deepseek_v3", "rope_interleave": False}, "deepseek_v3 without rope_interleave"),
+        ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": "deepseek_v3", "rope_interleave": False}, "rope_interleave"),
     ],
 )
-def test_an_architecture_that_the_table_does_not_vouch_for_is_refused(settings, said):
-    with pytest.raises(ModelError, match=f"torchtitan's names.*{said}.*treat_as"):
+def test_an_architecture_that_the_table_does_not_vouch_for_is_refused(settings, named):
+    with pytest.raises(ModelError, match=f"torchtitan.*{named}.*treat_as"):
         renamed(TITAN, **settings)
 
 
@@ -79,8 +78,8 @@ def test_stacked_experts_take_the_form_that_the_model_has(names):
     for expected in (fused, separate):
         result = renamed(state, model_names=expected, model_type="qwen3_moe")
         assert_same_tensors(values(result), expected)
-        assert "warning" not in texts(result.notes)
-    assert "warning" in texts(renamed(state, model_names=fused, model_type="unheard_of").notes)
+        assert not codes(result, "warning")
+    assert "untested-family" in codes(renamed(state, model_names=fused, model_type="unheard_of"), "warning")
 
 
 def test_prime_rls_routing_bias_and_shared_expert_are_weights_where_the_model_has_them():
@@ -92,11 +91,11 @@ def test_prime_rls_routing_bias_and_shared_expert_are_weights_where_the_model_ha
 
 def test_olmo_cores_square_experts_are_refused_since_their_shape_hides_their_layout():
     state = {"blocks.0.attention.w_out": numbered(8, 8), "blocks.0.feed_forward_moe.experts.mlp.w1": numbered(16, 8)}
-    with pytest.raises(ModelError, match="does not show which dimension"):
+    with pytest.raises(ModelError, match=r"experts\.mlp\.w1"):
         renamed(state, model_type="flex_olmo", num_experts=2)
 
 
 def test_lora_on_stacked_experts_is_refused():
     state = TITAN | {"layers.0.feed_forward.routed_experts.w2.lora_a.weight": numbered(2, 2, 3)}
-    with pytest.raises(ModelError, match="not a linear layer's weight"):
+    with pytest.raises(ModelError, match=r"w2\.lora_a"):
         renamed(state, model_type="qwen3_moe")

@@ -12,7 +12,7 @@ from fsdp_convert.skeleton.namings.draft import suggest_names
 from fsdp_convert.tensors.lazy import Held
 from tests.namings.tables import numbered, renamed, values
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, tensors_on_disk
 from tests.training.synthetic import write_dcp
 
 A, B = numbered(4, 6), -numbered(4, 6)
@@ -133,20 +133,16 @@ def test_a_tensor_that_a_row_does_not_fit_is_refused_by_name(table, row, stored)
         renamed(stored, table(row))
 
 
-def codes(result):
-    return [(note.kind, note.code) for note in result.notes]
-
-
 def test_a_row_with_steps_that_matches_nothing_draws_a_warning(table):
-    assert codes(renamed({"a": A}, table("a: x", "typo: y"))) == [("note", "unused-rows")]
-    assert codes(renamed({"a": A}, table("a: x", "typo: {steps: transpose}"))) == [("warning", "unused-rows")]
+    assert codes(renamed({"a": A}, table("a: x", "typo: y")), "note") == {"unused-rows"}
+    assert codes(renamed({"a": A}, table("a: x", "typo: {steps: transpose}")), "warning") == {"unused-rows"}
 
 
 def test_a_built_in_table_follows_the_user_s_or_draws_a_warning(tmp_path):
     file, name = tmp_path / "names.yaml", "model.layers.0.self_attn.k_proj.weight"
     file.write_text(f"names: {{a: {name}, b: x}}\nthen: [interleaved-rope]")
     assert_same_tensors(values(renamed({"a": A}, file)), {name: A[[0, 2, 1, 3]]})
-    assert ("warning", "unused-table") in codes(renamed({"b": A}, file))
+    assert "unused-table" in codes(renamed({"b": A}, file), "warning")
 
 
 def scrambled(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -6,9 +6,8 @@ import transformers as tf
 
 import fsdp_convert
 from fsdp_convert.errors import ModelError
-from tests.checkpoint.reading import texts
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, codes, tensors_on_disk
 from tests.training.synthetic import write_dcp
 
 HEADS, GROUPS, HEAD_SIZE, EXPERTS = 6, 2, 8, 3
@@ -90,7 +89,7 @@ def convert(kind: str, fused: bool, tmp_path, **more: torch.Tensor):
 def test_the_model_is_recovered_exactly(tmp_path, kind, fused):
     report = convert(kind, fused, tmp_path)
     assert_same_tensors(tensors_on_disk(tmp_path / "out"), tensors_on_disk(tmp_path / "truth"))
-    assert "warning" not in texts(report.notes)
+    assert not codes(report, "warning")
 
 
 def test_a_balancing_bias_is_set_aside_with_a_warning(tmp_path):

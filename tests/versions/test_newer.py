@@ -8,7 +8,7 @@ import torch
 from fsdp_convert.errors import ModelError
 from tests.skeleton.bench import edit_json, said
 from tests.training import models
-from tests.training.assertions import assert_same_tensors, tensors_on_disk
+from tests.training.assertions import assert_same_tensors, note_text, tensors_on_disk
 from tests.training.versions import has
 from tests.versions import test_adapters
 from tests.versions.checks import assert_all_passed
@@ -22,7 +22,7 @@ def before(library, release):
 
 
 def assert_needs_newer(library, function, *args, **options):
-    with pytest.raises(ModelError, match=f"(?s)newer {library}.*isolated install") as raised:
+    with pytest.raises(ModelError, match=f"(?s){library}.*pipx install") as raised:
         function(*args, **options)
     assert "--base" not in str(raised.value)
 
@@ -82,7 +82,7 @@ def test_the_trained_rope_survives_either_spelling(tmp_path, base_version, own_v
     levels = (written, written.get("rope_parameters", {}))
     assert {level["rope_theta"] for level in levels if "rope_theta" in level} == {theta}
     is_ignored = "rope_theta" not in written and not has("transformers", "5")
-    assert ("rope_theta" in said(report, "warning")) == is_ignored
+    assert ("rope_theta" in note_text(report, "newer-config")) == is_ignored
 
 
 @before("transformers", "5")
