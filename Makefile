@@ -54,8 +54,8 @@ bench: $(READY)
 
 # Saves tiny models with the real trainers on CPU ranks, and converts them.
 test-trainers: $(READY)
-	$(BIN)/python -m tests.namings.trainers .trainers/packages .trainers/saves
-	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/namings/test_real_saves.py $(ARGS)
+	$(BIN)/python -m tests.key_mappings.trainers .trainers/packages .trainers/saves
+	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/key_mappings/test_real_saves.py $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(ARGS)

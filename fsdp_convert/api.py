@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter, signature
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from fsdp_convert.distributed.launch import lead, under_torchrun
 from fsdp_convert.errors import UsageError
 from fsdp_convert.options import (
     AverageOptions,
@@ -21,7 +22,6 @@ from fsdp_convert.options import (
     VerifyOptions,
     WatchOptions,
 )
-from fsdp_convert.ranks.launch import lead, under_torchrun
 from fsdp_convert.reports import DiffReport, InspectReport, Progress, PushReport, Report, VerifyReport
 
 Keywords = ParamSpec("Keywords")
@@ -66,7 +66,7 @@ def convert(checkpoint: StrPath, options: ConvertOptions, progress: Progress) ->
     """Write one checkpoint as a Hugging Face model or adapter."""
     if options.several_steps:
         raise UsageError("convert() takes one step. convert_steps() takes several.")
-    from fsdp_convert.commands import pipeline, run
+    from fsdp_convert import pipeline, run
 
     return run.on_first_rank(pipeline.convert_steps, checkpoint, options, progress)[0]
 
@@ -74,7 +74,7 @@ def convert(checkpoint: StrPath, options: ConvertOptions, progress: Progress) ->
 @_taking(ConvertOptions)
 def convert_steps(run_folder: StrPath, options: ConvertOptions, progress: Progress) -> list[Report]:
     """Convert several steps, given by `step`. One that fails has the status `failed`, and the rest go on."""
-    from fsdp_convert.commands import pipeline, run
+    from fsdp_convert import pipeline, run
 
     return run.on_first_rank(pipeline.convert_steps, run_folder, options, progress)
 
@@ -86,7 +86,7 @@ def average(checkpoints: StrPath | Sequence[StrPath], options: AverageOptions, p
     if not paths:
         raise UsageError("No checkpoint is given. Pass several, or a run folder with --step all or --last N.")
     from fsdp_convert.commands.average import average_checkpoints
-    from fsdp_convert.commands.run import on_first_rank
+    from fsdp_convert.run import on_first_rank
 
     return on_first_rank(average_checkpoints, paths, options, progress)
 
@@ -94,8 +94,8 @@ def average(checkpoints: StrPath | Sequence[StrPath], options: AverageOptions, p
 @_taking(WatchOptions)
 def watch(run_folder: StrPath, options: WatchOptions, progress: Progress) -> list[Report]:
     """Convert each step as it is saved, until `idle_timeout` seconds pass with nothing new, or a KeyboardInterrupt."""
-    from fsdp_convert.commands.run import on_first_rank
-    from fsdp_convert.commands.whole_runs.watch import watch_run
+    from fsdp_convert.commands.watch import watch_run
+    from fsdp_convert.run import on_first_rank
 
     return on_first_rank(watch_run, run_folder, options, progress)
 
@@ -111,7 +111,7 @@ def prepare_resume(checkpoint: StrPath, options: ResumeOptions, progress: Progre
 def prepare_resume_steps(run_folder: StrPath, options: ResumeOptions, progress: Progress) -> list[Report]:
     """For the command line, which also takes several steps."""
     from fsdp_convert.commands.prepare_resume import prepare_steps
-    from fsdp_convert.commands.run import on_first_rank
+    from fsdp_convert.run import on_first_rank
 
     return on_first_rank(prepare_steps, run_folder, options, progress)
 
@@ -129,7 +129,7 @@ def load_model(checkpoint: StrPath, options: LoadOptions, progress: Progress) ->
 def inspect(checkpoint: StrPath, options: SourceOptions, progress: Progress) -> InspectReport:
     """Say what a checkpoint is, and whether it is whole. For a run folder, also list its steps."""
     from fsdp_convert.commands.inspect import inspect_path
-    from fsdp_convert.commands.run import Run
+    from fsdp_convert.run import Run
 
     return inspect_path(checkpoint, options, Run(progress=progress))
 
@@ -146,7 +146,7 @@ def verify(output: StrPath, options: VerifyOptions, progress: Progress) -> Verif
 def diff(first: StrPath, second: StrPath, options: DiffOptions, progress: Progress) -> DiffReport:
     """Say how far each tensor differs between two checkpoints or model folders."""
     from fsdp_convert.commands.diff import diff_checkpoints
-    from fsdp_convert.commands.run import Run
+    from fsdp_convert.run import Run
 
     return diff_checkpoints([first, second], options, Run(progress=progress))
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel, TrainerCallback
 
-from fsdp_convert.libraries.transformers.probe import witness_probe
+from fsdp_convert.libraries.transformers.inputs import witness_probe
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness, record_witness
 from fsdp_convert.messages import cause
 from fsdp_convert.options import StrPath

@@ -11,8 +11,8 @@ PACKAGE = Path(fsdp_convert.__file__).parent
 # From the lowest to the highest. Each may import from itself and from those before it.
 LAYERS = [
     *("version", "thresholds", "errors", "messages", "reports", "options"),
-    *("storage", "tensors", "checkpoint", "ranks", "libraries", "skeleton", "plan", "engine", "verification"),
-    *("resume", "publish", "commands", "callback", "api", "cli", "__init__", "__main__"),
+    *("storage", "tensors", "formats", "checkpoint", "distributed", "libraries", "skeleton", "plan", "engine"),
+    *("checks", "resume", "publish", "run", "pipeline", "commands", "callback", "api", "cli", "__init__", "__main__"),
 ]
 MODEL_LIBRARIES = {"transformers", "peft", "accelerate", "diffusers", "sentence_transformers"}
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
-from fsdp_convert.checkpoint.formats.damage import parsing, read_json
-from fsdp_convert.checkpoint.formats.safetensors_files import read_header
+from fsdp_convert.formats.damage import parsing, read_json
+from fsdp_convert.formats.safetensors_files import read_header
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 

@@ -13,11 +13,11 @@ from fsdp_convert.checkpoint.adapter_files import PEFT_CONFIG, adapter_config_in
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
 from fsdp_convert.checkpoint.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.sidecars import NamedBase, card_fields
 from fsdp_convert.errors import CheckpointError, ModelError
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import NoteKind, Notes

@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.adapters import adapter_names
-from fsdp_convert.checkpoint.fates import Fate, Reason
 from fsdp_convert.checkpoint.file_times import note_late_shards
-from fsdp_convert.checkpoint.formats.contents import Contents
-from fsdp_convert.checkpoint.formats.damage import COPY_AGAIN, Unfinished, Unsupported
 from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer, refuse_foreign_keys
 from fsdp_convert.checkpoint.models import Model, choose_model
 from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
+from fsdp_convert.checkpoint.skip_reasons import Fate, Reason
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
 from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.contents import Contents
+from fsdp_convert.formats.damage import COPY_AGAIN, Unfinished, Unsupported
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place

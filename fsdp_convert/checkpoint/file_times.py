@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from fsdp_convert.checkpoint.formats.contents import Contents
 from fsdp_convert.checkpoint.steps import Step
+from fsdp_convert.formats.contents import Contents
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place

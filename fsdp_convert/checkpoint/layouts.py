@@ -15,13 +15,13 @@ from fsdp_convert.checkpoint.file_names import (
     PRETRAINED_FILE,
     may_hold_weights,
 )
-from fsdp_convert.checkpoint.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
-from fsdp_convert.checkpoint.formats.contents import Contents, digest_of
-from fsdp_convert.checkpoint.formats.damage import MAX_RANKS, inside, missing_files, parsing, read_json
-from fsdp_convert.checkpoint.formats.dcp import is_dcp, read_dcp
-from fsdp_convert.checkpoint.formats.safetensors_files import RANK_FILE, read_safetensors
-from fsdp_convert.checkpoint.formats.torch_files import check_ranks, read_torch_files
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
+from fsdp_convert.formats.contents import Contents, digest_of
+from fsdp_convert.formats.damage import MAX_RANKS, inside, missing_files, parsing, read_json
+from fsdp_convert.formats.dcp import is_dcp, read_dcp
+from fsdp_convert.formats.safetensors_files import RANK_FILE, read_safetensors
+from fsdp_convert.formats.torch_files import check_ranks, read_torch_files
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import Place
 

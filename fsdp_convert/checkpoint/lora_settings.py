@@ -9,10 +9,10 @@ from typing import Any
 from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA, read_adapter_config
 from fsdp_convert.checkpoint.adapters import Parts
 from fsdp_convert.checkpoint.base import open_config
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
 from fsdp_convert.errors import MissingOption, ModelError
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes

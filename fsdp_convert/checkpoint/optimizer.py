@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, without_wrappers
-from fsdp_convert.checkpoint.formats.contents import Contents
-from fsdp_convert.checkpoint.formats.damage import parsing
 from fsdp_convert.checkpoint.training_state import optimizer_roots
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.contents import Contents
+from fsdp_convert.formats.damage import parsing
 
 Parameter = str | int  # its name, or its position where the optimizer kept no names
 Group = dict[str, Any]  # its settings, and its members under `params`

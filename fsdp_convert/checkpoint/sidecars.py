@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import yaml
 
 from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, SIDE_FOLDERS, is_secondary, position_of
-from fsdp_convert.checkpoint.formats.damage import parsing, read_json
 from fsdp_convert.checkpoint.layouts import is_export
 from fsdp_convert.checkpoint.models import Model, Priority
 from fsdp_convert.checkpoint.steps import Step, read_json_or_nothing, trainer_state
 from fsdp_convert.checkpoint.trainers import TRAINERS
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.damage import parsing, read_json
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 

@@ -24,7 +24,6 @@ from fsdp_convert.checkpoint.file_names import (
     may_hold_weights,
     position_of,
 )
-from fsdp_convert.checkpoint.formats.damage import Unfinished, read_json
 from fsdp_convert.checkpoint.layouts import (
     file_layout,
     find_layouts,
@@ -37,6 +36,7 @@ from fsdp_convert.checkpoint.layouts import (
 from fsdp_convert.checkpoint.models import Model, Priority, find_models, walk
 from fsdp_convert.checkpoint.trainers import TRAINERS, detect_trainer
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.damage import Unfinished, read_json
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from fsdp_convert.checkpoint.formats.damage import parsing, read_index, read_json
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.damage import parsing, read_index, read_json
 from fsdp_convert.storage.store import LocalStore, Place
 
 Json = dict[str, Any]

@@ -2,9 +2,9 @@
 
 import re
 
-from fsdp_convert.checkpoint.fates import Reason
-from fsdp_convert.checkpoint.formats.contents import Contents, KeyPath
-from fsdp_convert.checkpoint.formats.damage import unsupported
+from fsdp_convert.checkpoint.skip_reasons import Reason
+from fsdp_convert.formats.contents import Contents, KeyPath
+from fsdp_convert.formats.damage import unsupported
 from fsdp_convert.reports import Notes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Unreadable

@@ -15,6 +15,7 @@ from fsdp_convert import api
 from fsdp_convert.cli.config_file import read_config, with_flags_winning
 from fsdp_convert.cli.display import Display
 from fsdp_convert.cli.process import is_first_rank, run, start
+from fsdp_convert.distributed.launch import under_torchrun
 from fsdp_convert.errors import MissingOption
 from fsdp_convert.options import (
     BRANCH,
@@ -30,7 +31,6 @@ from fsdp_convert.options import (
     WatchOptions,
     declared,
 )
-from fsdp_convert.ranks.launch import under_torchrun
 from fsdp_convert.version import VERSION
 
 _DISPLAY_FLAGS = ("--json", "-q", "--quiet", "-v", "--verbose")  # which may come before the command

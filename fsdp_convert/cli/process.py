@@ -15,11 +15,11 @@ from typing import NoReturn
 import click
 
 from fsdp_convert.cli.display import Display, echo
+from fsdp_convert.distributed.group import FirstRankLost
+from fsdp_convert.distributed.interrupt import INTERRUPT
+from fsdp_convert.distributed.launch import under_torchrun
 from fsdp_convert.errors import ConversionError, UsageError
 from fsdp_convert.messages import cause
-from fsdp_convert.ranks.group import FirstRankLost
-from fsdp_convert.ranks.interrupt import INTERRUPT
-from fsdp_convert.ranks.launch import under_torchrun
 
 LINGER_SECONDS = 3  # torchrun ends all ranks when one fails, and the first needs time to print why
 _NOTHING_PUBLISHED = "No unfinished output was published."

@@ -1,1 +1,1 @@
-"""One file for each verb, and `produce`, in which every verb that writes ends."""
+"""One file for each verb other than `convert`, which is `pipeline.py`."""

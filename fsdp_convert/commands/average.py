@@ -6,20 +6,20 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import Choice
-from fsdp_convert.commands.pipeline import check_push, output_of, produce, pushed, skipped, wanted_skeleton
-from fsdp_convert.commands.run import Run, describe
+from fsdp_convert.checks.levels import verify_output
 from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import AverageOptions, StrPath
+from fsdp_convert.pipeline import check_push, output_of, produce, pushed, skipped, wanted_skeleton
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Notes, Report
+from fsdp_convert.run import Run, describe
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.dtypes import HALVES
-from fsdp_convert.verification.levels import verify_output
 
 
 def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: Run) -> Report:

@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.archive import Archive
-from fsdp_convert.checkpoint.formats.damage import parsing
 from fsdp_convert.checkpoint.steps import Step, best_step, numbered_step
+from fsdp_convert.checks.dependents import find_dependents
+from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, is_state_file
 from fsdp_convert.commands.against import as_recorded, compare_output
-from fsdp_convert.commands.run import Run
 from fsdp_convert.commands.verify import check_alone, with_checksums
 from fsdp_convert.errors import CheckpointError, ConversionError
+from fsdp_convert.formats.archive import Archive
+from fsdp_convert.formats.damage import parsing
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.publish.record import RECORD, read_record
 from fsdp_convert.reports import Deletion, Notes, VerifyReport
+from fsdp_convert.run import Run
 from fsdp_convert.storage.store import Place
-from fsdp_convert.verification.dependents import find_dependents
-from fsdp_convert.verification.losses import TORCH_SUFFIXES, all_files, is_state_file
 
 
 def verify_run(folder: Place, outputs: list[Place], against: StrPath, options: VerifyOptions, run: Run) -> VerifyReport:

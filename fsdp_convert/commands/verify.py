@@ -31,7 +31,7 @@ def verify_folder(output: StrPath, options: VerifyOptions, progress: Progress) -
         return _by_checksums(report, folder, options)
     from fsdp_convert.commands.against import verify_against
     from fsdp_convert.commands.deletion import verify_run
-    from fsdp_convert.commands.run import Run
+    from fsdp_convert.run import Run
 
     if outputs:
         return verify_run(folder, outputs, options.against, options, Run(progress=progress))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from fsdp_convert.distributed.group import Group, Result
+from fsdp_convert.distributed.launch import started_by_training, under_torchrun
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.messages import cause, size_text
-from fsdp_convert.ranks.group import Group, Result
-from fsdp_convert.ranks.launch import started_by_training, under_torchrun
 from fsdp_convert.reports import Notes
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.errors import OutputError
 from fsdp_convert.plan.plan import Sink
-from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.storage.store import Listing, LocalStore, Place, Stamp, Store, scatter
 
 Listener = Callable[[str, int, int], None]  # is told a file's name, and the start and end of bytes that are now in it

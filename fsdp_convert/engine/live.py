@@ -5,6 +5,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX
+from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
@@ -12,7 +13,6 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.state import install
 from fsdp_convert.plan.plan import Entry
-from fsdp_convert.ranks.group import Group
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 

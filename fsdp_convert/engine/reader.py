@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.workers import Job, run_jobs
-from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.tensors.boxes import Box, bands
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-from fsdp_convert.ranks.group import COLLECTIVE_TIMEOUT
+from fsdp_convert.distributed.group import COLLECTIVE_TIMEOUT
 
 
 def _mesh(device: torch.device) -> DeviceMesh:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fsdp_convert.ranks.group import Group
+from fsdp_convert.distributed.group import Group
 
 MOST_THREADS = 32
 _IN_FLIGHT_BYTES = 256 << 20

@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from zlib_ng.zlib_ng import crc32
 
+from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.files import ComparedFile, Differs, SinkFile
 from fsdp_convert.engine.following import COMPLETE, Listener, following
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
 from fsdp_convert.engine.values import check_values
 from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.ranks.group import Group, Stopped
 from fsdp_convert.reports import Progress
 from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.boxes import Box, dot, row_major

@@ -13,7 +13,7 @@ import torch
 from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.checkpoint.tensor_names import is_unsaved_buffer
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.example_input import Probe
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place

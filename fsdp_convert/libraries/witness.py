@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.example_input import Probe
 from fsdp_convert.tensors.dtypes import HALVES
 
 WITNESS_FILE = "live_model.witness"  # safetensors, under a name that no loader takes for weights

@@ -5,7 +5,7 @@ from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.dtypes import cast_all, cast_weights, output_dtype
 from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink, sharded_sinks
+from fsdp_convert.plan.safetensors_layout import extra_sinks, safetensors_sink, sharded_sinks
 from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.plan.usage import adapter_lines, model_lines

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.skeleton import Skeleton

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, FileKind
-from fsdp_convert.checkpoint.formats.damage import read_json
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.differences import differences
 from fsdp_convert.messages import some

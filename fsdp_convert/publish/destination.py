@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.contents import digest_of
+from fsdp_convert.distributed.group import Broken
+from fsdp_convert.distributed.interrupt import Terminated
 from fsdp_convert.engine.writer import differing_file
 from fsdp_convert.errors import CheckpointError, ConversionError, OutputError, VerificationError
+from fsdp_convert.formats.contents import digest_of
 from fsdp_convert.messages import some
 from fsdp_convert.options import LEVELS, OutputOptions, declared
 from fsdp_convert.plan.plan import Plan
@@ -30,8 +32,6 @@ from fsdp_convert.publish.record import (
     without_folders,
 )
 from fsdp_convert.publish.staging import Stage
-from fsdp_convert.ranks.group import Broken
-from fsdp_convert.ranks.interrupt import Terminated
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.storage.remote import is_url, open_place
 from fsdp_convert.storage.store import LocalStore, Place

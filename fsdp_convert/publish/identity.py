@@ -18,10 +18,10 @@ from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.base import Bases, open_repo
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, TOKENIZER_KINDS, FileKind, file_kind
-from fsdp_convert.checkpoint.formats.contents import digest_of
 from fsdp_convert.checkpoint.lora_settings import logged_settings
 from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.errors import CheckpointError, ConversionError
+from fsdp_convert.formats.contents import digest_of
 from fsdp_convert.options import OutputOptions, ResumeOptions, StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.hub import HubStore, looks_like_path

@@ -9,7 +9,7 @@ from fsdp_convert.checkpoint.trainers import TRANSFORMERS_TRAINER
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.plan.plan import Sink
-from fsdp_convert.plan.torch_sink import torch_sink
+from fsdp_convert.plan.torch_layout import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.matching import MatchedState, as_trainer_groups, match_state
 from fsdp_convert.resume.parameters import Parameters, Spellings

@@ -5,11 +5,11 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
-from fsdp_convert.checkpoint.fates import Fates
+from fsdp_convert.checkpoint.skip_reasons import Fates
 from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import translate
+from fsdp_convert.skeleton.matching import translate
 from fsdp_convert.skeleton.prefixes import model_prefixes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.skeleton.unnamed import has_flat_parameters

@@ -16,10 +16,10 @@ from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.model import peft_files
 from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.plan.safetensors_sink import extra_sinks, safetensors_sink
+from fsdp_convert.plan.safetensors_layout import extra_sinks, safetensors_sink
 from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
-from fsdp_convert.plan.torch_sink import torch_sink
+from fsdp_convert.plan.torch_layout import torch_sink
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer
 from fsdp_convert.resume.parameters import Parameters, Spellings

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.archive import Archive, plain
-from fsdp_convert.checkpoint.formats.contents import Contents
-from fsdp_convert.checkpoint.formats.damage import parsing
-from fsdp_convert.checkpoint.formats.torch_files import read_torch_files
 from fsdp_convert.checkpoint.optimizer import nested
+from fsdp_convert.formats.archive import Archive, plain
+from fsdp_convert.formats.contents import Contents
+from fsdp_convert.formats.damage import parsing
+from fsdp_convert.formats.torch_files import read_torch_files
 
 _SHARED_FILE = re.compile(r"extra_state_.*_rank_0\.pt|meta\.pt")  # verl's, and Lightning's
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
-from fsdp_convert.checkpoint.fates import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.differences import brief, model_differences
 from fsdp_convert.messages import counted, some

@@ -6,14 +6,14 @@ from functools import partial
 
 from fsdp_convert.checkpoint.base import Base, named_class
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.catalog import candidates, is_diffusers_model
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import Fit, fit_architecture, not_this_model, other_names
+from fsdp_convert.skeleton.matching import Fit, fit_architecture, not_this_model, other_names
 from fsdp_convert.tensors.sampling import sample
 
 

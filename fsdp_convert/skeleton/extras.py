@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, sort_tensors
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.layouts import pretrained_weights
 from fsdp_convert.checkpoint.optimizer import trained_names
+from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.tensors.lazy import Lazy
 
 # A folder of their own, because some loaders read every safetensors file beside the config.

@@ -5,13 +5,13 @@ import re
 from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import is_derived_copy
-from fsdp_convert.checkpoint.formats.damage import parsing
-from fsdp_convert.checkpoint.formats.torch_files import read_unsharded
 from fsdp_convert.checkpoint.optimizer import Group, OptimizerState, Parameter, optimizer_states, recorded_names
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.damage import parsing
+from fsdp_convert.formats.torch_files import read_unsharded
 from fsdp_convert.messages import counted
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.namings.patterns import prefixes_of
+from fsdp_convert.skeleton.key_mappings.patterns import prefixes_of
 from fsdp_convert.skeleton.prefixes import model_prefixes
 from fsdp_convert.storage.store import BAND_BYTES
 from fsdp_convert.tensors.compare import same_values

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fsdp_convert.checkpoint.adapters import peft_root
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture, Assembly, Raw
 from fsdp_convert.libraries.state import Placed
@@ -15,7 +15,7 @@ from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.classes import choose_class
 from fsdp_convert.skeleton.extras import Extras, find_extras, without_peft
-from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
 from fsdp_convert.skeleton.unnamed import has_flat_parameters

@@ -6,14 +6,14 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.fates import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
 from fsdp_convert.checkpoint.tensor_names import COMPUTED_BUFFER, QUANTIZER_STATE, ROUTING_BIAS, is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.messages import some
 from fsdp_convert.reports import NoteKind, Notes
 from fsdp_convert.skeleton.buffers import is_computed
-from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.skeleton.optimizer import trained_tensors
 from fsdp_convert.tensors.compare import is_copy, same_values
 from fsdp_convert.tensors.dtypes import FLOATS

@@ -6,7 +6,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import NoteKind, Notes
-from fsdp_convert.skeleton.fit import Fit, other_names
+from fsdp_convert.skeleton.matching import Fit, other_names
 from fsdp_convert.skeleton.unnamed import is_shadow_list
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.commands.run import Run
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
+from fsdp_convert.run import Run
 from fsdp_convert.skeleton.skeleton import raw_skeleton
 from tests.training.synthetic import write_trainer_checkpoint
 

@@ -9,7 +9,7 @@ import transformers as tf
 from torch.distributed.tensor import DTensor
 
 from fsdp_convert import ConversionError, load_model
-from tests.ranks.launcher import launch
+from tests.distributed.launcher import launch
 from tests.training import models
 from tests.training.assertions import assert_same_logits, assert_same_tensors
 from tests.training.synthetic import write_trainer_checkpoint

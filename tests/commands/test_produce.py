@@ -5,11 +5,11 @@ import shutil
 import pytest
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from fsdp_convert.commands import pipeline
+from fsdp_convert import pipeline
 from fsdp_convert.errors import OutputError, VerificationError
+from tests.checks.outputs import convert
 from tests.publish.faults import snapshot
 from tests.training.synthetic import write_trainer_checkpoint
-from tests.verification.outputs import convert
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fsdp_convert
+from fsdp_convert.checks import streaming
+from fsdp_convert.distributed.interrupt import INTERRUPT
 from fsdp_convert.engine import files, following
-from fsdp_convert.ranks.interrupt import INTERRUPT
 from fsdp_convert.tensors.stored import leaves
-from fsdp_convert.verification import streaming
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint

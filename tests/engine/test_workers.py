@@ -3,9 +3,9 @@ import threading
 import pytest
 import torch
 
+from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine import workers
 from fsdp_convert.engine.workers import Job, run_jobs
-from fsdp_convert.ranks.group import Group, Stopped
 
 
 def jobs_of(count, read, size=1, is_small=False):

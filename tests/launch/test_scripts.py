@@ -13,8 +13,8 @@ import yaml
 from torch.distributed.run import get_args_parser
 
 from fsdp_convert.cli.commands import commands
-from tests.ranks.launcher import free_port
-from tests.ranks.test_node_local import spread
+from tests.distributed.launcher import free_port
+from tests.distributed.test_node_local import spread
 from tests.training.assertions import assert_same_model
 
 pytestmark = pytest.mark.slow

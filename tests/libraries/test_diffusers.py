@@ -11,12 +11,12 @@ import transformers as tf
 import fsdp_convert
 from fsdp_convert.libraries import catalog
 from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
+from tests.checks.outputs import edit_json
 from tests.libraries.training import moved, run_usage, statuses, train_on_ranks
 from tests.skeleton.bench import STACK, TOKENS
 from tests.training.assertions import assert_same_tensors
 from tests.training.ranks import run_on_ranks
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
-from tests.verification.outputs import edit_json
 
 diffusers = pytest.importorskip("diffusers")
 EMAModel = pytest.importorskip("diffusers.training_utils").EMAModel

@@ -6,7 +6,7 @@ import peft
 import pytest
 
 import fsdp_convert
-from fsdp_convert.checkpoint.fates import Reason
+from fsdp_convert.checkpoint.skip_reasons import Reason
 from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from tests.libraries.training import moved
 from tests.skeleton.bench import Bench, edit_json

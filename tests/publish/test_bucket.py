@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 import fsdp_convert
 from fsdp_convert.errors import CheckpointError, OutputError, VerificationError
 from fsdp_convert.publish.hub.push import push_folder
+from tests.distributed.launcher import command
 from tests.publish.faults import snapshot
 from tests.publish.hub_server import running_hub
-from tests.ranks.launcher import command
 from tests.training.assertions import assert_same_model
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fsdp_convert
-from fsdp_convert.commands import pipeline
+from fsdp_convert import pipeline
 from fsdp_convert.engine.files import SinkFile
 from fsdp_convert.errors import CheckpointError, OutputError
 from fsdp_convert.publish import folder as folders

@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 import fsdp_convert
 from fsdp_convert.errors import OutputError, VerificationError
 from fsdp_convert.storage.store import LocalStore
+from tests.checks.outputs import DOWN, convert, edit_json
 from tests.publish.faults import snapshot
 from tests.publish.hub_server import running_hub
 from tests.training import models
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
-from tests.verification.outputs import DOWN, convert, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
 

@@ -9,8 +9,8 @@ import pytest
 
 import fsdp_convert
 from fsdp_convert.publish.staging import Stage
+from tests.distributed.launcher import command
 from tests.publish.faults import snapshot
-from tests.ranks.launcher import command
 
 SHARDS = ("--max-shard-size", "10kB")
 

@@ -10,8 +10,8 @@ import pytest
 import fsdp_convert
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.publish.record import RECORD, read_record, without_folders
+from tests.checks.outputs import convert, edit_json, noted, passed
 from tests.publish.faults import snapshot
-from tests.verification.outputs import convert, edit_json, noted, passed
 
 FORMAT_1 = Path(__file__).parent / "format-1"  # never regenerated: users keep such folders
 

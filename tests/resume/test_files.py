@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fsdp_convert import VerificationError
-from fsdp_convert.commands.run import Run
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.check import check_resume
+from fsdp_convert.run import Run
 from tests.resume.live import Live
 from tests.training import models
 from tests.training.assertions import assert_same_tensors

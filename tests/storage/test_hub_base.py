@@ -10,8 +10,8 @@ import torch
 from huggingface_hub import constants, file_download, hf_api, hf_hub_download, snapshot_download
 
 from fsdp_convert import ConversionError, convert
+from tests.distributed.launcher import command, files_of
 from tests.publish.hub_server import WRITE_TOKEN
-from tests.ranks.launcher import command, files_of
 from tests.training import models
 from tests.training.assertions import assert_same_adapter, assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint

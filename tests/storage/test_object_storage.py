@@ -9,7 +9,7 @@ import pytest
 
 from fsdp_convert import convert, inspect, prepare_resume
 from fsdp_convert.storage.remote import RemoteStore
-from tests.ranks.launcher import command, files_of
+from tests.distributed.launcher import command, files_of
 from tests.training import models
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint

@@ -16,7 +16,7 @@ MODULES = [
     "transformers.models.gpt_neox.modeling_gpt_neox",
     "tests.training.catalog",
     "fsdp_convert.cli",
-    "fsdp_convert.commands.pipeline",
+    "fsdp_convert.pipeline",
     "fsdp_convert.commands.prepare_resume",
     "fsdp_convert.commands.inspect",
     "fsdp_convert.commands.against",

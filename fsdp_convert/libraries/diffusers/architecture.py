@@ -14,13 +14,13 @@ from accelerate import init_empty_weights
 
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.errors import ModelError
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.building import building, check_limits
 from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
-from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.example_input import Probe
 from fsdp_convert.libraries.state import Placed, place_by_name
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes

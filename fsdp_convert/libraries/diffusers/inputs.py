@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.libraries.probe import noise
+from fsdp_convert.libraries.example_input import noise
 
 Inputs = dict[str, Any]
 _GRID = 4  # patches along each side of an image

@@ -17,10 +17,10 @@ from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.building import building, check_limits, quietly
-from fsdp_convert.libraries.probe import Probe
+from fsdp_convert.libraries.example_input import Probe
 from fsdp_convert.libraries.releases import installed, may_need_newer, needs_newer
 from fsdp_convert.libraries.state import Placed, Ties
-from fsdp_convert.libraries.transformers import probe
+from fsdp_convert.libraries.transformers import inputs as probe
 from fsdp_convert.libraries.transformers.config import (
     final_config,
     untied,

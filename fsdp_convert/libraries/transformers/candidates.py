@@ -11,9 +11,9 @@ from transformers.models.auto import modeling_auto
 
 from fsdp_convert.checkpoint.base import Base, named_class, saved_adapter_config
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import read_json
 from fsdp_convert.checkpoint.quantisation import unquantised
 from fsdp_convert.errors import ModelError
+from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.building import building
 from fsdp_convert.libraries.releases import Release, installed, needs_newer

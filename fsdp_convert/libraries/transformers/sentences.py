@@ -14,8 +14,8 @@ import torch
 
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.formats.damage import inside, parsing, read_index, read_json
 from fsdp_convert.errors import ModelError
+from fsdp_convert.formats.damage import inside, parsing, read_index, read_json
 from fsdp_convert.libraries.architecture import Json, ModuleChain
 from fsdp_convert.libraries.transformers import candidates
 from fsdp_convert.libraries.transformers.architecture import TransformersModel

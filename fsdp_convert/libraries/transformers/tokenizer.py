@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fsdp_convert.libraries.building import quietly
-from fsdp_convert.libraries.probe import call_library
-from fsdp_convert.libraries.transformers.probe import TEXT
+from fsdp_convert.libraries.example_input import call_library
+from fsdp_convert.libraries.transformers.inputs import TEXT
 
 _NEW_TOKENS = 16
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.lora_settings import find_lora_settings
+from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_names, prompt_tensors, require_inferable
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, compare_with_base, read_adapter, unsaved_names
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.skeleton.weights import check_shapes
 from fsdp_convert.tensors.lazy import Lazy
 

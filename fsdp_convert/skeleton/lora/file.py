@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name
-from fsdp_convert.checkpoint.fates import Fate, Fates, Reason
 from fsdp_convert.checkpoint.lora_settings import LoraSettings
+from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.configs import inferred_configs, rank_of, whole_modules
@@ -25,8 +25,8 @@ from fsdp_convert.libraries.peft.model import (
 from fsdp_convert.libraries.releases import may_need_newer
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.skeleton.fit import Fit
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.lazy import Held, Lazy
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lora_part, plain_name
-from fsdp_convert.checkpoint.formats.damage import Unsupported
 from fsdp_convert.checkpoint.quantisation import packed_weight
 from fsdp_convert.errors import ModelError
+from fsdp_convert.formats.damage import Unsupported
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.skeleton.fit import Fit
+from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.skeleton.skipping import holds_codes
 from fsdp_convert.skeleton.weights import refuse_flat
 from fsdp_convert.storage.parallel import parallel_map

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 import fsdp_convert
+from tests.checks.outputs import edit_json
 from tests.training import models
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
-from tests.verification.outputs import edit_json
 
 WEIGHTS = {"head.weight": torch.ones(8, 8)}
 

@@ -17,8 +17,10 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 import fsdp_convert
-from fsdp_convert.commands.whole_runs import arrivals, watch
+from fsdp_convert.commands import polling as arrivals
+from fsdp_convert.commands import watch
 from tests.checkpoint.reading import weights, write_step
+from tests.checks.outputs import edit_json
 from tests.publish.hub_server import running_hub
 from tests.storage.s3_server import running_s3
 from tests.training import models
@@ -28,7 +30,6 @@ from tests.training.ranks import run_on_ranks
 from tests.training.recipes.trainer import make_trainer
 from tests.training.starting import pretrained
 from tests.training.synthetic import write_dcp
-from tests.verification.outputs import edit_json
 
 
 @pytest.fixture(autouse=True)

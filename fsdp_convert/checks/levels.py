@@ -1,0 +1,192 @@
+"""The verification levels. Each includes the one before."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from fsdp_convert.checkpoint.layouts import read_files
+from fsdp_convert.checks.adapters import check_adapter
+from fsdp_convert.checks.compare import compare
+from fsdp_convert.checks.duplicates import check_duplicates
+from fsdp_convert.checks.forward import check_forward, check_logits, check_prompt
+from fsdp_convert.checks.output import (
+    Output,
+    check_configs,
+    check_names,
+    check_round_trip,
+    read_output,
+    read_tensors,
+)
+from fsdp_convert.checks.running import Runner
+from fsdp_convert.checks.second_reading import check_second_reading
+from fsdp_convert.checks.shards import check_against_base
+from fsdp_convert.checks.tokenizer import check_tokenizer, tokenizer_folder
+from fsdp_convert.checks.witness import check_witness, find_witness
+from fsdp_convert.distributed.group import Group
+from fsdp_convert.errors import ModelError, VerificationError
+from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.example_input import Probe
+from fsdp_convert.libraries.state import with_aliases
+from fsdp_convert.messages import counted, some
+from fsdp_convert.options import ConvertOptions
+from fsdp_convert.plan.plan import Plan
+from fsdp_convert.plan.tokenizer import has_tokenizer
+from fsdp_convert.reports import Check
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.stored import leaves
+
+# Notes on what the files cannot show, and the live model's output does.
+_SETTLED_BY_WITNESS = {
+    "adapter-base-assumed",
+    "flat-order-assumed",
+    "frozen-unchecked",
+    "high-loss",
+    "no-base-weights",
+    "plain-lora-assumed",
+}
+
+
+def check_source(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
+    """The checks that need no output, so that they can refuse before the first write. `skip` is `--skip-check`."""
+    needed = leaves([*skeleton.assembly.tensors(), *skeleton.trained.assembly.tensors()])
+    for source in skeleton.sources if "duplicates" not in skip else ():
+        own = set(leaves(source.tensors.values()))
+        check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
+    checks = check_against_base(skeleton, skip)
+    for leaf in needed:
+        leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip
+    check_adapter(skeleton, skip)
+    return checks
+
+
+def report_checksums(skeleton: Skeleton, count: int) -> Check:
+    """The engine compares the source's checksums as it reads."""
+    if not all(source.has_checksums for source in skeleton.sources):
+        return Check("checksums", "not applicable", "this format stores none, so a flipped bit would go unnoticed")
+    return Check("checksums", "passed", counted(count, "checksum"))
+
+
+def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
+    """Judge the files that were written for a plan, at the level that the options ask for."""
+    return Verification(plan.skeleton, group, options.device).check_output(folder, options.verify, options.prompt)
+
+
+@dataclass
+class Verification:
+    expected: Skeleton  # what the output must hold
+    group: Group
+    device: str
+    is_rounded: bool = False  # this and the next are found by the `full` level
+    absent_extras: list[str] = field(default_factory=list)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.group, self.device, self.expected.notes)
+
+    def run(self, folder: Place, level: str, prompt: str | None = None, skip: Collection[str] = ()) -> list[Check]:
+        """All the checks, for a folder that was written earlier."""
+        return [*check_source(self.expected, skip), *self.check_output(folder, level, prompt)]
+
+    def check_output(self, folder: Place, level: str | None, prompt: str | None) -> list[Check]:
+        output = read_output(folder, self.expected)
+        checks = self._check_fully(output) if level == "full" else [check_names(output)]
+        checks += self._check_running(output, level, prompt)
+        if level != "full":  # last, since its samples lie all over files that may still be growing
+            check_round_trip(output, self.expected)
+        return checks
+
+    def _check_running(self, output: Output, level: str | None, prompt: str | None) -> list[Check]:
+        """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
+        expected, folder = self.expected, output.folder
+        if level == "tensors":
+            return []
+        tokenizer_checks, pad = check_tokenizer(folder, output.assembly.architecture, expected)
+        if (probe := self._example_inputs(folder)) is None:
+            why = f"no input is known for {expected.architecture.class_name or 'tensors without a model'}"
+            return [*tokenizer_checks, Check("forward", "not applicable", why)]
+        witness = find_witness(expected)
+        if not (level or prompt or witness) and expected.adapter:
+            return tokenizer_checks
+        if obstacle := _why_weights_are_unknown(expected):
+            return [*tokenizer_checks, Check("forward", "not applicable", obstacle)]
+        written, runner = output.assembly, self.runner
+        expected.base.fetch(written.tensors())
+        checks = runner.check("forward", partial(check_forward, written, probe, expected, pad)) + tokenizer_checks
+        if level == "full":
+            checks += self._check_logits(written, probe)
+        if witness:
+            checks += runner.check("witness", partial(check_witness, witness, written, expected))
+            if any(check.name == "witness" and check.status == "passed" for check in checks):
+                expected.notes[:] = [note for note in expected.notes if note.code not in _SETTLED_BY_WITNESS]
+        if prompt:
+            with tokenizer_folder(folder if has_tokenizer(folder) else expected.base.folder) as path:
+                checks += runner.check("prompt", partial(check_prompt, written, prompt, str(path)))
+        return checks
+
+    def _example_inputs(self, folder: Place) -> Probe | None:
+        source = folder if (folder / "tokenizer.json").is_file() else self.expected.base.folder
+        return self.expected.architecture.example_inputs(source / "tokenizer.json")
+
+    def _check_logits(self, written: Assembly, probe: Probe) -> list[Check]:
+        expected, trained = self.expected, self.expected.trained
+        if obstacle := _why_weights_are_unknown(trained):
+            return [Check("logits", "not applicable", obstacle)]
+        exact = expected.assembly
+        unrounded: Assembly | None = None
+        if self.is_rounded:
+            weights = written.weights if expected.adapter else exact.weights
+            unrounded = replace(written, weights=weights, adapter_tensors=exact.adapter_tensors)
+        return self.runner.check("logits", partial(check_logits, written, unrounded, trained.assembly, probe))
+
+    def _check_fully(self, output: Output) -> list[Check]:
+        compared = self._compare(output)  # first, since it names faults most exactly
+        names = check_names(output)
+        check_configs(output.assembly, self.expected.assembly, self.expected.notes)
+        if (adapter := self.expected.adapter) and adapter.changed:
+            raise VerificationError(
+                f"{output.folder} on {self.expected.base.name} is not the trained model: the checkpoint's frozen "
+                f"weights differ from that base's ({some(adapter.changed, 2)}). Keep the checkpoint. Pass the model "
+                "that the adapter was trained on as --base, or convert with --merge."
+            )
+        return [names, *compared]
+
+    def _compare(self, output: Output) -> list[Check]:
+        expected, architecture = self.expected, self.expected.architecture
+        own: set[Lazy] = {tensor for source in expected.sources for tensor in source.tensors.values()}
+        if expected.adapter:
+            comparison = compare(output.assembly.adapter_tensors, expected.adapter.tensors, self.group)
+        else:
+            base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
+            expected.base.fetch(base.values())
+            unmerged = expected.unmerged.weights if expected.unmerged else None
+            comparison = compare(output.assembly.weights, expected.weights, self.group, base, unmerged)
+        self.is_rounded = comparison.rounded_to is not None
+        checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
+        self._compare_others(output.folder, own)
+        stored = [leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own]
+        checks.append(check_second_reading(stored, self.group))
+        return checks if expected.adapter else [*checks, comparison.report_update(expected.notes)]
+
+    def _compare_others(self, folder: Place, own: set[Lazy]) -> None:
+        """Trained tensors that the class does not load. Other tools leave them out, which is a loss but no fault."""
+        expected, self.absent_extras = self.expected, []
+        files = expected.extras.files.items()
+        pairs = [(read_files([folder / path]).tensors if (folder / path).is_file() else {}, t) for path, t in files]
+        if carried := {name: tensor for name, tensor in expected.carried.items() if own.intersection(tensor.nodes())}:
+            pairs.append((read_tensors(folder, expected.architecture), carried))
+        for written, wanted in pairs:
+            held = {name: tensor for name, tensor in wanted.items() if name in written}
+            compare(written, held, self.group).require_equal(str(folder), str(expected.checkpoint.place))
+            self.absent_extras += [name for name in wanted if name not in held]
+
+
+def _why_weights_are_unknown(skeleton: Skeleton) -> str | None:
+    """Why an adapter's frozen weights cannot be streamed from any file, if they cannot."""
+    try:
+        skeleton.require_frozen_weights("a forward pass")
+    except ModelError as error:
+        return str(error)
+    changes_base = skeleton.adapter is not None and skeleton.adapter.needs_initialiser
+    return "the adapter's initialiser must first change the base, in memory" if changes_base else None

@@ -1,0 +1,151 @@
+"""A converted folder, read back as the library's loader would read it, and the checks of its names and configs."""
+
+from dataclasses import dataclass
+
+from fsdp_convert.checkpoint.adapter_files import (
+    DIFFUSERS_LORA,
+    adapter_config_in,
+    from_diffusers_lora,
+    read_adapter_config,
+)
+from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
+from fsdp_convert.errors import VerificationError
+from fsdp_convert.formats.damage import read_json
+from fsdp_convert.libraries.architecture import Architecture, Assembly
+from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
+from fsdp_convert.libraries.state import KeyMatch, with_aliases
+from fsdp_convert.messages import some
+from fsdp_convert.reports import Check, Notes
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.boxes import Box
+from fsdp_convert.tensors.compare import Change
+from fsdp_convert.tensors.lazy import Lazy
+
+_FORMS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Place
+    assembly: Assembly
+    faults: list[str]  # in names and shapes
+    converted: list[str]  # the tensors whose form on disk is not their form in memory
+
+
+def _loaded_file(folder: Place, stems: tuple[str, ...]) -> Place:
+    """Shards and other files in the folder do not count, since no loader would read them."""
+    names = [stem + form for form in _FORMS for stem in stems]
+    if name := next((name for name in names if (folder / name).is_file()), None):
+        return folder / name
+    raise VerificationError(
+        f"{folder} holds no weights that a loader would read ({some(names, 1)}). "
+        "Pass the folder that the conversion wrote."
+    )
+
+
+def read_tensors(folder: Place, architecture: Architecture) -> dict[str, Lazy]:
+    _loaded_file(folder, architecture.loaded_stems)
+    return next(pretrained_weights(folder)).read().tensors
+
+
+def is_adapter(folder: Place) -> bool:
+    return adapter_config_in(folder) is not None
+
+
+def read_output(folder: Place, skeleton: Skeleton) -> Output:
+    output = _read_adapter(folder, skeleton) if is_adapter(folder) else _read_model(folder, skeleton)
+    chain = skeleton.architecture.chain
+    if chain and "modules.json" in chain.files:  # without its modules, the library would silently pool in another way
+        wanted = ["modules.json", *(path for path in chain.files if "/" in path)]
+        output.faults.extend(f"{path} is missing" for path in wanted if not (folder / path).is_file())
+    return output
+
+
+def _read_model(folder: Place, skeleton: Skeleton) -> Output:
+    architecture, own = skeleton.architecture, folder / "config.json"
+    tensors = read_tensors(folder, architecture)
+    if own.is_file():
+        architecture = architecture.as_saved(read_json(own))
+    placed = architecture.place_saved(tensors)
+    weights, unplaced = with_aliases(placed.tensors, architecture.ties), placed.unplaced
+    optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
+    ignored = architecture.computed(unplaced) | skeleton.base.tensors.keys()
+    faults = KeyMatch(unplaced | weights, architecture.shapes, optional, ignored).faults()
+    unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
+    return Output(folder, Assembly(architecture, unsaved | weights), faults, list(placed.converted_from))
+
+
+def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
+    """It runs on the base that the user will load, even where training's frozen weights were others."""
+    from fsdp_convert.libraries.peft.model import load_adapter, wrap
+
+    known, architecture, place = skeleton.adapter, skeleton.architecture, adapter_config_in(folder)
+    assert place is not None
+    config = read_adapter_config(place)
+    if place.name == DIFFUSERS_LORA:
+        tensors = from_diffusers_lora(read_files([place]).tensors, architecture.lora_prefix)
+        if known and not config:  # without a config, diffusers takes alpha to be the rank
+            config = known.config | {"lora_alpha": known.config["r"]}
+    else:
+        tensors = read_files([_loaded_file(folder, ("adapter_model",))]).tensors
+    # PEFT saves spare copies of a resized module, and ignores them when it loads.
+    spare = {key for key in tensors if {"modules_to_save", "original_module"} & set(key.split("."))}
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in spare or (known and key in known.tensors)}
+    model = known.model if known and known.config == config else wrap(architecture.build(), config)
+    base = with_aliases(skeleton.from_base.tensors, architecture.ties)
+    weights = skeleton.weights | {name: base[name] for name in (known.changed if known else ())}
+    return Output(folder, Assembly(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), [])
+
+
+def check_names(output: Output) -> Check:
+    _refuse(output, output.faults)
+    return Check("tensors", "passed", "names, shapes and finite values")
+
+
+def check_round_trip(output: Output, skeleton: Skeleton) -> None:
+    """transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out."""
+    faults = []
+    for name in output.converted:
+        written, source = output.assembly.weights[name], skeleton.weights.get(name)
+        if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
+            faults.append(f"{name} changes on its way to disk and back")
+    _refuse(output, faults)
+
+
+def _refuse(output: Output, faults: list[str]) -> None:
+    if faults:
+        raise VerificationError(
+            f"{output.folder} would not load as the trained model: {some(faults, 6)}. "
+            "--raw consolidates the checkpoint under its own names."
+        )
+
+
+def _samples(tensor: Lazy) -> list[Box]:
+    sizes = tuple(min(size, 64) if dim == len(tensor.shape) - 1 else 1 for dim, size in enumerate(tensor.shape))
+    return [Box(tuple((full - size) * step // 3 for full, size in zip(tensor.shape, sizes)), sizes) for step in (1, 3)]
+
+
+def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
+    change = Change()
+    change.add(source.read(box, written.dtype), written.read(box))
+    return change.relative is not None and change.relative < 0.01  # a merge's last bit depends on the block's shape
+
+
+def config_changes(written: Assembly, trained: Assembly) -> list[str]:
+    changes = model_differences(written.architecture.parsed_config, trained.architecture.parsed_config)
+    return [f"{name} is {brief(found)} in place of {brief(wanted)}" for name, (found, wanted) in changes.items()]
+
+
+def check_configs(written: Assembly, trained: Assembly, notes: Notes) -> None:
+    """An adapter's scale must be the trained one. Other changes can be deliberate, such as a longer context."""
+    if written.adapter_config and trained.adapter_config:
+        for name, (found, wanted) in scale_changes(written.adapter_config, trained.adapter_config).items():
+            raise VerificationError(
+                f"The output's adapter_config.json has {name} {found}, but the adapter was trained with {wanted}. "
+                "Correct that field, or convert again."
+            )
+    if changes := config_changes(written, trained):
+        notes.add(
+            "warning", "config-differs", f"the output's config is not the one that was trained with: {some(changes)}"
+        )

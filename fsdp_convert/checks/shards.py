@@ -1,0 +1,165 @@
+"""Shard files that do not belong. A fine-tune stays near its base, and every rank's part of it about equally near."""
+
+import math
+from collections.abc import Collection, Hashable
+from statistics import fmean, median
+from typing import NamedTuple
+
+from fsdp_convert import thresholds
+from fsdp_convert.checks.row_order import find_misordered
+from fsdp_convert.checks.sample import BaseSample, BaseUnreadable, Window
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Check
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.sampling import grouped, tensor_kind
+
+_NEXT_STEP = "Copy the checkpoint again, or use another step. To go on anyway, pass --skip-check shards."
+_TINY = 1e-30  # stands for a distance of zero, which has no logarithm
+_LARGEST_LOG = math.log(4)  # larger ratios count as this, so that one odd matrix does not drown the rest
+
+
+class Distance(NamedTuple):
+    """How far one file's part of a matrix has moved in training."""
+
+    file: Place
+    peers: Hashable  # the same for the distances that should be about equal
+    kind: str
+    value: float
+
+
+def check_against_base(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
+    """Refuse misplaced files and rows. Tensors that are merely unlike the base's draw a note."""
+    try:
+        sample = BaseSample(skeleton)
+        misordered = find_misordered(sample)
+    except BaseUnreadable as error:
+        text = f"not compared with the base, whose weights cannot be read: {error}"
+        skeleton.notes.add("note", "base-unreadable", text)
+        return []
+    windows = [window for window in sample.windows if not math.isnan(window.correlation)]
+    body = [window for window in windows if sample.is_in_body(window.name)]
+    unlike_files = _unlike_files(body, misordered)
+    if "row-order" not in skip:
+        _refuse_misordered([window for window in misordered if window.file not in unlike_files], skeleton)
+    if unlike_files and "shards" not in skip:
+        raise CheckpointError(
+            f"The rows in {_names(unlike_files)} are not those of {skeleton.base.name} that belong there, so the files "
+            f"are swapped, damaged or from another run. {_NEXT_STEP}"
+        )
+    parts = [*grouped(body, lambda w: tensor_kind(w.name)).values(), *grouped(body, lambda w: w.file).values()]
+    is_related = any(median(window.correlation for window in part) > thresholds.UNLIKE for part in parts)
+    if is_related and "shards" not in skip:
+        refuse_outliers(_distances(sample), skeleton.base.name)
+    # `--raw` has no class and no base, and an adapter's frozen weights have a comparison of their own.
+    if skeleton.architecture.class_name and not skeleton.trained.adapter:
+        _note_unlike(windows, is_related, skeleton)
+    shards = counted(len({window.file for window in windows}), "shard")
+    return [Check("base", "passed", f"{shards} compared with the base")] if is_related and "shards" not in skip else []
+
+
+def _distances(sample: BaseSample) -> list[Distance]:
+    windows = [w for w in sample.windows if sample.trains_evenly(w.name) and not math.isnan(w.distance)]
+    return [
+        Distance(file, (tensor, name), tensor_kind(name), fmean(window.distance for window in own))
+        for (file, tensor, name), own in grouped(windows, lambda w: (w.file, w.tensor, w.name)).items()
+    ]
+
+
+def refuse_outliers(distances: list[Distance], start: str) -> None:
+    """Refuse the files that lie nearer to the start of training than the others, or further from it."""
+    groups = [same for same in grouped(distances, lambda d: d.peers).values() if len({d.file for d in same}) > 1]
+    trained = [same for same in groups if all(distance.value for distance in same)]
+    # Frozen matrices cannot show a file of another step, and would hide it.
+    if ratios := _outliers(trained) or _outliers(groups):
+        worst = max(ratios.values(), key=abs)
+        files = [file for file, ratio in ratios.items() if abs(ratio) > 0.75 * abs(worst)]
+        factor = f"{math.exp(abs(worst)):.2f} times" + " or more" * (abs(worst) >= _LARGEST_LOG)
+        raise CheckpointError(
+            f"The weights in {_names(files)} do not go with the other ranks': their distances from {start} "
+            f"differ by {factor}. The folder mixes files of different steps or runs. {_NEXT_STEP}"
+        )
+
+
+def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
+    """The logarithm of each file's distance over the other files', for the files in which it is surely not zero.
+
+    In a sound run one kind of matrix can differ by rank, as a fused query, key and value does. Another step differs
+    in all kinds. The noise is estimated from how the ratios scatter within each file.
+    """
+    by_file = grouped((pair for same in groups for pair in _log_ratios(same)), lambda pair: pair[0].file)
+    means = {file: fmean(ratio for _, ratio in own) for file, own in by_file.items()}
+    residuals = [ratio - means[file] for file, own in by_file.items() for _, ratio in own]
+    if (freedom := len(residuals) - len(groups) - len(by_file) + 1) < 1 or not groups:
+        return {}
+    # The mean absolute residual is swayed less by one odd matrix than the mean square is.
+    variance = math.pi / 2 * fmean(map(abs, residuals)) ** 2 * len(residuals) / (len(residuals) - len(by_file))
+    found = {}
+    for file, own in by_file.items():
+        sign = math.copysign(1, mean := means[file])
+        kinds = sorted(sign * fmean(r for _, r in same) for same in grouped(own, lambda pair: pair[0].kind).values())
+        weakest = kinds[int(len(kinds) * (1 - thresholds.AGREEING_KINDS))]
+        is_large = len(kinds) > 1 and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO)
+        chance = _chance(mean / math.sqrt(max(variance, _TINY) / len(own)), freedom)
+        if is_large and chance * len(by_file) < thresholds.CHANCE:
+            found[file] = mean
+    return found
+
+
+def _chance(t: float, freedom: int) -> float:
+    """The two-sided tail of Student's t, by way of the normal deviate that is about equally unlikely."""
+    return math.erfc(math.sqrt((freedom - 0.5) * math.log1p(t**2 / freedom) / 2))
+
+
+def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:
+    """Each distance with the logarithm of its ratio to the median of the other files'."""
+    logs = sorted(((math.log(max(d.value, _TINY)), d.file) for d in same), key=lambda pair: pair[0])
+    files = {distance.file for distance in same}
+    logs = logs[:: 1 + len(files) // 64]  # this many give the median well enough
+    others = {file: median(log for log, other in logs if other != file) for file in files}
+    ratios = (math.log(max(d.value, _TINY)) - others[d.file] for d in same)
+    return [(d, max(-_LARGEST_LOG, min(ratio, _LARGEST_LOG))) for d, ratio in zip(same, ratios)]
+
+
+def _unlike_files(body: list[Window], misordered: list[Window]) -> list[Place]:
+    """The files with nothing like the base in them: it is found in other files, or only these files are unlike it."""
+    by_file = grouped(body, lambda window: window.file)
+    unlike_share = {file: fmean(window.is_unlike for window in own) for file, own in by_file.items()}
+    moved = {window.tensor for window in misordered}
+    in_sound_files = {key for w in body if unlike_share[w.file] < 0.5 for key in (w.tensor, w.name)}
+    found = []
+    for file, own in by_file.items():
+        has_many_kinds = len({tensor_kind(window.name) for window in own}) >= thresholds.UNLIKE_KINDS
+        stands_alone = has_many_kinds and any(in_sound_files & {window.tensor, window.name} for window in own)
+        if unlike_share[file] > thresholds.UNLIKE_SHARE and (stands_alone or any(w.tensor in moved for w in own)):
+            found.append(file)
+    return found
+
+
+def _names(files: list[Place]) -> str:
+    return f"{some(sorted(file.name for file in files), 8)} of {files[0].parent}"
+
+
+def _refuse_misordered(windows: list[Window], skeleton: Skeleton) -> None:
+    if windows:
+        raise CheckpointError(
+            f"The rows or experts of {some(dict.fromkeys(window.name for window in windows))} are out of order: the "
+            f"checkpoint has {skeleton.base.name}'s, but in other places. The trainer keeps them in another order than "
+            "this class does, or labelled its pieces wrongly. Describe its order with --names, or export with the "
+            "trainer's own tool. If they were reordered on purpose, pass --skip-check row-order."
+        )
+
+
+def _note_unlike(windows: list[Window], is_related: bool, skeleton: Skeleton) -> None:
+    by_name, base = grouped(windows, lambda window: window.name), skeleton.base.name
+    unlike = [name for name, own in by_name.items() if 2 * sum(window.is_unlike for window in own) >= len(own)]
+    if not windows:
+        text = "no base weights to compare with, so misplaced shards or rows would go unnoticed"
+        skeleton.notes.add("note", "no-base-weights", text)
+    elif not is_related:
+        text = f"the weights are unlike {base}'s, as if trained from scratch or from another base"
+        skeleton.notes.add("note", "unrelated-to-base", text)
+    elif unlike:
+        text = f"{some(unlike)}: unlike {base}'s, as after pruning, a new initialisation or a change of layers"
+        skeleton.notes.add("note", "unlike-base", text)

@@ -1,0 +1,180 @@
+"""The `watch` verb: convert each step of a running job as soon as it is whole."""
+
+import gc
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.file_names import FileKind, file_kind
+from fsdp_convert.checkpoint.steps import Step
+from fsdp_convert.commands.polling import POLL_SECONDS, Arrival, Arrivals
+from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
+from fsdp_convert.formats.damage import Unfinished
+from fsdp_convert.messages import cause, some
+from fsdp_convert.options import StrPath, WatchOptions
+from fsdp_convert.pipeline import check_push, convert, output_of, pushed
+from fsdp_convert.publish.identity import model_files, write_mark
+from fsdp_convert.publish.record import RECORD, file_faults, read_record
+from fsdp_convert.reports import Report
+from fsdp_convert.run import Run
+from fsdp_convert.storage.store import Place
+
+
+def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
+    """Run until --idle-timeout has passed with nothing new, or until an interrupt, which is no failure."""
+    session = _Session(Arrivals(run.place(path)), options, run)
+    with suppress(KeyboardInterrupt), session.arrivals:
+        check_push(options)  # a mistake in these would fail every step, perhaps hours from now
+        if options.base is not None and not options.raw:
+            run.bases.open(options.base, options.base_revision, options.subfolder)
+        session.convert_until_idle()
+    session.report_leftovers()
+    return session.reports
+
+
+@dataclass
+class _Session:
+    arrivals: Arrivals
+    options: WatchOptions
+    run: Run
+    reports: list[Report] = field(default_factory=list)
+    converted: dict[str, set[str]] = field(default_factory=dict)  # each step with a right output, and its files' marks
+    settled: set[str] = field(default_factory=set)  # the steps whose last report was no failure
+    unreadable: dict[str, tuple[Step, str, bool]] = field(default_factory=dict)  # with why, and if it has an index
+    current: Arrival | None = None
+
+    def convert_until_idle(self) -> None:
+        while arrival := self._next_arrival():
+            self.current = arrival
+            try:
+                self._handle(arrival)
+            finally:
+                arrival.close()
+            self.current = None
+            gc.collect(1)  # a step's tensors and modules form cycles, and the command line collects rarely
+
+    def _next_arrival(self) -> Arrival | None:
+        self.run.progress.stage(f"waiting for the next step in {self.arrivals.run_folder}")
+        active_at, timeout = time.monotonic(), self.options.idle_timeout
+        while (arrival := self.arrivals.take()) is None:
+            self.run.group.check()
+            self._report_lost()
+            is_idle = timeout is not None and time.monotonic() - active_at >= timeout
+            if is_idle and not self.arrivals.waiting():
+                self.arrivals.look(into_all=True)
+            if self.arrivals.waiting():
+                active_at = time.monotonic()
+            elif is_idle:
+                break
+            time.sleep(POLL_SECONDS)
+        return arrival
+
+    def _handle(self, arrival: Arrival) -> None:
+        step = arrival.step
+        self.unreadable.pop(step.name, None)
+        if arrival.given_up:
+            if step.name not in self.converted:
+                self._fail(step, f"{step.name} was missed: training deleted it, and {arrival.given_up}.")
+        elif arrival.unfinished:
+            self._wait_for(step, Unfinished(f"{step.place} has not been saved whole: {arrival.unfinished}."))
+        elif isinstance((choice := self.run.open(step, self.options)).outcome, CheckpointError):
+            self._wait_for(step, choice.outcome)
+        else:
+            self._report_lost(before=step)
+            try:
+                self._convert(choice, arrival)
+            except MissingOption:
+                raise  # every later step would need it too
+            except ConversionError as error:
+                self._fail(step, str(error))
+            except Exception as error:
+                self._fail(step, f"Unexpected {cause(error)}. Run convert --verbose on it, and report it as a bug.")
+
+    def _wait_for(self, step: Step, problem: CheckpointError) -> None:
+        if step.name not in self.converted:  # or else it is being deleted or saved again, and its output stands
+            self.unreadable[step.name] = (step, str(problem), not isinstance(problem, Unfinished))
+
+    def _convert(self, choice: Choice, arrival: Arrival) -> None:
+        """A save that gains a file, such as a late config, replaces its own output. Another save needs --overwrite.
+
+        While only some of the model's files are new, the step may be a mix of two saves, however long the pause.
+        """
+        name, files = choice.name, model_files(choice.checkpoint())
+        output = output_of(f"hf-{name}", self.options)
+        folder = self.run.place(output).snapshot()
+        recorded = _recorded_writes(folder, files)
+        earlier = self.converted.get(name) or recorded or arrival.first_writes(files)
+        rewritten = [file for file in files if write_mark(file) not in earlier]
+        is_repeat = name in self.converted and not rewritten
+        may_be_mixed = 0 < len(rewritten) < len(files)
+        if is_repeat and not folder.entries:
+            return  # the user has used the output and deleted it
+        if may_be_mixed and not recorded:
+            self._wait_for(arrival.step, Unfinished(_partly_rewritten(name, rewritten, files)))
+            return
+        may_replace = (self.options.overwrite and not may_be_mixed) or (is_repeat and _is_unedited(folder))
+        try:
+            report = convert(choice, output, replace(self.options, skip_existing=True, overwrite=may_replace), self.run)
+        except ConversionError:
+            if not may_be_mixed:
+                raise
+            self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
+            return
+        self.converted[name] = set(map(write_mark, files))
+        if report.status != "skipped" or name not in self.settled:
+            self._finish(arrival.step, pushed(report, self.options, self.run))
+
+    def _fail(self, step: Step, error: str) -> None:
+        self._finish(step, Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
+
+    def _finish(self, step: Step, report: Report) -> None:
+        (self.settled.discard if report.status == "failed" else self.settled.add)(step.name)
+        self.run.progress.finished(report)
+        if self.options.on_report:
+            self.options.on_report(report)
+        self.reports.append(replace(report, unused={}))  # which can name every tensor, for every step of a long run
+
+    def _report_lost(self, before: Step | None = None) -> None:
+        """An unreadable step may still be being saved, until it is deleted or a later one is whole."""
+        waiting = {arrival.step.name for arrival in self.arrivals.waiting()}
+        for step, problem, has_index in list(self.unreadable.values()):
+            is_overtaken = before is not None and has_index and (step.number or 0) < (before.number or 0)
+            if step.name not in waiting and (is_overtaken or not self.arrivals.exists(step)):
+                del self.unreadable[step.name]
+                missed = "" if is_overtaken else f"{step.name} was missed: it was deleted before it was seen whole. "
+                self._fail(step, missed + problem)
+
+    def report_leftovers(self) -> None:
+        for step, problem, _ in self.unreadable.values():
+            self.run.progress.warning(f"{step.name} is unfinished or damaged, and was not converted: {problem}")
+        left = [arrival.step for arrival in (self.current, *self.arrivals.waiting()) if arrival]
+        if lost := [step.name for step in left if not self.arrivals.exists(step)]:
+            self.run.progress.warning(f"missed {some(lost, 8)}: already deleted by training when watch was stopped")
+        if self.arrivals.problem and not (self.reports or self.unreadable or left):
+            self.run.progress.warning(f"no step was saved while watching: {self.arrivals.problem}")
+
+
+def _recorded_writes(output: Place, files: list[Place]) -> set[str]:
+    """The marks of the files that an output was made from. Where its record has none, those that are older than it."""
+    with suppress(ConversionError):
+        if record := read_record(output):
+            older = (write_mark(file) for file in files if (file.modified or 0) <= ((output / RECORD).modified or 0))
+            return set(str(record.source.get("writes", "")).split() or older)
+    return set()
+
+
+def _is_unedited(output: Place) -> bool:
+    """Whether the files beside an output's weights are as they were written."""
+    if (record := read_record(output)) is None:
+        return False
+    files = {name: entry for name, entry in record.files.items() if file_kind(name) is not FileKind.WEIGHTS}
+    return not file_faults(output, replace(record, files=files), checksums=True)
+
+
+def _partly_rewritten(name: str, rewritten: list[Place], files: list[Place]) -> str:
+    names = some(file.name for file in rewritten)
+    return (
+        f"only {len(rewritten)} of the {len(files)} files of {name} were saved again ({names}), "
+        "so it may be a mix of two saves. watch waits for the rest. If that was a repair, use convert --overwrite."
+    )

@@ -1,1 +1,0 @@
-"""The verbs that work on several checkpoints at once."""

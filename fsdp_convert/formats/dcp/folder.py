@@ -1,0 +1,159 @@
+"""A DCP folder: its `.metadata`, or one such file for each rank, checked against its shard files."""
+
+import re
+from functools import partial
+
+import numpy as np
+
+from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.contents import Contents
+from fsdp_convert.formats.damage import (
+    COPY_AGAIN,
+    MAX_RANKS,
+    Unfinished,
+    damaged,
+    inside,
+    missing_files,
+    parsing,
+    readable_or_not,
+)
+from fsdp_convert.formats.dcp.blobs import Blobs, ShardFiles
+from fsdp_convert.formats.dcp.index import Index
+from fsdp_convert.formats.unpickle import collector_paused
+from fsdp_convert.messages import size_text
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.boxes import Indices
+from fsdp_convert.tensors.stored import Stored
+
+_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
+_SHARD = re.compile(r"__(\d+)_\d+\.distcp")
+_MAX_METADATA_BYTES = 64 << 30
+_SMALL_METADATA_BYTES = 16 << 20
+_MAX_COMPRESSION = 50_000  # zstd's limit, which all-zero tensors approach
+_MAX_PACKING = 64  # a quantised tensor reports its full dtype, and may store one bit for each element
+
+
+def is_dcp(folder: Place) -> bool:
+    return any(name == ".metadata" or name.endswith(".distcp") for name in folder.entries)
+
+
+def read_dcp(folder: Place) -> Contents:
+    """Describe a checkpoint from its index. A tensor that the index describes unsoundly becomes `Unreadable`."""
+    places, index = _indexes(folder), Index(folder)
+    _check_index_size(folder, places)
+    with collector_paused():
+        for place in places:
+            with parsing(place):
+                index.add(place)
+        with parsing(places[0]):
+            return _contents(folder, index, places)
+
+
+def _rank(name: str) -> int | None:
+    match = _SHARD.fullmatch(name)
+    return int(match[1]) if match and int(match[1]) < MAX_RANKS else None
+
+
+def _indexes(folder: Place) -> list[Place]:
+    if (folder / ".metadata").is_file():
+        return [folder / ".metadata"]
+    found = {int(match[1]) for name in folder.files() if (match := _RANK_METADATA.fullmatch(name))}
+    if not found:
+        raise Unfinished(
+            f"{folder} has no .metadata, without which shards have no names or offsets. Either the save did "
+            "not finish, or the hidden file was left out of a copy (`cp dir/*` skips it), or it is on the first "
+            "node's disk. Copy it here, or use an earlier step."
+        )
+    ranks = found | {rank for name in folder.files() if (rank := _rank(name)) is not None}
+    world_size = min(max(ranks) + 1, MAX_RANKS)
+    if absent := [rank for rank in range(world_size) if rank not in found]:
+        raise missing_files(folder, [f"__{rank}.metadata" for rank in absent], world_size, absent)
+    return [folder / f"__{rank}.metadata" for rank in range(world_size)]
+
+
+def _check_index_size(folder: Place, indexes: list[Place]) -> None:
+    """A chunk takes about 150 bytes in the index, and more than that in its shard file even if it is tiny."""
+    size = sum(place.size for place in indexes)
+    if size > _MAX_METADATA_BYTES:
+        raise CheckpointError(
+            f"{indexes[0]} takes {size_text(size)}, beyond the limit of {size_text(_MAX_METADATA_BYTES)}, which "
+            f"no real run reaches. {COPY_AGAIN}"
+        )
+    if size > _SMALL_METADATA_BYTES and size > 4 * (shards := _bytes_under(folder) - size):
+        raise CheckpointError(
+            f"{indexes[0]} takes {size_text(size)}, which is too large to describe the {size_text(shards)} of shard "
+            f"files beside it. Either it is damaged, or most of the shards are missing. {COPY_AGAIN}"
+        )
+
+
+def _bytes_under(folder: Place) -> int:
+    places = [folder, *(folder / name for name in folder.folders())]
+    return sum(size or 0 for place in places for size in place.entries.values())
+
+
+def _contents(folder: Place, index: Index, indexes: list[Place]) -> Contents:
+    names = list(index.columns.files)
+    files = ShardFiles([inside(folder, name, indexes[0]) for name in names], index.columns.is_compressed)
+    if absent := sorted((_rank(place.name) or 0, place.name) for place in files.places if not place.is_file()):
+        raise missing_files(folder, [name for _, name in absent], len(names), [rank for rank, _ in absent])
+    index.finish()
+    _check_lengths(files.places, index.blobs)
+    _check_filled(files.places)
+    if len(rows := index.tensor_blobs()):
+        first = np.full(len(names), np.iinfo(np.int64).max)
+        np.minimum.at(first, rows[:, 0], rows[:, 1])
+        files.tensor_starts = first.tolist()
+        if not files.holds_safetensors(int(rows[0, 0])):
+            _check_overlap(files.places, rows)
+    contents = Contents(
+        folder,
+        "DCP" + " (zstd)" * files.compressed + " (safetensors)" * bool(files.is_safetensors),
+        world_size=1 + max((_rank(name) or 0 for name in [*folder.files(), *names]), default=0),
+        digest=index.digest,
+        index_files=indexes,
+        shard_files=sorted(files.places, key=lambda place: (_rank(place.name) or 0, place.name)),
+        paths=index.paths,
+    )
+    for key in index.values:
+        if len(blobs := index.blobs[index.rows(key)]):
+            contents.values[key] = partial(files.read_value, *blobs[0].tolist())
+    for key in index.tensors:
+        contents.tensors[key] = readable_or_not(indexes[0], partial(_tensor, key, index, files, folder))
+    return contents
+
+
+def _tensor(key: str, index: Index, files: ShardFiles, folder: Place) -> Stored:
+    shape, dtype = index.description(key)
+    blobs = Blobs(files, key, dtype, index.blobs[index.rows(key)])
+    starts, sizes = index.boxes(key, len(shape))
+    tensor = Stored(key, shape, dtype, starts, sizes, blobs, folder)
+    if tensor.nbytes > int(blobs.table[:, 2].sum()) * (_MAX_COMPRESSION if files.compressed else _MAX_PACKING):
+        raise ValueError(f"{key} {list(shape)} is larger than the bytes that are listed for it")
+    return tensor
+
+
+def _check_lengths(places: list[Place], rows: Indices) -> None:
+    needed = np.zeros(len(places), dtype=np.int64)
+    np.maximum.at(needed, rows[:, 0], rows[:, 1] + rows[:, 2])
+    for place, size in zip(places, needed.tolist()):
+        if place.size < size:
+            if place.size < 1024:
+                raise damaged(place, f"it is truncated to {place.size:,} of {size:,} bytes")
+            raise CheckpointError(
+                f"{place} is truncated: it has {place.size:,} bytes, and .metadata needs {size:,}. "
+                f"The save or the copy did not finish, or is still running. {COPY_AGAIN}"
+            )
+
+
+def _check_filled(places: list[Place]) -> None:
+    """A crash can leave a file at its full length with no data. Every format begins with a byte that is not 0."""
+    for place in places:
+        if place.local and place.size and not any(place.read(0, min(place.size, 8))):
+            raise damaged(place, "it begins with zeros")
+
+
+def _check_overlap(places: list[Place], rows: Indices) -> None:
+    """Two chunks that share bytes would both pass their checksum, though one has lost its own."""
+    starts = np.cumsum([0, *(place.size for place in places)])[rows[:, 0]] + rows[:, 1]  # as if the files were joined
+    if (np.sort(starts)[1:] < np.sort(starts + rows[:, 2])[:-1]).any():
+        raise ValueError("two chunks are listed at the same bytes")

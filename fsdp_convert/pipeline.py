@@ -1,0 +1,198 @@
+"""From a checkpoint to a verified, published output. Every command that writes calls `produce`."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checks.levels import check_source, report_checksums, verify_output
+from fsdp_convert.commands.idle_options import report_idle_options
+from fsdp_convert.commands.merge import merged
+from fsdp_convert.distributed.group import Group
+from fsdp_convert.engine.devices import check_device
+from fsdp_convert.engine.writer import reading_back, write
+from fsdp_convert.errors import ConversionError, MissingOption, ModelError
+from fsdp_convert.messages import counted
+from fsdp_convert.options import ConvertOptions, OutputOptions, StrPath
+from fsdp_convert.plan.model import make_plan
+from fsdp_convert.plan.plan import Plan
+from fsdp_convert.publish.destination import Destination, make_record, open_destination
+from fsdp_convert.publish.identity import Identity, identify
+from fsdp_convert.publish.record import check_files, read_record
+from fsdp_convert.reports import Check, Notes, Report, enforce_strict
+from fsdp_convert.run import Run, describe
+from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.dtypes import dtype_name
+
+Options = TypeVar("Options", bound=OutputOptions)
+Verify = Callable[[Plan, Place, Group, Options], list[Check]]  # judges the files that were written for a plan
+
+
+def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
+    check_push(options)
+    return each_step(convert_and_push, path, "hf-{}", options, run)
+
+
+def each_step(
+    command: Callable[[Choice, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
+) -> list[Report]:
+    """Run a command on each chosen step. With several steps, one that fails is reported and the rest go on.
+
+    `name` is the default output, with `{}` for the step's name.
+    """
+    reports = []
+    run.progress.stage("reading the checkpoint")
+    for choice in run.choices(path, options):
+        output = output_of(name.format(choice.name), options)
+        try:
+            report = command(choice, output, options, run)
+        except ConversionError as error:
+            if not options.several_steps or isinstance(error, MissingOption):
+                raise
+            report = Report(status="failed", output=output, notes=list(choice.notes), error=str(error))
+        reports.append(report)
+        run.progress.finished(report)
+    return reports
+
+
+def output_of(default: str, options: OutputOptions) -> str:
+    """-o itself for one step. With several steps, each has a folder inside -o."""
+    if options.output is None:
+        return default
+    given = os.fspath(options.output)
+    return posixpath.join(given, posixpath.basename(default)) if options.several_steps else given
+
+
+def convert_and_push(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
+    return pushed(convert(choice, output, options, run), options, run)
+
+
+def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
+    with choice.checkpoint() as checkpoint:
+        destination = open_destination(output, [checkpoint], options)
+        identity = identify([checkpoint], options, run.bases)
+        if destination.is_up_to_date(identity):
+            return skipped(choice, destination)
+        skeleton = wanted_skeleton(checkpoint, options, choice.notes, run)
+        return produce(make_plan(skeleton, options), identity, destination, verify_output, options, run)
+
+
+def skipped(choice: Choice, destination: Destination) -> Report:
+    return Report(
+        status="skipped", output=str(destination), source=describe(choice.checkpoint()), notes=list(choice.notes)
+    )
+
+
+def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Notes, run: Run) -> Skeleton:
+    """The model in the form that the options ask for: raw, whole, as an adapter, or merged."""
+    skeleton = run.skeleton(checkpoint, options, notes, raw=options.raw, drops_frozen=not options.merge)
+    if options.peft and not skeleton.adapter:
+        raise ModelError(f"--peft needs an adapter, and {checkpoint.place} holds a full model. Drop the flag.")
+    skeleton = merged(skeleton, options.threads) if options.merge else skeleton
+    report_idle_options(skeleton, options)
+    return skeleton
+
+
+def produce(
+    plan: Plan, identity: Identity, destination: Destination, verify: Verify[Options], options: Options, run: Run
+) -> Report:
+    """Write, verify and publish. Nothing appears at the destination unless every check has passed."""
+    skeleton, group = plan.skeleton, run.group
+    check_device(options.device, group)
+    destination.protect_base(plan)
+    early = check_source(plan.skeleton, options.skip_check)
+    if options.strict:
+        enforce_strict(skeleton.notes, early)
+    if destination.existing:
+        run.progress.stage(f"comparing with {destination}")
+        if destination.holds(plan, identity):
+            return _keep(plan, destination, verify, options, run)
+    if options.dry_run:
+        destination.require_room(plan)
+        return replace(_report(plan, destination, []), status="planned")
+
+    with destination.stage(plan.file_sizes(), identity.digest) as stage:
+        run.progress.stage("fetching the base")
+        skeleton.base.fetch(plan.tensors())
+        writing = write(plan, stage, group, options.threads, run.progress, read_once=options.verifies_in_one_pass)
+        with writing as (folder, written):
+            found = verify(plan, folder, group, options)
+        checks = [report_checksums(skeleton, written.chunks["checksummed"]), *early, *found]
+        if options.strict:
+            enforce_strict(skeleton.notes, checks)
+        run.progress.stage("publishing")
+        destination.commit(stage, make_record(plan, identity, written.checksums, options, checks))
+    if written.reused:
+        shards = counted(len(written.reused), "shard")
+        destination.notes.add("note", "shards-reused", f"{shards} came from an interrupted run")
+    return _report(plan, destination, checks)
+
+
+def _keep(plan: Plan, destination: Destination, verify: Verify[Options], options: Options, run: Run) -> Report:
+    """The existing output is right, and is not changed. It gets the checks that are now asked for, if it lacks some."""
+    checks = []
+    if destination.needs_checks() and not options.dry_run:
+        with reading_back(destination.place, run.group, run.progress) as folder:
+            checks = verify(plan, folder, run.group, options)
+            if record := read_record(folder):
+                checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
+    if options.strict:
+        enforce_strict(plan.skeleton.notes, checks)
+    return replace(_report(plan, destination, checks), status="skipped")
+
+
+def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report:
+    skeleton = plan.skeleton
+    output = str(destination) if destination.place.local else "path/to/a/local/copy"  # no loader takes a bucket's URL
+    paths = {"{output}": output, "{base}": skeleton.base.name}
+    usage = [re.sub(r"\{output\}|\{base\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
+    is_plain_model = plan.kind == "model" and skeleton.architecture.reads_text and not skeleton.architecture.chain
+    is_obvious = is_plain_model and len(usage) == 1  # everyone knows `from_pretrained`
+    return Report(
+        status="written",
+        output=str(destination),
+        source=describe(skeleton.checkpoint),
+        kind=plan.kind,
+        model_class=skeleton.architecture.class_name or None,
+        base=None if skeleton.base.is_own_config else skeleton.base.name,
+        dtype=dtype_name(plan.dtype) if plan.dtype else None,
+        rounded=plan.is_rounded,
+        size=plan.size,
+        files=plan.file_sizes(),
+        unused={key: str(fate) for key, fate in plan.unused.items()},
+        notes=[*skeleton.notes, *destination.notes],
+        checks=checks,
+        usage=[] if is_obvious else usage,
+    )
+
+
+def check_push(options: ConvertOptions) -> None:
+    """Find out before any work that the repo cannot be written to."""
+    if options.push_to_hub:
+        from fsdp_convert.publish.hub.push import check_access
+
+        check_access(options.push_to_hub, private=options.private)
+
+
+def pushed(report: Report, options: ConvertOptions, run: Run) -> Report:
+    """Push the output if the options ask for that. Each of several steps goes to its own branch."""
+    if not options.push_to_hub or options.dry_run or report.source is None:
+        return report
+    from fsdp_convert.publish.hub.push import push_folder
+
+    own = f"step-{report.source.step}" if report.source.step is not None else report.source.name
+    if run.branches.setdefault(own, report.source.name) != report.source.name:  # each epoch counts its own steps
+        own = report.source.name
+    branch = "-".join(filter(None, (options.branch, own))) if options.several_steps else options.branch
+    run.progress.stage(f"pushing to {options.push_to_hub}")
+    try:
+        url = push_folder(report.output, options.push_to_hub, private=options.private, branch=branch)
+    except ConversionError as error:
+        if not options.several_steps:
+            raise
+        return replace(report, status="failed", error=str(error))
+    return replace(report, url=url)

@@ -1,0 +1,117 @@
+"""What the verbs share: the `Run`, and the way from a path to a checkpoint and its skeleton."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TypeVar
+
+from fsdp_convert.checkpoint.base import Bases
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints, open_checkpoint
+from fsdp_convert.checkpoint.steps import Step, find_steps
+from fsdp_convert.distributed.group import Group
+from fsdp_convert.distributed.launch import lead
+from fsdp_convert.errors import CheckpointError, UsageError
+from fsdp_convert.options import OutputOptions, ResumeOptions, SourceOptions, StrPath
+from fsdp_convert.reports import Notes, Progress, Source
+from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
+from fsdp_convert.storage.remote import absolute, is_url, open_place
+from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.dtypes import dtype_name
+from fsdp_convert.tensors.lazy import main_dtype
+
+Operand = TypeVar("Operand", bound=StrPath | list[StrPath])
+Options = TypeVar("Options", bound=OutputOptions)
+Result = TypeVar("Result")
+
+
+@dataclass
+class Run:
+    """One call of a verb: the ranks that do its work, who hears of its progress, and the bases that it has opened."""
+
+    group: Group = field(default_factory=Group)
+    progress: Progress = field(default_factory=Progress)
+    branches: dict[str, str] = field(default_factory=dict)  # the step that was pushed to each
+
+    @cached_property
+    def bases(self) -> Bases:
+        return Bases(self.group.store)
+
+    def place(self, path: StrPath) -> Place:
+        return open_place(os.fspath(path), self.group.store)
+
+    def choices(self, path: StrPath, options: SourceOptions) -> Iterator[Choice]:
+        """The steps that the options ask for, opened one at a time."""
+        return choose_checkpoints(self.place(path), options.steps(), _select(options), self._given(options))
+
+    def open(self, step: Step, options: SourceOptions) -> Choice:
+        """One step, with its files as its store has them."""
+        notes = Notes()
+        try:
+            return Choice(step.name, open_checkpoint(step, _select(options), notes, self._given(options)), notes)
+        except CheckpointError as error:
+            return Choice(step.name, error, notes)
+
+    def _given(self, options: SourceOptions) -> list[Place]:
+        """The paths in other options, which must not be named as unused when they lie beside a step."""
+        return [self.place(path) for path in options.paths().values()]
+
+    def only_choice(self, path: StrPath, options: SourceOptions) -> Choice:
+        if options.several_steps:
+            raise UsageError("This takes one step. Only `convert` and `convert_steps` take several.")
+        return next(self.choices(path, options))
+
+    def steps(self, path: StrPath, *, wants_run: bool = True) -> list[Step]:
+        """Those of a run folder; none for a single checkpoint."""
+        steps, is_run = find_steps(self.place(path), wants_run, Notes())
+        return steps if is_run else []
+
+    def step_numbers(self, path: StrPath, options: SourceOptions) -> list[int]:
+        steps = self.steps(path, wants_run=options.step is not None)
+        return [step.number for step in steps if step.number is not None]
+
+    def skeleton(
+        self,
+        checkpoint: Checkpoint,
+        options: SourceOptions,
+        notes: Notes,
+        *,
+        raw: bool = False,
+        drops_frozen: bool = False,
+    ) -> Skeleton:
+        resumes = isinstance(options, ResumeOptions)
+        if raw:
+            return raw_skeleton(checkpoint, notes, resumes=resumes)
+        self.progress.stage("rebuilding the model")
+        base = self.bases.find(checkpoint, options, notes)
+        return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen, resumes=resumes)
+
+
+def on_first_rank(
+    command: Callable[[Operand, Options, Run], Result], operand: Operand, options: Options, progress: Progress
+) -> Result:
+    """Run a command. Under torchrun the other ranks serve the first, and all return its result or raise its error."""
+    work = partial(_start, command, operand, options, progress)
+    return lead(_common_folder(operand if isinstance(operand, list) else [operand]), options.distributed, work)[0]
+
+
+def _start(
+    command: Callable[..., Result], operand: object, options: object, progress: Progress, group: Group
+) -> Result:
+    return command(operand, options, Run(group, progress))
+
+
+def _common_folder(paths: list[StrPath]) -> StrPath:
+    """The path whose files each rank offers to the others, which must cover all the local checkpoints."""
+    local = [absolute(text) for path in paths if not is_url(text := os.fspath(path))]
+    return os.path.commonpath(local) if local and len(paths) > 1 else paths[0]
+
+
+def _select(options: SourceOptions) -> str | None:
+    return None if options.select is None else str(options.select)
+
+
+def describe(checkpoint: Checkpoint) -> Source:
+    contents, dtype = checkpoint.contents, main_dtype(checkpoint.tensors.values())
+    facts = (checkpoint.writer, contents.format, contents.world_size, checkpoint.step, checkpoint.nbytes)
+    return Source(str(checkpoint.place), checkpoint.name, *facts, dtype_name(dtype) if dtype else None)

@@ -1,0 +1,274 @@
+"""Fitting a checkpoint's tensors to one architecture."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from fsdp_convert.checkpoint.adapters import (
+    PEFT_PREFIX,
+    PROMPT_PREFIX,
+    Sorted,
+    is_peft_key,
+    lora_part,
+    plain_name,
+    prompt_root,
+    sort_tensors,
+)
+from fsdp_convert.checkpoint.base import Base
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.optimizer import trained_names
+from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
+from fsdp_convert.checkpoint.tensor_names import may_be_state
+from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.architecture import Architecture
+from fsdp_convert.libraries.state import Placed, with_aliases
+from fsdp_convert.messages import some
+from fsdp_convert.options import SourceOptions, StrPath
+from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.key_mappings.draft import suggest_names
+from fsdp_convert.skeleton.key_mappings.renaming import apply_naming
+from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
+from fsdp_convert.skeleton.unnamed import has_flat_parameters, name_shadow_parameters, unflatten
+from fsdp_convert.tensors.lazy import Lazy
+
+
+@dataclass
+class Fit:
+    """How well one architecture explains a checkpoint: which tensors have a place in it, and what is left over."""
+
+    checkpoint: Checkpoint
+    architecture: Architecture
+    base: Base
+    options: SourceOptions
+    renamed: dict[str, Lazy]  # the checkpoint's tensors, once a trainer's own names are undone
+    skipped: Fates  # this and the notes count only if the architecture is chosen
+    notes: Notes
+    prefix: str  # of the chosen model's keys
+    other_models: dict[str, str] = field(default_factory=dict)  # prefix -> label
+    is_peft_root: bool = False  # the prefix is where a `PeftModel` keeps its model
+    is_prompt: bool = False  # a learnt prompt lies beside the model
+
+    def _owner(self, key: str) -> str | None:
+        owners = (prefix for prefix in (self.prefix, *self.other_models) if key.startswith(prefix))
+        return max(owners, key=len, default=None)
+
+    @cached_property
+    def by_owner(self) -> dict[str | None, dict[str, Lazy]]:
+        """The tensors of each model by its prefix, and under None those of no model."""
+        owned: dict[str | None, dict[str, Lazy]] = {self.prefix: {}, None: {}}
+        for key, tensor in self.renamed.items():
+            owned.setdefault(self._owner(key), {})[key] = tensor
+        return owned
+
+    @cached_property
+    def tensors(self) -> dict[str, Lazy]:
+        """Those under the prefix, without it."""
+        return {key.removeprefix(self.prefix): tensor for key, tensor in self.by_owner[self.prefix].items()}
+
+    @property
+    def outside(self) -> dict[str, Lazy]:
+        return self.by_owner[None]
+
+    @cached_property
+    def is_peft(self) -> bool:
+        """A model whose own class has LoRA layers is not PEFT's, and nor is one that only lies where PEFT's would."""
+        foreign = self.tensors.keys() - self.architecture.shapes.keys()
+        if self.is_prompt or any(map(lora_part, foreign)):
+            return True
+        if not self.is_peft_root or not foreign:
+            return False
+        unplaced = self.architecture.place_state(self.tensors).unplaced
+        is_changed = any(self.is_inside(name) and not self._may_be_state(name) for name in unplaced)
+        return is_changed or any(map(is_peft_key, foreign))
+
+    def is_inside(self, name: str) -> bool:
+        """Whether a tensor lies within one of the model's modules, and so would change what the model computes."""
+        return name.partition(".")[0] in self.architecture.modules
+
+    @cached_property
+    def trained(self) -> list[str] | None:
+        """The parameters that the optimizer updated, named as `tensors` are. None if its state does not tell."""
+        if (names := trained_names(self.checkpoint)) is None:
+            return None
+        sections = (section for section in set(self.checkpoint.sections.values()) if self.prefix.startswith(section))
+        wrapper = self.prefix.removeprefix(max(sections, key=len, default=""))
+        # The optimizer may have been built on the wrapper, or on the model itself.
+        inner = (name if name in self.tensors else name.removeprefix(wrapper) for name in names)
+        return [name.rpartition(PEFT_PREFIX)[2] for name in inner]
+
+    @cached_property
+    def sorted(self) -> Sorted:
+        return sort_tensors(self.tensors) if self.is_peft else Sorted(self.tensors)
+
+    @cached_property
+    def placed(self) -> Placed:
+        copies = {name: tensor for copies in self.sorted.copies.values() for name, tensor in copies.items()}
+        is_saved = self.checkpoint.layout.is_pretrained
+        place = self.architecture.place_saved if is_saved else self.architecture.place_state
+        return place(copies | self.sorted.plain)
+
+    @cached_property
+    def from_base(self) -> Placed:
+        return self.architecture.place_base(self.base.tensors)
+
+    def _may_be_state(self, name: str) -> bool:
+        return name in self.architecture.buffers or may_be_state(name)
+
+    @cached_property
+    def state(self) -> dict[str, Lazy]:
+        """The tensors with no place in the model that are named like state. `skipping.py` decides on each."""
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if self._may_be_state(name)}
+
+    @cached_property
+    def unexpected(self) -> dict[str, Lazy]:
+        """The other tensors under the prefix that have no place in the model."""
+        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in self.state}
+
+    @cached_property
+    def leans_on_base(self) -> bool:
+        """Whether this is an adapter that was saved without the model that it adapts."""
+        return self.is_peft and 4 * len(self.placed.tensors) <= 3 * len(self.architecture.shapes)
+
+    @cached_property
+    def missing(self) -> list[str]:
+        """The parameters that the checkpoint lacks. An adapter leaves most of them to the base."""
+        if self.leans_on_base and not self.base.tensors:
+            return []
+        supplied = (self.from_base.tensors if self.leans_on_base else {}) | self.placed.tensors
+        held = with_aliases(supplied, self.architecture.ties)
+        return [
+            name
+            for name, is_trainable in self.architecture.parameters.items()
+            if name not in held and (is_trainable or not self.architecture.may_be_absent(name))
+        ]
+
+    @cached_property
+    def misfit(self) -> tuple[int, int]:
+        """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
+        adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
+        excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
+        chained = self.architecture.chain.folders if self.architecture.chain else {}
+        left = len(self.unexpected.keys() - excused) + len(adapted - self.architecture.modules)
+        left += 0 if self.is_prompt else sum(chained.keys().isdisjoint(key.split(".")) for key in self.outside)
+        missing = set(self.missing)
+        if missing and self.options.frozen_from_base:
+            missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()
+        return (left, len(missing)) if self.is_peft else (left + len(missing), len(self.unexpected))
+
+    @cached_property
+    def proven_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the stored weights, and those that an adapter's two factors imply for the weight that they adapt."""
+        shapes = {name: tensor.shape for name, tensor in self.placed.tensors.items()}
+        for module, parts in (item for modules in self.sorted.lora.values() for item in modules.items()):
+            is_embedding = "lora_embedding_A" in parts
+            names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
+            down, up = (parts[name].shape if name in parts else () for name in names)
+            if len(down) == len(up) == 2:
+                name, _ = self.architecture.memory_name(f"{plain_name(module)}.weight")
+                shapes[name] = (down[1], up[0]) if is_embedding else (up[0], down[1])
+        return shapes
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """`misfit`, and then the number of wrong shapes, which tells apart parts that have the same names."""
+        shapes = self.architecture.shapes
+        return (
+            *self.misfit,
+            sum(shape[1:] != shapes.get(name, shape)[1:] for name, shape in self.proven_shapes.items()),
+        )
+
+    def rebuilt(self, architecture: Architecture) -> "Fit":
+        return self if architecture is self.architecture else replace(self, architecture=architecture)
+
+
+def translate(
+    tensors: dict[str, Lazy],
+    architecture: Architecture,
+    world_size: int,
+    names: StrPath | None,
+    skipped: Fates,
+    notes: Notes,
+) -> dict[str, Lazy]:
+    """Undo the forms that are a trainer's own, and not the library's. `names` is the user's --names."""
+    if not has_flat_parameters(tensors):
+        tensors = name_shadow_parameters(tensors, architecture)
+        return apply_naming(tensors, architecture.settings, architecture.shapes, names, skipped, notes)
+    named = unflatten(tensors, architecture, world_size)
+    skipped.add((tensor for key, tensor in tensors.items() if named.get(key, tensor) is not tensor), Reason.DUPLICATE)
+    notes.add(
+        "assumption",
+        "flat-order-assumed",
+        "LOCAL_STATE_DICT stores no names, so the model's class is taken to declare its parameters in the order "
+        "that it did in training; the forward check's loss shows whether it does",
+    )
+    return named
+
+
+def _find_models(
+    keys: list[str], sections: set[str], architecture: Architecture, base: Base
+) -> tuple[list[str], set[str]]:
+    """The prefix of each model, and those of them that are PEFT's."""
+    names = [f"{plain_name(found[1])}.weight" if (found := lora_part(key)) else plain_name(key) for key in keys]
+    known = {*architecture.shapes, *base.tensors}
+    backbone = f"{getattr(architecture.module, 'base_model_prefix', '')}."
+    roots = {root for root in peft_roots(keys, known) if not wraps_more(root, names, known, backbone)}
+    prefixes = model_prefixes(names, sections, known, roots)
+    explained = sum(name[len(prefix) :] in known for prefix in prefixes for name in names if name.startswith(prefix))
+    if explained <= 0.9 * len(names):  # older versions had their names on disk in memory, which are slow to work out
+        prefixes = model_prefixes(names, sections, known | architecture.disk_names(), roots)
+    # A wrapper may call a bare model what the base's class calls it, and its keys then match the base's further out.
+    for index, prefix in enumerate(prefixes if architecture.backbone is None else ()):
+        inner = {name[len(prefix) :] for name in names if name.startswith(prefix)} & known
+        if prefix not in roots and inner and all(name.startswith(backbone) for name in inner):
+            is_own = any(name.removeprefix(backbone) in architecture.shapes for name in inner)
+            prefixes[index] += backbone if is_own and inner.isdisjoint(architecture.shapes) else ""
+    return prefixes, roots
+
+
+def fit_architecture(
+    checkpoint: Checkpoint, architecture: Architecture, base: Base, options: SourceOptions
+) -> Fit | None:
+    """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
+    skipped, notes, world_size = Fates(), Notes(), checkpoint.contents.world_size
+    renamed = translate(checkpoint.tensors, architecture, world_size, options.names, skipped, notes)
+    fit_under = partial(Fit, checkpoint, architecture, base, options, renamed, skipped, notes)
+    if (root := prompt_root(renamed)) is not None:
+        return fit_under(root + PROMPT_PREFIX, is_prompt=True)
+    sections = set(checkpoint.sections.values())
+    prefixes, roots = _find_models(list(renamed), sections, architecture, base)
+    if options.names and not prefixes:  # its rows may rename the sections too
+        prefixes, roots = _find_models(list(renamed), set(), architecture, base)
+    if not prefixes:
+        return None
+
+    def under(prefixes: list[str]) -> Fit:
+        prefix = choose_prefix(prefixes, checkpoint.select)
+        others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
+        return fit_under(prefix, others, prefix in roots)
+
+    fit, backbone = under(prefixes), architecture.backbone
+    if (
+        backbone
+        and fit.outside
+        and not fit.is_peft
+        and fit.prefix not in sections
+        and f".{fit.prefix}".endswith(f".{backbone}")
+    ):
+        # Old names can match best inside the backbone, which would leave the head outside the model.
+        wider = under([prefix.removesuffix(backbone) for prefix in prefixes])
+        return wider if len(wider.placed.tensors) > len(fit.placed.tensors) else fit
+    return fit
+
+
+def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
+    """The refusal for tensors that have the model's shapes under names that no table knows."""
+    weights = {key: tensor for key, tensor in tensors.items() if not may_be_state(key) or key in architecture.shapes}
+    text = suggest_names(weights, architecture.shapes, architecture.place_base(base.tensors).tensors)
+    return ModelError(text) if text else None
+
+
+def not_this_model(checkpoint: Checkpoint, architecture: Architecture, base: Base) -> ModelError:
+    return other_names(checkpoint.tensors, architecture, base) or ModelError(
+        f"The checkpoint's tensors ({some(checkpoint.tensors, 2)}) are not those of {architecture.class_name} from "
+        f"{base.name} ({some(architecture.shapes, 2)}). Pass the model that training started from as --base, "
+        f"or --raw to consolidate the tensors under their own names.{architecture.upgrade_advice}"
+    )
