@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from fsdp_convert.errors import UsageError
-from fsdp_convert.reports import Report
+from fsdp_convert.reports import Notes, Report
 
 StrPath = str | os.PathLike[str]
 DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
@@ -337,3 +337,17 @@ class ResumeOptions(OutputOptions):
     )
     weights_only: bool = _switch("Go on without the optimizer's state.")
     raw: bool = _declare(_RAW)
+
+
+def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:
+    """The flags of those options that are not at their defaults, as a list for a message."""
+    given = (
+        item.name for item in fields(options) if item.name in names and getattr(options, item.name) != item.default
+    )
+    return ", ".join(f"--{name.replace('_', '-')}" for name in given)
+
+
+def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes: Notes) -> None:
+    """A note and no warning, since the result is right without them."""
+    if flags := given_flags(options, names):
+        notes.add("note", "option-ignored", f"{flags}: no effect, since {reason}")

@@ -9,8 +9,6 @@ from typing import TypeVar
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
 from fsdp_convert.checks.levels import check_source, report_checksums, verify_output
-from fsdp_convert.commands.idle_options import report_idle_options
-from fsdp_convert.commands.merge import merged
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.devices import check_device
 from fsdp_convert.engine.writer import reading_back, write
@@ -23,7 +21,7 @@ from fsdp_convert.publish.destination import Destination, make_record, open_dest
 from fsdp_convert.publish.identity import Identity, identify
 from fsdp_convert.publish.record import check_files, read_record
 from fsdp_convert.reports import Check, Notes, Report, enforce_strict
-from fsdp_convert.run import Run, describe
+from fsdp_convert.run import Run, describe, merged, report_idle_options
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name

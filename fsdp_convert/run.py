@@ -11,8 +11,18 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkp
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.distributed.launch import lead
-from fsdp_convert.errors import CheckpointError, UsageError
-from fsdp_convert.options import OutputOptions, ResumeOptions, SourceOptions, StrPath
+from fsdp_convert.engine.live import load_with_peft
+from fsdp_convert.errors import CheckpointError, ModelError, UsageError
+from fsdp_convert.options import (
+    ABOUT_AN_ADAPTER,
+    ABOUT_THE_MODEL,
+    OutputOptions,
+    ResumeOptions,
+    SourceOptions,
+    StrPath,
+    given_flags,
+    note_idle,
+)
 from fsdp_convert.reports import Notes, Progress, Source
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.remote import absolute, is_url, open_place
@@ -115,3 +125,56 @@ def describe(checkpoint: Checkpoint) -> Source:
     contents, dtype = checkpoint.contents, main_dtype(checkpoint.tensors.values())
     facts = (checkpoint.writer, contents.format, contents.world_size, checkpoint.step, checkpoint.nbytes)
     return Source(str(checkpoint.place), checkpoint.name, *facts, dtype_name(dtype) if dtype else None)
+
+
+def merged(skeleton: Skeleton, threads: int | None) -> Skeleton:
+    """The merge is lazy where its formula is known here. Otherwise PEFT makes it in memory."""
+    if (adapter := skeleton.adapter) is None:
+        raise ModelError("--merge needs an adapter, and the checkpoint holds a full model. Drop the flag.")
+    from fsdp_convert.libraries.peft import merge
+
+    adapter.require_mergeable()
+    skeleton.require_frozen_weights("a merge")
+    if not (variant := adapter.why_not_streamed):
+        return skeleton.with_merged(merge.merged_weights(adapter.model, adapter.weights, adapter.tensors))
+    skeleton.notes.add(
+        "note", "merged-in-memory", f"{variant} is merged by PEFT itself, which needs the whole model in memory"
+    )
+    skeleton.base.fetch(skeleton.weights.values())
+    model = load_with_peft(skeleton.assembly, adapter.needs_initialiser, "cpu", threads, in_float32=True)
+    return skeleton.with_merged(merge.weights_after_peft_merge(model, adapter.weights))
+
+
+def idle_notes(skeleton: Skeleton, options: SourceOptions) -> Notes:
+    """What there is to say about the options that cannot apply to this model."""
+    notes = Notes()
+    is_full_model = not skeleton.is_raw and not skeleton.trained.adapter
+    if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
+        notes.add(
+            "warning",
+            "no-adapter",
+            f"the checkpoint holds no adapter, so the options about one have no effect: {flags}",
+        )
+    for names, reason in _idle(skeleton, options):
+        note_idle(options, names, reason, notes)
+    return notes
+
+
+def report_idle_options(skeleton: Skeleton, options: SourceOptions) -> None:
+    skeleton.notes.extend(idle_notes(skeleton, options))
+
+
+def _idle(skeleton: Skeleton, options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
+    if not getattr(options, "push_to_hub", None):
+        yield ("private",), "nothing is pushed"
+    if skeleton.is_raw:
+        yield (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
+        return
+    if not skeleton.base.hub:
+        yield ("base_revision",), "the base is not on the Hub"
+    if not skeleton.architecture.reads_text:
+        yield ("tokenizer",), f"{skeleton.architecture.class_name} takes no tokenizer"
+    if skeleton.adapter:
+        yield ("max_shard_size",), "an adapter is one file"
+    if skeleton.trained.adapter:
+        yield ("frozen_from_base",), "an adapter's frozen weights come from the base anyway"

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from fsdp_convert.checkpoint.adapter_files import PEFT_CONFIG, adapter_config_in, read_adapter_config
-from fsdp_convert.checkpoint.adapters import adapter_names
+from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, adapter_config_in, adapter_names, read_adapter_config
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files

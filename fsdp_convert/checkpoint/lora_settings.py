@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA, read_adapter_config
-from fsdp_convert.checkpoint.adapters import Parts
+from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, Parts, read_adapter_config
 from fsdp_convert.checkpoint.base import open_config
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.checkpoint.tensor_names import is_activation_scale, is_quantizer_state
+from fsdp_convert.checkpoint.training_state import is_activation_scale, is_quantizer_state
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape

@@ -14,8 +14,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.storage.parallel import parallel_map
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.sampling import grouped, standardized, tensor_kind, varied_order

@@ -6,7 +6,7 @@ from functools import partial
 
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checks.adapters import check_adapter
-from fsdp_convert.checks.compare import compare
+from fsdp_convert.checks.compare import check_second_reading, compare
 from fsdp_convert.checks.duplicates import check_duplicates
 from fsdp_convert.checks.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.checks.output import (
@@ -18,7 +18,6 @@ from fsdp_convert.checks.output import (
     read_tensors,
 )
 from fsdp_convert.checks.running import Runner
-from fsdp_convert.checks.second_reading import check_second_reading
 from fsdp_convert.checks.shards import check_against_base
 from fsdp_convert.checks.tokenizer import check_tokenizer, tokenizer_folder
 from fsdp_convert.checks.witness import check_witness, find_witness

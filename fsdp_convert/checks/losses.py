@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
-from fsdp_convert.checkpoint.file_names import FileKind, file_kind
+from fsdp_convert.checkpoint.file_names import MANIFEST, FileKind, file_kind
 from fsdp_convert.checkpoint.layouts import Reader, find_layouts, pretrained_weights, read_files
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
 from fsdp_convert.checkpoint.skip_reasons import Reason
@@ -277,3 +279,41 @@ def _holds_value(key: str, found: Any, wanted: Any) -> bool:
     if key == "eos_token_id" and isinstance(found, list):
         return all(token in found for token in (wanted if isinstance(wanted, list) else [wanted]))
     return bool(found == wanted)
+
+
+def find_dependents(steps: list[Place], kept: list[Place]) -> dict[Place, Place]:
+    """For each step, something in or beside the `kept` folders that depends on it, if anything does."""
+    links_first = sorted(steps, key=lambda step: not Path(step.path).is_symlink())  # so that a link's target wins
+    by_path = {Path(os.path.realpath(step.path)): step for step in links_first if step.local}
+    by_name = {step.name: step for step in steps}
+
+    def steps_at(target: str) -> list[Place]:
+        """A path that does not exist here was recorded elsewhere or in part, so only its names can be compared."""
+        if not os.path.lexists(target):
+            return [by_name[name] for name in target.split("/") if name in by_name]
+        first_hop = Path(os.path.realpath(Path(target).parent), Path(target).name)
+        paths = (first_hop, Path(os.path.realpath(target)))
+        return [by_path[folder] for path in paths for folder in (path, *path.parents) if folder in by_path]
+
+    dependents = {step: folder for folder in kept for step in steps_at(folder.path)}
+    beside = [parent / name for parent in {folder.parent for folder in kept} for name in parent.entries]
+    for file in [*(file for folder in kept for file in all_files(folder).values()), *beside]:
+        for step in (step for target in _targets(file) for step in steps_at(target)):
+            if not f"{file.path}/".startswith(f"{step.path}/"):
+                dependents.setdefault(step, file)
+    return dependents
+
+
+def _targets(file: Place) -> Iterator[str]:
+    """The paths that a file links to, or records as its base or as the source of its tokenizer or config."""
+    if file.local and file.local.is_symlink():
+        yield str(file.local.parent / file.local.readlink())
+    with suppress(CheckpointError), parsing(file):
+        if file.name == "adapter_config.json":
+            yield str(read_json(file).get("base_model_name_or_path"))
+        elif file.name == "base_model.txt":
+            yield file.read().decode("utf-8-sig").strip()
+        elif file.name == MANIFEST:
+            manifest = read_json(file)
+            recorded = [(manifest["base"] or {}).get("name"), *manifest["options"].values()]
+            yield from (value.partition(" (")[0] for value in recorded if isinstance(value, str))  # less a digest

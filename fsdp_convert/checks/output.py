@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fsdp_convert.checkpoint.adapter_files import (
+from fsdp_convert.checkpoint.adapters import (
     DIFFUSERS_LORA,
     adapter_config_in,
     from_diffusers_lora,

@@ -20,8 +20,7 @@ from fsdp_convert.errors import ConversionError
 from fsdp_convert.formats.damage import Unsupported
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.storage.parallel import parallel_map
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.boxes import Box, Shape, row_major
 from fsdp_convert.tensors.computed import LowRank, Opaque

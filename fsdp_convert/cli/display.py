@@ -14,8 +14,7 @@ from typing import Any
 
 import click
 
-from fsdp_convert.cli.summary import step_summary, summary
-from fsdp_convert.cli.wrapping import wrapped
+from fsdp_convert.cli.summary import step_summary, summary, wrapped
 from fsdp_convert.errors import MissingOption
 from fsdp_convert.messages import size_text
 from fsdp_convert.reports import BaseReport, InspectReport, Progress, Report

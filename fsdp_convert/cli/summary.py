@@ -1,10 +1,12 @@
 """Reports as a few lines of text."""
 
+import os
 import re
 import sys
+import textwrap
 from collections.abc import Sequence
+from typing import IO
 
-from fsdp_convert.cli.wrapping import wrapped
 from fsdp_convert.messages import counted, size_text, some
 from fsdp_convert.reports import (
     BaseReport,
@@ -26,6 +28,9 @@ _WIDTH = 100  # of the text beside a label
 # The labels of notes, in their order, by code or else by kind. Warnings go to stderr.
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer or an expert, in a tensor's name
 _LABELS = {"correction": "corrected", "assumption": "assumed", "tokenizer-source": "tokenizer", "note": "note"}
+_NARROWEST = 40
+_QUOTED = re.compile(r"`[^`]*`")
+_FIXED_SPACE = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -244,3 +249,16 @@ def step_summary(report: Report) -> str:
 
 def _text(lines: Lines) -> str:
     return "\n".join(f"{label:<{_INDENT - 2}}  {text}" for label, text in lines)
+
+
+def wrapped(text: str, stream: IO[str] | None, *, indent: int = 0, starts_at: int = 0) -> str:
+    """Fit prose to the terminal, with further lines indented. For a file or a pipe, lines stay whole for grep.
+
+    `starts_at` is the column in which the text will begin.
+    """
+    if stream is None or not stream.isatty():
+        return text
+    width = max(os.get_terminal_size(stream.fileno()).columns or 80, _NARROWEST)
+    wrapper = textwrap.TextWrapper(width, " " * starts_at, " " * indent, break_long_words=False, break_on_hyphens=False)
+    lines = (_QUOTED.sub(lambda match: match[0].replace(" ", _FIXED_SPACE), line) for line in text.split("\n"))
+    return "\n".join(wrapper.fill(line)[starts_at:] for line in lines).replace(_FIXED_SPACE, " ")

@@ -4,22 +4,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from fsdp_convert.checkpoint.adapter_files import adapter_config_in, read_adapter_config
-from fsdp_convert.checkpoint.adapters import adapter_names
+from fsdp_convert.checkpoint.adapters import adapter_config_in, adapter_names, read_adapter_config
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
-from fsdp_convert.checks.dependents import find_dependents
 from fsdp_convert.checks.levels import Verification
-from fsdp_convert.checks.losses import Losses, find_losses
+from fsdp_convert.checks.losses import Losses, find_dependents, find_losses
 from fsdp_convert.checks.output import is_adapter
-from fsdp_convert.commands.idle_options import idle_notes
-from fsdp_convert.commands.merge import merged
 from fsdp_convert.errors import MissingOption, ModelError, VerificationError
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.publish.record import Record
 from fsdp_convert.reports import Notes, VerifyReport
-from fsdp_convert.run import Run, describe
+from fsdp_convert.run import Run, describe, idle_notes, merged
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.store import Place

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.steps import Step, best_step, numbered_step
-from fsdp_convert.checks.dependents import find_dependents
-from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, is_state_file
+from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, find_dependents, is_state_file
 from fsdp_convert.commands.against import as_recorded, compare_output
 from fsdp_convert.commands.verify import check_alone, with_checksums
 from fsdp_convert.errors import CheckpointError, ConversionError

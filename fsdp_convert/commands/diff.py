@@ -10,15 +10,13 @@ from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Choice
 from fsdp_convert.checkpoint.layouts import read_files
-from fsdp_convert.commands.idle_options import idle_notes, note_idle
-from fsdp_convert.commands.merge import merged
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.messages import some
-from fsdp_convert.options import DiffOptions, StrPath
+from fsdp_convert.options import DiffOptions, StrPath, note_idle
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
-from fsdp_convert.run import Run, describe
+from fsdp_convert.run import Run, describe, idle_notes, merged
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.tensors.compare import Change

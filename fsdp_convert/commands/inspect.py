@@ -20,12 +20,11 @@ from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settin
 from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.steps import Step, best_step
-from fsdp_convert.commands.idle_options import note_idle, report_idle_options
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
-from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath, note_idle
 from fsdp_convert.reports import InspectReport, Notes, RunStep
-from fsdp_convert.run import Run, describe
+from fsdp_convert.run import Run, describe, report_idle_options
 from fsdp_convert.skeleton.skeleton import build_skeleton
 from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.dtypes import dtype_name

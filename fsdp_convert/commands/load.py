@@ -5,17 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from fsdp_convert.checks.levels import check_source
-from fsdp_convert.commands.idle_options import idle_notes
-from fsdp_convert.commands.merge import merged
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.live import load_live, load_with_peft
 from fsdp_convert.libraries.architecture import Assembly, unwrapped
 from fsdp_convert.messages import some
 from fsdp_convert.options import LoadOptions, StrPath
-from fsdp_convert.plan.dtypes import cast_weights
+from fsdp_convert.plan.model import cast_weights
 from fsdp_convert.plan.side_files import generation_config
 from fsdp_convert.reports import enforce_strict
-from fsdp_convert.run import Run
+from fsdp_convert.run import Run, idle_notes, merged
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton
 

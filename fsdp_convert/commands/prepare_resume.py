@@ -1,7 +1,6 @@
 """The `prepare-resume` verb: a checkpoint from which training continues on other hardware."""
 
 from fsdp_convert.checkpoint.checkpoint import Choice
-from fsdp_convert.commands.idle_options import report_idle_options
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.options import ResumeOptions, StrPath
 from fsdp_convert.pipeline import each_step, produce, skipped
@@ -11,7 +10,7 @@ from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Check, Report
 from fsdp_convert.resume.check import check_resume
 from fsdp_convert.resume.plan import plan_resume
-from fsdp_convert.run import Run
+from fsdp_convert.run import Run, report_idle_options
 from fsdp_convert.storage.store import Place
 
 

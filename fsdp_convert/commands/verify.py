@@ -4,10 +4,9 @@ import os
 from dataclasses import replace
 
 from fsdp_convert.checkpoint.file_names import read_by_loaders
-from fsdp_convert.commands.idle_options import note_idle
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import counted, some
-from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions, note_idle
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
 from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_strict
 from fsdp_convert.storage.remote import open_place

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER, WEIGHT_SUFFIXES
 from fsdp_convert.distributed.exchange import Exchange
 from fsdp_convert.distributed.monitor import Monitor
-from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import absolute, is_url
-from fsdp_convert.storage.store import LocalStore, Stamp, local_stamp
+from fsdp_convert.storage.store import LocalStore, Stamp, local_stamp, parallel_map
 
 
 class Peers:

@@ -1,14 +1,17 @@
 """Filling a live model, whole on one device or sharded across the ranks."""
 
+from collections import Counter
+
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX
-from fsdp_convert.distributed.group import Group
+from fsdp_convert.distributed.group import COLLECTIVE_TIMEOUT, Group
 from fsdp_convert.engine.devices import common_device
-from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
-from fsdp_convert.engine.values import check_values
+from fsdp_convert.engine.reader import LazyReader, alone_quietly, check_values, load_through_dcp
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Assembly
 from fsdp_convert.libraries.state import install
@@ -50,8 +53,6 @@ def load_live(
     device = common_device(group, choice, sum(parameter.nbytes for parameter in model.parameters()) // group.size)
     with group.in_step():
         if group.size > 1:
-            from fsdp_convert.engine.sharding import shard
-
             shard(model, device)
         _allocate(model, device)
     _fill(model, state, group, threads)
@@ -123,3 +124,38 @@ def load_with_peft(
     model = load_live(Group(), bare, choice, threads, torch.float32 if in_float32 else None, tie=False)
     wrapped: torch.nn.Module = attach(model, assembly.adapter_config, assembly.adapter_tensors, initialise)
     return wrapped
+
+
+def _mesh(device: torch.device) -> DeviceMesh:
+    """The model gets a process group of its own, so that a failed forward pass leaves the other groups usable.
+
+    Its timeout is long because NCCL kills the process when a collective times out, even an abandoned one.
+    """
+    process_group = dist.new_group(backend="gloo" if device.type == "cpu" else "nccl", timeout=COLLECTIVE_TIMEOUT)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return DeviceMesh.from_group(process_group, device.type)
+
+
+def _uses(module: torch.nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks that the model's class wants kept whole, inner ones first."""
+    kinds = set(getattr(model, "_no_split_modules", None) or ())
+    lists = (inner for inner in model.modules() if isinstance(inner, torch.nn.ModuleList))
+    return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds][::-1]
+
+
+def shard(model: torch.nn.Module, device: torch.device) -> None:
+    """Apply `fully_shard` to each layer and to the root. A layer that shares a parameter stays in the root's unit."""
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    mesh, uses = _mesh(device), _uses(model)
+    layers = [layer for layer in _layers(model) if all(uses[key] == count for key, count in _uses(layer).items())]
+    whole = {parameter for parameter in model.parameters() if not parameter.ndim or not parameter.is_floating_point()}
+    for unit in [*dict.fromkeys(layers), model]:
+        fully_shard(unit, mesh=mesh, ignored_params=whole)
+    if hasattr(model, "generate"):  # it bypasses the root's hooks when it calls an encoder or an adapter's base
+        register_fsdp_forward_method(model, "generate")

@@ -1,5 +1,6 @@
 """The one `StorageReader`: it serves lazy tensors to `dcp.load`, a band at a time."""
 
+import math
 import threading
 import warnings
 from collections import Counter
@@ -18,8 +19,12 @@ from torch.futures import Future
 
 from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.workers import Job, run_jobs
+from fsdp_convert.errors import VerificationError
+from fsdp_convert.plan.plan import Entry
 from fsdp_convert.tensors.boxes import Box, bands
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.computed import LowRank
+from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
+from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.stored import leaves
 
 _SMALL_CHUNK = 1 << 13  # elements
@@ -150,3 +155,32 @@ def load_through_dcp(state: dict[str, Any], reader: LazyReader, planner: LoadPla
     except CheckpointException as error:
         own = error.failures.get(reader.group.rank)
         raise reader.failure or (own[0] if own else Stopped("Another rank failed.")) from None
+
+
+def _overflowing(rounded: Lazy) -> float:
+    """The largest finite value that a tensor's own dtype makes infinite, or zero."""
+    source = rounded.sources[0] if isinstance(rounded, Cast) else rounded
+    largest = 0.0
+    for box in source.bands():
+        exact = source.read(box, torch.float64)
+        largest = max(
+            largest, float((exact.abs() * (exact.isfinite() & exact.to(rounded.dtype).isinf())).nan_to_num().max())
+        )
+    return largest
+
+
+def check_values(entry: Entry, band: torch.Tensor) -> None:
+    if band.dtype not in FLOATS or all(math.isfinite(end) for end in torch.aminmax(band)):
+        return
+    entry.tensor.release_all()  # a failed checksum is the better explanation
+    casts = [node for node in entry.tensor.nodes() if isinstance(node, Cast | LowRank)]
+    if not band.isnan().any() and (largest := max(map(_overflowing, casts), default=0.0)):
+        raise VerificationError(
+            f"{entry.name} holds values up to {largest:.3g}, which overflow {dtype_name(band.dtype)}. "
+            f"Use --dtype {'bfloat16 or --dtype float32' if band.dtype == torch.float16 else 'keep'}."
+        )
+    if entry.is_parameter or band.isnan().any():
+        raise VerificationError(
+            f"{entry.name} holds {'NaN' if band.isnan().any() else 'infinite values'} in the checkpoint itself: "
+            "training had diverged before it was saved. Convert an earlier step."
+        )

@@ -19,8 +19,7 @@ from zlib_ng.zlib_ng import crc32
 from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.files import ComparedFile, Differs, SinkFile
 from fsdp_convert.engine.following import COMPLETE, Listener, following
-from fsdp_convert.engine.reader import LazyReader, alone_quietly, load_through_dcp
-from fsdp_convert.engine.values import check_values
+from fsdp_convert.engine.reader import LazyReader, alone_quietly, check_values, load_through_dcp
 from fsdp_convert.plan.plan import Plan, Sink
 from fsdp_convert.reports import Progress
 from fsdp_convert.storage.store import Place, Store

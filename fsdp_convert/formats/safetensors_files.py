@@ -11,8 +11,7 @@ from safetensors import safe_open
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.contents import Contents, digest_of, integers
 from fsdp_convert.formats.damage import MAX_RANKS, damaged, missing_files, parsing, read_index
-from fsdp_convert.storage.parallel import parallel_map
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors.boxes import Box, Shape
 from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
 from fsdp_convert.tensors.stored import Chunks, Extent, Stored, plain_extent

@@ -20,8 +20,7 @@ from fsdp_convert.formats.damage import (
 from fsdp_convert.formats.meshes import Pieces, pieces_of
 from fsdp_convert.formats.unpickle import Inert, collector_paused
 from fsdp_convert.messages import cause
-from fsdp_convert.storage.parallel import parallel_map
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.stored import Chunks, Extent, Signature, Stored, Unreadable
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from fsdp_convert.checkpoint.base import named_class
-from fsdp_convert.checkpoint.tensor_names import is_unsaved_buffer
+from fsdp_convert.checkpoint.training_state import is_unsaved_buffer
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.example_input import Probe
 from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of

@@ -2,8 +2,7 @@
 
 import torch
 
-from fsdp_convert.checkpoint.adapter_files import DIFFUSERS_LORA
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, PEFT_PREFIX
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton
 

@@ -13,9 +13,8 @@ from fsdp_convert.messages import cause
 from fsdp_convert.publish.folder import writing_to
 from fsdp_convert.publish.protection import WORK_SUFFIX, check_space
 from fsdp_convert.publish.staging import Stage
-from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import RemoteStore, without_password
-from fsdp_convert.storage.store import Place
+from fsdp_convert.storage.store import Place, parallel_map
 
 _PART_BYTES = 8 << 20  # s3fs holds ten parts of an upload in memory
 _MOST_PARTS = 10_000

@@ -12,8 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import CheckpointError, VerificationError
 from fsdp_convert.messages import cause, some
-from fsdp_convert.storage.parallel import parallel_map
-from fsdp_convert.storage.store import LocalStore, Place
+from fsdp_convert.storage.store import LocalStore, Place, parallel_map
 from fsdp_convert.version import VERSION
 
 RECORD = "conversion.json"

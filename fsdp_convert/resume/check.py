@@ -8,9 +8,9 @@ from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check
+from fsdp_convert.resume.matching import fits, slot_shapes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE
 from fsdp_convert.resume.parameters import Parameters
-from fsdp_convert.resume.positions import fits, slot_shapes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy

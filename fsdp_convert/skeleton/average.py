@@ -12,9 +12,9 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.compare import same_values
+from fsdp_convert.tensors.computed import Mean
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.mean import Mean
 from fsdp_convert.tensors.stored import Stored
 
 _FACTOR = re.compile(r"lora[_.](a|b|up|down|embedding_[ab])\b", re.IGNORECASE)  # also outside PEFT

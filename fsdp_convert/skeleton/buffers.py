@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fsdp_convert.checkpoint.tensor_names import COMPUTED_BUFFER
+from fsdp_convert.checkpoint.training_state import COMPUTED_BUFFER
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import HALVES
 from fsdp_convert.tensors.lazy import Lazy

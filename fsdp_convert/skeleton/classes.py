@@ -1,15 +1,16 @@
 """Choosing the class that was trained, among those that the base's library offers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 from fsdp_convert.checkpoint.base import Base, named_class
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.errors import ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Architecture
-from fsdp_convert.libraries.catalog import candidates, is_diffusers_model
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
@@ -152,3 +153,30 @@ def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> No
     if best.other_models and best.checkpoint.select is None:
         notes.add("note", "other-models", f"took the main model; --select takes {some(best.other_models.values())}")
     notes.extend(best.notes)
+
+
+def is_diffusers_model(base: Base) -> bool:
+    """A few diffusers classes take an argument called model_type, but none has transformers' stamp."""
+    keys = base.config.keys()
+    is_stamped = "_diffusers_version" in keys and "transformers_version" not in keys
+    return "_class_name" in keys and (is_stamped or "model_type" not in keys)
+
+
+def candidates(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[Architecture]:
+    """The likeliest comes first."""
+    offered: Iterator[Architecture]
+    if not is_diffusers_model(base):
+        from fsdp_convert.libraries.transformers import sentences
+
+        offered = sentences.offer(checkpoint, base, options, notes)
+    elif find_spec("diffusers"):
+        from fsdp_convert.libraries.diffusers import architecture
+
+        offered = architecture.offer(checkpoint, base, options, notes)
+    else:
+        raise ModelError(
+            f"{base.folder} is a diffusers model ({base.named_class}), and diffusers is not installed. Run "
+            "`pip install diffusers`, or use --raw to consolidate the tensors under their own names."
+        )
+    is_in_pipeline = bool(base.subfolder) and (base.repo / "model_index.json").is_file()
+    return (replace(found, subfolder=base.subfolder, is_in_pipeline=is_in_pipeline) for found in offered)

@@ -17,7 +17,7 @@ from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.optimizer import trained_names
 from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
-from fsdp_convert.checkpoint.tensor_names import may_be_state
+from fsdp_convert.checkpoint.training_state import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.libraries.state import Placed, with_aliases

@@ -15,8 +15,8 @@ from fsdp_convert.skeleton.key_mappings.patterns import prefixes_of
 from fsdp_convert.skeleton.prefixes import model_prefixes
 from fsdp_convert.storage.store import BAND_BYTES
 from fsdp_convert.tensors.compare import same_values
+from fsdp_convert.tensors.computed import Mean
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.mean import Mean
 from fsdp_convert.tensors.sampling import sample
 
 # Every schedule-free optimizer keeps a slot `z` for each parameter. In an index, pickle's MEMOIZE follows the key.

@@ -7,7 +7,7 @@ import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
-from fsdp_convert.checkpoint.tensor_names import COMPUTED_BUFFER, QUANTIZER_STATE, ROUTING_BIAS, is_quantizer_state
+from fsdp_convert.checkpoint.training_state import COMPUTED_BUFFER, QUANTIZER_STATE, ROUTING_BIAS, is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.messages import some

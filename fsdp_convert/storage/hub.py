@@ -13,9 +13,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import cause
-from fsdp_convert.storage.parallel import parallel_map
 from fsdp_convert.storage.remote import RemoteStore
-from fsdp_convert.storage.store import Listing, Place, Store, scatter
+from fsdp_convert.storage.store import Listing, Place, Store, parallel_map, scatter
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _MARKERS = ("config.json", "model_index.json", "tokenizer_config.json")  # a cached repo has one of these

@@ -5,11 +5,12 @@ import posixpath
 import resource
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from fsdp_convert.errors import CheckpointError
@@ -18,6 +19,9 @@ BAND_BYTES = 2 << 20  # small enough that checksum, cast and write all find a ba
 Listing = dict[str, int | None]  # a file's size, or None for a folder
 _MOVED = "If training still runs, it is rewriting or rotating this checkpoint: copy it away first, or wait."
 _FEWEST_OPEN = 4  # files that a store may keep open, however many the other stores do
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_THREADS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,3 +303,14 @@ class Place:
         if buffer:
             self.store.read_into(self.path, offset, [memoryview(buffer)])
         return bytes(buffer)
+
+
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], *, waits: bool = True) -> list[Result]:
+    """Each item's result, in order. A failure or an interrupt cancels the calls that have not begun.
+
+    Pass `waits=False` for small reads of local files. Their time goes to Python, where threads only queue.
+    """
+    if not waits:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(function, items))

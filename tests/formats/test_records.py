@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import metadata as stock
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from fsdp_convert.formats.dcp import read_dcp, records
-from fsdp_convert.formats.dcp.index import Index
+from fsdp_convert.formats.dcp.folder import Index
 from fsdp_convert.formats.unpickle import Unpickler
 from tests.checkpoint.test_untrusted import mutations
 from tests.formats.test_unpickle import place

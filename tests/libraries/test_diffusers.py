@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 
 import fsdp_convert
-from fsdp_convert.libraries import catalog
 from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
+from fsdp_convert.skeleton import classes as catalog
 from tests.checks.outputs import edit_json
 from tests.libraries.training import moved, run_usage, statuses, train_on_ranks
 from tests.skeleton.bench import STACK, TOKENS

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
-from fsdp_convert.checkpoint.tensor_names import may_be_state
+from fsdp_convert.checkpoint.training_state import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath

@@ -11,7 +11,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.skeleton.matching import Fit
 from fsdp_convert.skeleton.skipping import holds_codes
 from fsdp_convert.skeleton.weights import refuse_flat
-from fsdp_convert.storage.parallel import parallel_map
+from fsdp_convert.storage.store import parallel_map
 from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
