@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter, signature
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from fsdp_convert.distributed.launch import lead, under_torchrun
+from fsdp_convert.distributed.launch import run_on_rank_zero, under_torchrun
 from fsdp_convert.errors import UsageError
 from fsdp_convert.options import (
     AverageOptions,
@@ -122,7 +122,7 @@ def load_model(checkpoint: StrPath, options: LoadOptions, progress: Progress) ->
     from fsdp_convert.commands.load import load
 
     distributed = under_torchrun() if options.distributed is None else options.distributed
-    return lead(checkpoint, distributed, functools.partial(load, checkpoint, options))[1].kept
+    return run_on_rank_zero(checkpoint, distributed, functools.partial(load, checkpoint, options))[1].kept
 
 
 @_taking(SourceOptions)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel, TrainerCallback
 
-from fsdp_convert.libraries.transformers.inputs import witness_probe
+from fsdp_convert.libraries.transformers.inputs import witness_input
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness, record_witness
 from fsdp_convert.messages import cause
 from fsdp_convert.options import StrPath
@@ -177,4 +177,4 @@ def _record(model: Any) -> Witness:
         raise TypeError(f"no input is known for {_own_class(inner).__name__}, which is not a transformers model")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module  # its own forward pass would broadcast buffers
-    return record_witness(model, witness_probe(inner), _own_class(inner).__name__, _active_adapters(model))
+    return record_witness(model, witness_input(inner), _own_class(inner).__name__, _active_adapters(model))

@@ -347,7 +347,7 @@ def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:
     return ", ".join(f"--{name.replace('_', '-')}" for name in given)
 
 
-def note_idle(options: SourceOptions, names: tuple[str, ...], reason: str, notes: Notes) -> None:
+def note_ignored(options: SourceOptions, names: tuple[str, ...], reason: str, notes: Notes) -> None:
     """A note and no warning, since the result is right without them."""
     if flags := given_flags(options, names):
         notes.add("note", "option-ignored", f"{flags}: no effect, since {reason}")

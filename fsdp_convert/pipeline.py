@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.checks.levels import check_source, report_checksums, verify_output
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.devices import check_device
@@ -21,7 +21,7 @@ from fsdp_convert.publish.destination import Destination, make_record, open_dest
 from fsdp_convert.publish.identity import Identity, identify
 from fsdp_convert.publish.record import check_files, read_record
 from fsdp_convert.reports import Check, Notes, Report, enforce_strict
-from fsdp_convert.run import Run, describe, merged, report_idle_options
+from fsdp_convert.run import Run, describe, merged, report_ignored_options
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
@@ -36,7 +36,7 @@ def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Repo
 
 
 def each_step(
-    command: Callable[[Choice, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
+    command: Callable[[OpenedStep, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
 ) -> list[Report]:
     """Run a command on each chosen step. With several steps, one that fails is reported and the rest go on.
 
@@ -44,14 +44,14 @@ def each_step(
     """
     reports = []
     run.progress.stage("reading the checkpoint")
-    for choice in run.choices(path, options):
-        output = output_of(name.format(choice.name), options)
+    for opened in run.open_steps(path, options):
+        output = output_of(name.format(opened.name), options)
         try:
-            report = command(choice, output, options, run)
+            report = command(opened, output, options, run)
         except ConversionError as error:
             if not options.several_steps or isinstance(error, MissingOption):
                 raise
-            report = Report(status="failed", output=output, notes=list(choice.notes), error=str(error))
+            report = Report(status="failed", output=output, notes=list(opened.notes), error=str(error))
         reports.append(report)
         run.progress.finished(report)
     return reports
@@ -65,23 +65,23 @@ def output_of(default: str, options: OutputOptions) -> str:
     return posixpath.join(given, posixpath.basename(default)) if options.several_steps else given
 
 
-def convert_and_push(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
-    return pushed(convert(choice, output, options, run), options, run)
+def convert_and_push(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:
+    return pushed(convert(opened, output, options, run), options, run)
 
 
-def convert(choice: Choice, output: str, options: ConvertOptions, run: Run) -> Report:
-    with choice.checkpoint() as checkpoint:
+def convert(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:
+    with opened.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
         identity = identify([checkpoint], options, run.bases)
         if destination.is_up_to_date(identity):
-            return skipped(choice, destination)
-        skeleton = wanted_skeleton(checkpoint, options, choice.notes, run)
+            return skipped(opened, destination)
+        skeleton = wanted_skeleton(checkpoint, options, opened.notes, run)
         return produce(make_plan(skeleton, options), identity, destination, verify_output, options, run)
 
 
-def skipped(choice: Choice, destination: Destination) -> Report:
+def skipped(opened: OpenedStep, destination: Destination) -> Report:
     return Report(
-        status="skipped", output=str(destination), source=describe(choice.checkpoint()), notes=list(choice.notes)
+        status="skipped", output=str(destination), source=describe(opened.checkpoint()), notes=list(opened.notes)
     )
 
 
@@ -91,7 +91,7 @@ def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Note
     if options.peft and not skeleton.adapter:
         raise ModelError(f"--peft needs an adapter, and {checkpoint.place} holds a full model. Drop the flag.")
     skeleton = merged(skeleton, options.threads) if options.merge else skeleton
-    report_idle_options(skeleton, options)
+    report_ignored_options(skeleton, options)
     return skeleton
 
 
@@ -161,7 +161,7 @@ def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report
         rounded=plan.is_rounded,
         size=plan.size,
         files=plan.file_sizes(),
-        unused={key: str(fate) for key, fate in plan.unused.items()},
+        unused={key: str(skip) for key, skip in plan.unused.items()},
         notes=[*skeleton.notes, *destination.notes],
         checks=checks,
         usage=[] if is_obvious else usage,

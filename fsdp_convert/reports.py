@@ -39,10 +39,10 @@ class Notes(list[Note]):
 
 
 def enforce_strict(notes: list[Note], checks: list[Check]) -> None:
-    doubts = [note.text for note in notes if note.kind == "warning"]
-    doubts += [f"the {check.name} check did not run: {check.detail}" for check in checks if check.status == "not run"]
-    if doubts:
-        listed = "".join(f"\n- {doubt}" for doubt in doubts)
+    findings = [note.text for note in notes if note.kind == "warning"]
+    findings += [f"the {check.name} check did not run: {check.detail}" for check in checks if check.status == "not run"]
+    if findings:
+        listed = "".join(f"\n- {finding}" for finding in findings)
         raise VerificationError(f"--strict refuses this result. Settle these, or run without --strict:{listed}")
 
 

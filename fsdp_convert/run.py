@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from fsdp_convert.checkpoint.base import Bases
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice, choose_checkpoints, open_checkpoint
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, choose_checkpoints, open_checkpoint
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.distributed.group import Group
-from fsdp_convert.distributed.launch import lead
+from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.engine.live import load_with_peft
 from fsdp_convert.errors import CheckpointError, ModelError, UsageError
 from fsdp_convert.options import (
@@ -21,7 +21,7 @@ from fsdp_convert.options import (
     SourceOptions,
     StrPath,
     given_flags,
-    note_idle,
+    note_ignored,
 )
 from fsdp_convert.reports import Notes, Progress, Source
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
@@ -50,26 +50,26 @@ class Run:
     def place(self, path: StrPath) -> Place:
         return open_place(os.fspath(path), self.group.store)
 
-    def choices(self, path: StrPath, options: SourceOptions) -> Iterator[Choice]:
+    def open_steps(self, path: StrPath, options: SourceOptions) -> Iterator[OpenedStep]:
         """The steps that the options ask for, opened one at a time."""
         return choose_checkpoints(self.place(path), options.steps(), _select(options), self._given(options))
 
-    def open(self, step: Step, options: SourceOptions) -> Choice:
+    def open(self, step: Step, options: SourceOptions) -> OpenedStep:
         """One step, with its files as its store has them."""
         notes = Notes()
         try:
-            return Choice(step.name, open_checkpoint(step, _select(options), notes, self._given(options)), notes)
+            return OpenedStep(step.name, open_checkpoint(step, _select(options), notes, self._given(options)), notes)
         except CheckpointError as error:
-            return Choice(step.name, error, notes)
+            return OpenedStep(step.name, error, notes)
 
     def _given(self, options: SourceOptions) -> list[Place]:
         """The paths in other options, which must not be named as unused when they lie beside a step."""
         return [self.place(path) for path in options.paths().values()]
 
-    def only_choice(self, path: StrPath, options: SourceOptions) -> Choice:
+    def open_one_step(self, path: StrPath, options: SourceOptions) -> OpenedStep:
         if options.several_steps:
             raise UsageError("This takes one step. Only `convert` and `convert_steps` take several.")
-        return next(self.choices(path, options))
+        return next(self.open_steps(path, options))
 
     def steps(self, path: StrPath, *, wants_run: bool = True) -> list[Step]:
         """Those of a run folder; none for a single checkpoint."""
@@ -102,7 +102,9 @@ def on_first_rank(
 ) -> Result:
     """Run a command. Under torchrun the other ranks serve the first, and all return its result or raise its error."""
     work = partial(_start, command, operand, options, progress)
-    return lead(_common_folder(operand if isinstance(operand, list) else [operand]), options.distributed, work)[0]
+    return run_on_rank_zero(
+        _common_folder(operand if isinstance(operand, list) else [operand]), options.distributed, work
+    )[0]
 
 
 def _start(
@@ -141,11 +143,11 @@ def merged(skeleton: Skeleton, threads: int | None) -> Skeleton:
         "note", "merged-in-memory", f"{variant} is merged by PEFT itself, which needs the whole model in memory"
     )
     skeleton.base.fetch(skeleton.weights.values())
-    model = load_with_peft(skeleton.assembly, adapter.needs_initialiser, "cpu", threads, in_float32=True)
+    model = load_with_peft(skeleton.spec, adapter.needs_initialiser, "cpu", threads, in_float32=True)
     return skeleton.with_merged(merge.weights_after_peft_merge(model, adapter.weights))
 
 
-def idle_notes(skeleton: Skeleton, options: SourceOptions) -> Notes:
+def ignored_option_notes(skeleton: Skeleton, options: SourceOptions) -> Notes:
     """What there is to say about the options that cannot apply to this model."""
     notes = Notes()
     is_full_model = not skeleton.is_raw and not skeleton.trained.adapter
@@ -155,16 +157,16 @@ def idle_notes(skeleton: Skeleton, options: SourceOptions) -> Notes:
             "no-adapter",
             f"the checkpoint holds no adapter, so the options about one have no effect: {flags}",
         )
-    for names, reason in _idle(skeleton, options):
-        note_idle(options, names, reason, notes)
+    for names, reason in _ignored(skeleton, options):
+        note_ignored(options, names, reason, notes)
     return notes
 
 
-def report_idle_options(skeleton: Skeleton, options: SourceOptions) -> None:
-    skeleton.notes.extend(idle_notes(skeleton, options))
+def report_ignored_options(skeleton: Skeleton, options: SourceOptions) -> None:
+    skeleton.notes.extend(ignored_option_notes(skeleton, options))
 
 
-def _idle(skeleton: Skeleton, options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
+def _ignored(skeleton: Skeleton, options: SourceOptions) -> Iterator[tuple[tuple[str, ...], str]]:
     if not getattr(options, "push_to_hub", None):
         yield ("private",), "nothing is pushed"
     if skeleton.is_raw:

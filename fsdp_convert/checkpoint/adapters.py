@@ -32,7 +32,7 @@ _METADATA_KEY = "lora_adapter_metadata"
 
 
 @dataclass
-class Sorted:
+class PeftTensors:
     plain: dict[str, Lazy] = field(default_factory=dict)  # under the names that the model has without PEFT
     lora: dict[str, dict[str, Parts]] = field(default_factory=dict)  # adapter -> module -> parts
     copies: dict[str, dict[str, Lazy]] = field(default_factory=dict)  # adapter -> plain name -> `modules_to_save`
@@ -84,8 +84,8 @@ def adapter_names(keys: list[str]) -> list[str]:
     return sorted({found[0] for key in keys if (found := lora_part(key))})
 
 
-def sort_tensors(tensors: dict[str, Lazy]) -> Sorted:
-    result, names = Sorted(), adapter_names(list(tensors))
+def sort_tensors(tensors: dict[str, Lazy]) -> PeftTensors:
+    result, names = PeftTensors(), adapter_names(list(tensors))
     originals = {}
     for key, tensor in tensors.items():
         if found := lora_part(key):

@@ -224,7 +224,7 @@ class Bases:
                 if named := self._named(checkpoint, options):
                     self._compare(base, named, checkpoint, notes)
             return base
-        named, own, failure = self._named(checkpoint, options), checkpoint.records.config_folder(), ""
+        named, own, failure = self._named(checkpoint, options), checkpoint.sidecars.config_folder(), ""
         if named:
             try:
                 base = self.open(self._nearby(named.name, checkpoint.place), options.base_revision, options.subfolder)
@@ -245,7 +245,7 @@ class Bases:
         )
 
     def _named(self, checkpoint: Checkpoint, options: SourceOptions) -> NamedBase | None:
-        named = checkpoint.records.named_base()
+        named = checkpoint.sidecars.named_base()
         if named is None and options.adapter_config:
             place = open_config(options.adapter_config, self.local)
             name = saved_adapter_config(checkpoint, options).get("base_model_name_or_path")
@@ -293,7 +293,7 @@ class Bases:
 def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict[str, Any]:
     """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
     given = options.adapter_config
-    place = open_config(given, LocalStore()) if given else checkpoint.records.adapter_config(options.adapter_name)
+    place = open_config(given, LocalStore()) if given else checkpoint.sidecars.adapter_config(options.adapter_name)
     return read_adapter_config(place) if place else {}
 
 

@@ -10,7 +10,7 @@ from fsdp_convert.checkpoint.adapters import adapter_names
 from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer, refuse_foreign_keys
 from fsdp_convert.checkpoint.models import Model, choose_model
 from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
-from fsdp_convert.checkpoint.skip_reasons import Fate, Reason
+from fsdp_convert.checkpoint.skip_reasons import Skip, SkipReason
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
 from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
@@ -37,10 +37,10 @@ class Checkpoint:
     trainer: Trainer
     layout: Layout
     contents: Contents
-    records: Sidecars
+    sidecars: Sidecars
     tensors: dict[str, Lazy]  # all that can be weights, under their prefixes but without wrappers' names
     sections: dict[str, str]  # for each of those, the part of its name that comes from the nesting of dicts
-    set_aside: dict[str, Fate]  # the other tensors, by their stored keys
+    skipped_keys: dict[str, Skip]  # the other tensors, by their stored keys
     select: str | None  # a model that is still to be found among the tensors
     other_models: list[str]
     optimizer: Reader | None
@@ -67,7 +67,7 @@ class Checkpoint:
 
     @property
     def optimizer_size(self) -> int:
-        keys = (key for key, fate in self.set_aside.items() if fate.reason is Reason.OPTIMIZER)
+        keys = (key for key, skip in self.skipped_keys.items() if skip.reason is SkipReason.OPTIMIZER)
         return sum(file.size for file in self.optimizer_files) + sum(self.contents.tensors[key].nbytes for key in keys)
 
     @property
@@ -99,34 +99,34 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
     contents = model.layout.read()
     refuse_foreign_keys(step.place, contents.tensors)
     roles = state_roles(contents)
-    set_aside = {key: Fate(role) for key, role in roles.items() if key in contents.tensors}
-    keys = [key for key in contents.tensors if key not in set_aside]
+    skipped_keys = {key: Skip(role) for key, role in roles.items() if key in contents.tensors}
+    keys = [key for key in contents.tensors if key not in skipped_keys]
     tensors = {without_wrappers(key): contents.tensors[key] for key in keys}
     contents.require(keys)
     check_objects(contents, keys, roles, notes)
     if len(tensors) < len(keys):
         raise CheckpointError(f"{contents.place} holds a tensor twice, with and without a wrapper's name. {COPY_AGAIN}")
     if not tensors:
-        held = f"only {some(sorted(set(map(str, set_aside.values()))))}" if set_aside else "no tensors"
+        held = f"only {some(sorted(set(map(str, skipped_keys.values()))))}" if skipped_keys else "no tensors"
         raise CheckpointError(f"{contents.place} holds {held}, and no model. Pass the folder with the model's shards.")
-    records = find_sidecars(step, model)
-    note_unused(step, records, adapter_names(keys), given, notes)
+    sidecars = find_sidecars(step, model)
+    note_unused(step, sidecars, adapter_names(keys), given, notes)
     if unfinished := step.why_unfinished():
         notes.add("warning", "save-unfinished", f"{step.name} may not be whole, since {unfinished}")
     optimizer = find_optimizer(model.layout)
-    if (place := records.find("trainer_state.json")) and not records.trainer_state():
+    if (place := sidecars.find("trainer_state.json")) and not sidecars.trainer_state():
         notes.add("note", "trainer-state-damaged", f"{place} is damaged or empty, so the training loss is unknown")
     checkpoint = Checkpoint(
         place=step.place,
         name=step.name,
-        step=records.trainer_state().get("global_step", step.number),
-        trainer=_trainer(step, model, contents, records),
+        step=sidecars.trainer_state().get("global_step", step.number),
+        trainer=_trainer(step, model, contents, sidecars),
         layout=model.layout,
         contents=contents,
-        records=records,
+        sidecars=sidecars,
         tensors=tensors,
         sections={without_wrappers(key): "".join(f"{part}." for part in contents.path(key)[:-1]) for key in keys},
-        set_aside=set_aside,
+        skipped_keys=skipped_keys,
         select=select,
         other_models=others,
         optimizer=optimizer.read if optimizer else (lambda: contents) if optimizer_roots(contents) else None,
@@ -151,7 +151,7 @@ def _trainer(step: Step, model: Model, contents: Contents, sidecars: Sidecars) -
 
 
 @dataclass(frozen=True)
-class Choice:
+class OpenedStep:
     """A step that was asked for: opened, or with the reason why it cannot be."""
 
     name: str
@@ -169,27 +169,27 @@ def choose_checkpoints(
     wanted: str | tuple[int, ...] | None,
     select: str | None,
     given: Collection[Place] = (),
-) -> Iterator[Choice]:
+) -> Iterator[OpenedStep]:
     """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
     shared = Notes()
     steps, is_run = find_steps(place, wanted is not None, shared)
 
-    def attempt(step: Step | int) -> Choice:
+    def attempt(step: Step | int) -> OpenedStep:
         notes, name = Notes(shared), f"step {step}"
         try:
             found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
             name, found = found.name, found.snapshot()
             if is_run and (sign := found.why_unfinished()):
                 raise Unfinished(f"{found.place} is an unfinished save: {sign}. To try it anyway, pass its path.")
-            return Choice(name, open_checkpoint(found, select, notes, given), notes)
+            return OpenedStep(name, open_checkpoint(found, select, notes, given), notes)
         except CheckpointError as error:
-            return Choice(name, error, notes)
+            return OpenedStep(name, error, notes)
 
     if isinstance(numbers := (best_step(steps, shared),) if wanted == "best" else wanted, tuple):
         yield from map(attempt, numbers)
         return
     # The newest saves may still be in progress. An older one that has an index and cannot be read is a failure.
-    skipped: list[Choice] = []
+    skipped: list[OpenedStep] = []
     while isinstance((newest := attempt(last := steps.pop())).outcome, CheckpointError):
         skipped.append(newest)
         if not steps:
@@ -197,16 +197,16 @@ def choose_checkpoints(
             return
     others = [*steps, *(last.run.unnumbered() if last.run else [])]
     if wanted == "all":
-        for choice in map(attempt, others):
-            if isinstance(choice.outcome, Unfinished):
-                skipped.append(choice)
+        for opened in map(attempt, others):
+            if isinstance(opened.outcome, Unfinished):
+                skipped.append(opened)
             else:
-                yield choice
+                yield opened
     else:
         note_later_steps(last, others, newest.notes)
-    for choice in skipped:
+    for opened in skipped:
         newest.notes.add(
-            "warning", "step-skipped", f"skipped {choice.name}, which is unfinished or damaged: {choice.outcome}"
+            "warning", "step-skipped", f"skipped {opened.name}, which is unfinished or damaged: {opened.outcome}"
         )
     yield newest
 

@@ -71,14 +71,14 @@ class LoraSettings:
 
 
 def find_lora_settings(
-    records: Sidecars, name: str, modules: dict[str, Parts], options: SourceOptions, notes: Notes, *, is_alone: bool
+    sidecars: Sidecars, name: str, modules: dict[str, Parts], options: SourceOptions, notes: Notes, *, is_alone: bool
 ) -> LoraSettings:
     """From --adapter-config, else the saved config, else the run's arguments. --lora-alpha fills a gap.
 
     `is_alone` says that the checkpoint holds no other adapter, whose settings could be taken for this one's.
     """
     is_main = is_alone or name == "default"
-    place = records.adapter_config(name) or records.find(DIFFUSERS_LORA)
+    place = sidecars.adapter_config(name) or sidecars.find(DIFFUSERS_LORA)
     saved = place if place and (is_main or name == place.parent.name) else None
     if options.adapter_config:
         settings = _read_config(open_config(options.adapter_config, LocalStore()))
@@ -88,14 +88,14 @@ def find_lora_settings(
                 text = f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
                 notes.add("warning", "alpha-conflict", text)
     elif not saved or not (settings := _read_config(saved)).is_whole_config:
-        settings = _from_arguments(records, name, modules, options.lora_alpha, notes, is_main)
+        settings = _from_arguments(sidecars, name, modules, options.lora_alpha, notes, is_main)
     return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
 
 
-def logged_settings(records: Sidecars) -> list[object]:
+def logged_settings(sidecars: Sidecars) -> list[object]:
     """All that this run's logs can tell about its adapters. The rest of a log changes while training runs."""
     found: list[object] = []
-    for place, arguments, is_this_run in logged_arguments(records):
+    for place, arguments, is_this_run in logged_arguments(sidecars):
         names = live if isinstance(live := arguments.get("peft_config"), dict) else {}
         fields = [_lora_fields(place, arguments, name, is_main=True) for name in ("default", *names)]
         if is_this_run and any(fields):
@@ -138,13 +138,13 @@ def _with_alpha(settings: LoraSettings, given: float) -> LoraSettings:
 
 
 def _from_arguments(
-    records: Sidecars, name: str, modules: dict[str, Parts], given_alpha: float | None, notes: Notes, is_main: bool
+    sidecars: Sidecars, name: str, modules: dict[str, Parts], given_alpha: float | None, notes: Notes, is_main: bool
 ) -> LoraSettings:
     """The settings on which all the logs agree that are shown to be this adapter's."""
     ranks, is_dora = factor_ranks(modules), any("lora_magnitude_vector" in parts for parts in modules.values())
     found: list[LoraSettings] = []
     unproven = []
-    for place, arguments, is_this_run in logged_arguments(records):
+    for place, arguments, is_this_run in logged_arguments(sidecars):
         fields = _lora_fields(place, arguments, name, is_main)
         if not (alpha := fields.get("lora_alpha")):
             continue
@@ -157,7 +157,7 @@ def _from_arguments(
         else:
             found.append(LoraSettings(fields, place))
     # The user settles between the logs of several runs in one folder. The step's own log is beyond doubt.
-    own = [each for each in found if each.origin and each.origin.parent in records.folders]
+    own = [each for each in found if each.origin and each.origin.parent in sidecars.folders]
     agreeing = own or [each for each in found if given_alpha in (None, each.alpha)]
     if found and not agreeing:
         text = f"--lora-alpha is {given_alpha:g} and is used, but {found[0].origin} has {found[0].alpha}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fsdp_convert.tensors.lazy import Lazy
 
 
-class Reason(Enum):
+class SkipReason(Enum):
     """Each value is the sentence that users see. `{}` stands for the name of a model or an adapter."""
 
     OPTIMIZER = "optimizer state"
@@ -35,29 +35,29 @@ class Reason(Enum):
 
 # Known state, and values that the output, the base or the config still has.
 _ACCOUNTED_FOR = {
-    Reason.OPTIMIZER,
-    Reason.TRAINING_STATE,
-    Reason.COMPUTED,
-    Reason.NO_EFFECT,
-    Reason.DUPLICATE,
-    Reason.FROZEN,
-    Reason.QUANTISED,
+    SkipReason.OPTIMIZER,
+    SkipReason.TRAINING_STATE,
+    SkipReason.COMPUTED,
+    SkipReason.NO_EFFECT,
+    SkipReason.DUPLICATE,
+    SkipReason.FROZEN,
+    SkipReason.QUANTISED,
 }
 
 
-class Fate(NamedTuple):
-    reason: Reason
+class Skip(NamedTuple):
+    reason: SkipReason
     owner: str = ""
 
     def __str__(self) -> str:
         return self.reason.value.format(self.owner)
 
 
-class Fates(dict[Lazy, Fate]):
-    """The fate that each stored tensor has unless it is written after all."""
+class SkippedTensors(dict[Lazy, Skip]):
+    """The skip reason that each stored tensor has unless it is written after all."""
 
-    def add(self, tensors: Iterable[Lazy], fate: Fate | Reason) -> None:
-        """Give a fate to these tensors and to the stored ones that they are computed from. An earlier fate stands."""
-        fate = Fate(fate) if isinstance(fate, Reason) else fate
+    def add(self, tensors: Iterable[Lazy], skip: Skip | SkipReason) -> None:
+        """Give a reason to these tensors and to the stored ones that they are computed from. An earlier one stands."""
+        skip = Skip(skip) if isinstance(skip, SkipReason) else skip
         for node in (node for tensor in tensors for node in tensor.nodes()):
-            self.setdefault(node, fate)
+            self.setdefault(node, skip)

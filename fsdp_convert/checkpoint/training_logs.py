@@ -27,11 +27,11 @@ class LoggedArguments(NamedTuple):
     is_this_run: bool  # its place or its output_dir shows that
 
 
-def logged_arguments(records: Sidecars) -> Iterator[LoggedArguments]:
+def logged_arguments(sidecars: Sidecars) -> Iterator[LoggedArguments]:
     """Nearest first. A file that cannot be parsed is passed over, since nothing says that it was the trainer's."""
-    run = records.run_folder
-    output_folder = run or records.folders[0]
-    for folder in [*records.folders, *filter(None, [run])]:
+    run = sidecars.run_folder
+    output_folder = run or sidecars.folders[0]
+    for folder in [*sidecars.folders, *filter(None, [run])]:
         for name in folder.files():
             for read in (read for pattern, read in _TRAINER_FILES if PurePosixPath(name).match(pattern)):
                 with suppress(CheckpointError), parsing(folder / name):

@@ -2,7 +2,7 @@
 
 import re
 
-from fsdp_convert.checkpoint.skip_reasons import Reason
+from fsdp_convert.checkpoint.skip_reasons import SkipReason
 from fsdp_convert.formats.contents import Contents, KeyPath
 from fsdp_convert.formats.damage import unsupported
 from fsdp_convert.reports import Notes
@@ -83,7 +83,7 @@ def _state_dicts(contents: Contents) -> set[KeyPath]:
     return dotted or {path[:-1] for path in paths if not _COUNTER.fullmatch(str(path[-1]))}
 
 
-def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> Reason | None:
+def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> SkipReason | None:
     path = [str(step) for step in contents.path(key)]
     outer = (path[:-1] if contents.path(key)[:-1] in state_dicts else path)[:2]
     if outer[:1] == ["model"]:
@@ -91,10 +91,10 @@ def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> Reason | N
     for depth, name in enumerate(outer):
         inner = ".".join(path[depth + 1 :])
         if _OPTIMIZER.fullmatch(name) or (_MAYBE_OPTIMIZER.fullmatch(name) and re.match(r"(\w+\.)?state\.", inner)):
-            return Reason.OPTIMIZER
+            return SkipReason.OPTIMIZER
         is_scaler = _SCALER.fullmatch(name) and ".".join([*path[: depth + 1], "growth_factor"]) in contents.values
         if _TRAINING_STATE.fullmatch(name) or is_scaler or (_COUNTER.fullmatch(name) and not inner):
-            return Reason.TRAINER_MATRIX if _is_matrix(contents.tensors.get(key)) else Reason.TRAINING_STATE
+            return SkipReason.TRAINER_MATRIX if _is_matrix(contents.tensors.get(key)) else SkipReason.TRAINING_STATE
     return None
 
 
@@ -103,12 +103,12 @@ def _is_matrix(tensor: Lazy | None) -> bool:
     return tensor is not None and tensor.dtype.is_floating_point and len(tensor.shape) > 1
 
 
-def state_roles(contents: Contents) -> dict[str, Reason]:
+def state_roles(contents: Contents) -> dict[str, SkipReason]:
     """The keys that cannot be weights, each with what it is."""
     roots = tuple(f"{root}{part}." for root in optimizer_roots(contents) for part in ("state", "param_groups"))
     state_dicts = _state_dicts(contents)
     roles = {
-        key: Reason.OPTIMIZER if key.startswith(roots) else _role(key, contents, state_dicts)
+        key: SkipReason.OPTIMIZER if key.startswith(roots) else _role(key, contents, state_dicts)
         for key in [*contents.tensors, *contents.foreign]
     }
     return {key: role for key, role in roles.items() if role}
@@ -123,7 +123,7 @@ def holds_weights(contents: Contents) -> bool:
     return any(key not in roles for key in [*floats, *unread])
 
 
-def check_objects(contents: Contents, weights: list[str], roles: dict[str, Reason], notes: Notes) -> None:
+def check_objects(contents: Contents, weights: list[str], roles: dict[str, SkipReason], notes: Notes) -> None:
     """Objects that could not be read are harmless beside a model, but not within one."""
     nests = {contents.path(key)[:-1] for key in weights}
     for key, kind in contents.foreign.items():

@@ -1,4 +1,4 @@
-"""Comparing written tensors with the checkpoint's, and both with the base's, a band at a time."""
+"""Comparing written tensors with the checkpoint's, and both with the base's, a block at a time."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.computed import LowRank, Rescaled
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name, raw_bytes
-from fsdp_convert.tensors.lazy import Held, Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 from fsdp_convert.tensors.stored import Stored, leaves
 
 
@@ -131,7 +131,7 @@ def _like(source: Lazy, tensors: dict[str, Lazy] | None, name: str) -> Lazy | No
 
 
 def _is_computed(source: Lazy) -> bool:
-    return source.dtype in FLOATS and any(isinstance(node, LowRank | Held) for node in source.nodes())
+    return source.dtype in FLOATS and any(isinstance(node, LowRank | InMemory) for node in source.nodes())
 
 
 class _Merge:
@@ -139,7 +139,7 @@ class _Merge:
 
     def __init__(self, merged: Lazy, frozen: Lazy | None) -> None:
         self.frozen = frozen
-        self.is_sum = not any(isinstance(node, Rescaled | Held) for node in merged.nodes())
+        self.is_sum = not any(isinstance(node, Rescaled | InMemory) for node in merged.nodes())
 
     def allows(self, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:
         """Whether `found` is the rounding of a value that `exact` could become, were the merge made in its dtype."""
@@ -155,7 +155,7 @@ class _Merge:
 def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Findings) -> str | None:
     wide = torch.float32 if source.dtype in FLOATS[:3] else source.dtype
     is_same, is_finite, own = True, True, Findings()
-    for box in source.bands():
+    for box in source.blocks():
         exact, found = source.read(box, wide), tensor.read(box)
         widened = found.to(wide)
         if not torch.equal(widened, exact):
@@ -177,7 +177,7 @@ def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge |
     return None if is_same else "equal to the base, so untrained" if start and not own.has_moved else "different"
 
 
-def check_second_reading(tensors: Iterable[Lazy], group: Group) -> Check:
+def cross_check(tensors: Iterable[Lazy], group: Group) -> Check:
     """Our reader against one that shares none of its code. Each rank takes some of the tensors."""
     stored = [leaf for leaf in leaves(tensors) if leaf.numel]
     results = group.scatter(_read_twice, [stored[rank :: group.size] for rank in range(group.size)])
@@ -197,12 +197,12 @@ def _read_twice(group: Group, stored: list[Stored]) -> tuple[int, str | None]:
         try:
             with assigning_blame():
                 require_memory(2 * leaf.nbytes, leaf.name)
-                other = leaf.chunks.second_reading(leaf)
+                other = leaf.chunks.read_with_torch(leaf)
         except CannotRun as error:
             return count, str(error)
         if other is None:
             continue
-        for box in leaf.bands():
+        for box in leaf.blocks():
             if raw_bytes(leaf.read(box)).tobytes() != raw_bytes(other[box.slices].contiguous()).tobytes():
                 raise VerificationError(
                     f"torch's own reader gives other values for {leaf.name} than fsdp-convert does. "

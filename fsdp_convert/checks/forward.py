@@ -10,8 +10,8 @@ from fsdp_convert import thresholds
 from fsdp_convert.checks.output import config_changes
 from fsdp_convert.checks.running import Runner, assigning_blame
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.architecture import Assembly
-from fsdp_convert.libraries.example_input import CannotRun, Probe
+from fsdp_convert.libraries.architecture import ModelSpec
+from fsdp_convert.libraries.example_input import CannotRun, ExampleInput
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Check
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -26,10 +26,12 @@ class _Result:
     output: torch.Tensor  # the start of it
 
 
-def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, pad: int | None, runner: Runner) -> list[Check]:
+def check_forward(
+    spec: ModelSpec, example: ExampleInput, expected: Skeleton, pad: int | None, runner: Runner
+) -> list[Check]:
     """Run the output, and any part of it that the main input does not reach. `pad` is its tokenizer's padding id."""
-    architecture = assembly.architecture
-    result = runner.run(assembly, partial(_run, probe))
+    architecture = spec.architecture
+    result = runner.run(spec, partial(_run, example))
     detail = "forward pass"
     if result.loss is not None:
         detail += f", loss {result.loss:.2f} on a fixed text"
@@ -40,18 +42,18 @@ def check_forward(assembly: Assembly, probe: Probe, expected: Skeleton, pad: int
                 f"the loss on a fixed English text is {result.loss:.1f}, far worse than chance ({result.chance:.1f}). "
                 "Unless the model was trained on another kind of text, check --base and the tokenizer",
             )
-    if architecture.task_type == "SEQ_CLS" and _takes_padding(assembly, probe, result.output, pad, runner):
+    if architecture.task_type == "SEQ_CLS" and _takes_padding(spec, example, result.output, pad, runner):
         detail += ", also on a padded batch"
     checks = [Check("forward", "passed", detail)]
     if images := architecture.image_inputs():
-        checks += runner.check("vision", partial(_check_vision, assembly, images))
+        checks += runner.check("vision", partial(_check_vision, spec, images))
     return checks
 
 
-def _run(probe: Probe, model: torch.nn.Module, device: torch.device) -> _Result:
-    logits = probe.run(model, device)
+def _run(example: ExampleInput, model: torch.nn.Module, device: torch.device) -> _Result:
+    logits = example.run(model, device)
     _require_numbers(logits, "The converted model")
-    return _Result(probe.loss(logits), math.log(logits.shape[-1]), logits[0].flatten()[:1024].clone())
+    return _Result(example.loss(logits), math.log(logits.shape[-1]), logits[0].flatten()[:1024].clone())
 
 
 def _require_numbers(values: torch.Tensor, what: str) -> None:
@@ -62,16 +64,18 @@ def _require_numbers(values: torch.Tensor, what: str) -> None:
         )
 
 
-def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: int | None, runner: Runner) -> bool:
+def _takes_padding(
+    spec: ModelSpec, example: ExampleInput, alone: torch.Tensor, pad: int | None, runner: Runner
+) -> bool:
     """Whether a classifier gives a text the same result in a padded batch. Warns if its pad_token_id is the cause."""
-    own = getattr(assembly.architecture.text_settings, "pad_token_id", None)
-    if own is None or (ids := probe.inputs.get("input_ids")) is None:
+    own = getattr(spec.architecture.text_settings, "pad_token_id", None)
+    if own is None or (ids := example.inputs.get("input_ids")) is None:
         return False
     padded = torch.nn.functional.pad(ids, (0, _PADDING), value=own if pad is None else pad).repeat(2, 1)
     mask = (torch.arange(padded.shape[1]) < ids.shape[1]).long().repeat(2, 1)
-    batch = replace(probe, inputs=probe.inputs | {"input_ids": padded, "attention_mask": mask})
+    batch = replace(example, inputs=example.inputs | {"input_ids": padded, "attention_mask": mask})
     try:
-        result = runner.run(assembly, partial(_run, batch))
+        result = runner.run(spec, partial(_run, batch))
     except CannotRun:
         return False
     is_same = torch.allclose(result.output, alone, rtol=1e-2, atol=1e-3)
@@ -85,12 +89,12 @@ def _takes_padding(assembly: Assembly, probe: Probe, alone: torch.Tensor, pad: i
     return is_same
 
 
-def _check_vision(assembly: Assembly, images: list[Probe], runner: Runner) -> list[Check]:
-    runner.run(assembly, partial(_run_vision, images))
+def _check_vision(spec: ModelSpec, images: list[ExampleInput], runner: Runner) -> list[Check]:
+    runner.run(spec, partial(_run_vision, images))
     return [Check("vision", "passed", "vision tower")]
 
 
-def _run_vision(images: list[Probe], model: torch.nn.Module, device: torch.device) -> None:
+def _run_vision(images: list[ExampleInput], model: torch.nn.Module, device: torch.device) -> None:
     """Run the first of the inputs that the tower accepts. If none fits, raise the first one's error."""
     failures = []
     for image in images:
@@ -106,27 +110,27 @@ def _run_vision(images: list[Probe], model: torch.nn.Module, device: torch.devic
     raise failures[0]
 
 
-def check_prompt(assembly: Assembly, prompt: str, tokenizer_folder: str, runner: Runner) -> list[Check]:
-    architecture = assembly.architecture
+def check_prompt(spec: ModelSpec, prompt: str, tokenizer_folder: str, runner: Runner) -> list[Check]:
+    architecture = spec.architecture
     if architecture.task_type not in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
         return [Check("prompt", "not applicable", f"{architecture.class_name} does not continue a text")]
     from fsdp_convert.libraries.transformers.tokenizer import continue_text
 
-    text = runner.run(assembly, partial(continue_text, prompt, tokenizer_folder, architecture.trust_remote_code))
+    text = runner.run(spec, partial(continue_text, prompt, tokenizer_folder, architecture.trust_remote_code))
     return [Check("prompt", "passed", text)]
 
 
 def check_logits(
-    written: Assembly, unrounded: Assembly | None, trained: Assembly, probe: Probe, runner: Runner
+    written: ModelSpec, unrounded: ModelSpec | None, trained: ModelSpec, example: ExampleInput, runner: Runner
 ) -> list[Check]:
     """The figure is that of the written files. Where rounding blurs it, `unrounded` shows whether the config is right.
 
     `unrounded` is a rounded output's config with the exact weights.
     """
-    expected = runner.run(trained, probe.run)
-    distance, is_close = _distance(expected, runner.run(written, probe.run))
+    expected = runner.run(trained, example.run)
+    distance, is_close = _distance(expected, runner.run(written, example.run))
     if not is_close and unrounded:
-        _, is_close = _distance(expected, runner.run(unrounded, probe.run))
+        _, is_close = _distance(expected, runner.run(unrounded, example.run))
     if not is_close:
         changes = config_changes(written, trained)
         raise VerificationError(

@@ -6,11 +6,11 @@ from functools import partial
 
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checks.adapters import check_adapter
-from fsdp_convert.checks.compare import check_second_reading, compare
+from fsdp_convert.checks.compare import compare, cross_check
 from fsdp_convert.checks.duplicates import check_duplicates
 from fsdp_convert.checks.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.checks.output import (
-    Output,
+    WrittenModel,
     check_configs,
     check_names,
     check_round_trip,
@@ -23,8 +23,8 @@ from fsdp_convert.checks.tokenizer import check_tokenizer, tokenizer_folder
 from fsdp_convert.checks.witness import check_witness, find_witness
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.errors import ModelError, VerificationError
-from fsdp_convert.libraries.architecture import Assembly
-from fsdp_convert.libraries.example_input import Probe
+from fsdp_convert.libraries.architecture import ModelSpec
+from fsdp_convert.libraries.example_input import ExampleInput
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import ConvertOptions
@@ -49,7 +49,7 @@ _SETTLED_BY_WITNESS = {
 
 def check_source(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
     """The checks that need no output, so that they can refuse before the first write. `skip` is `--skip-check`."""
-    needed = leaves([*skeleton.assembly.tensors(), *skeleton.trained.assembly.tensors()])
+    needed = leaves([*skeleton.spec.tensors(), *skeleton.trained.spec.tensors()])
     for source in skeleton.sources if "duplicates" not in skip else ():
         own = set(leaves(source.tensors.values()))
         check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
@@ -96,13 +96,13 @@ class Verification:
             check_round_trip(output, self.expected)
         return checks
 
-    def _check_running(self, output: Output, level: str | None, prompt: str | None) -> list[Check]:
+    def _check_running(self, output: WrittenModel, level: str | None, prompt: str | None) -> list[Check]:
         """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
         expected, folder = self.expected, output.folder
         if level == "tensors":
             return []
-        tokenizer_checks, pad = check_tokenizer(folder, output.assembly.architecture, expected)
-        if (probe := self._example_inputs(folder)) is None:
+        tokenizer_checks, pad = check_tokenizer(folder, output.spec.architecture, expected)
+        if (example := self._example_inputs(folder)) is None:
             why = f"no input is known for {expected.architecture.class_name or 'tensors without a model'}"
             return [*tokenizer_checks, Check("forward", "not applicable", why)]
         witness = find_witness(expected)
@@ -110,11 +110,11 @@ class Verification:
             return tokenizer_checks
         if obstacle := _why_weights_are_unknown(expected):
             return [*tokenizer_checks, Check("forward", "not applicable", obstacle)]
-        written, runner = output.assembly, self.runner
+        written, runner = output.spec, self.runner
         expected.base.fetch(written.tensors())
-        checks = runner.check("forward", partial(check_forward, written, probe, expected, pad)) + tokenizer_checks
+        checks = runner.check("forward", partial(check_forward, written, example, expected, pad)) + tokenizer_checks
         if level == "full":
-            checks += self._check_logits(written, probe)
+            checks += self._check_logits(written, example)
         if witness:
             checks += runner.check("witness", partial(check_witness, witness, written, expected))
             if any(check.name == "witness" and check.status == "passed" for check in checks):
@@ -124,25 +124,25 @@ class Verification:
                 checks += runner.check("prompt", partial(check_prompt, written, prompt, str(path)))
         return checks
 
-    def _example_inputs(self, folder: Place) -> Probe | None:
+    def _example_inputs(self, folder: Place) -> ExampleInput | None:
         source = folder if (folder / "tokenizer.json").is_file() else self.expected.base.folder
         return self.expected.architecture.example_inputs(source / "tokenizer.json")
 
-    def _check_logits(self, written: Assembly, probe: Probe) -> list[Check]:
+    def _check_logits(self, written: ModelSpec, example: ExampleInput) -> list[Check]:
         expected, trained = self.expected, self.expected.trained
         if obstacle := _why_weights_are_unknown(trained):
             return [Check("logits", "not applicable", obstacle)]
-        exact = expected.assembly
-        unrounded: Assembly | None = None
+        exact = expected.spec
+        unrounded: ModelSpec | None = None
         if self.is_rounded:
             weights = written.weights if expected.adapter else exact.weights
             unrounded = replace(written, weights=weights, adapter_tensors=exact.adapter_tensors)
-        return self.runner.check("logits", partial(check_logits, written, unrounded, trained.assembly, probe))
+        return self.runner.check("logits", partial(check_logits, written, unrounded, trained.spec, example))
 
-    def _check_fully(self, output: Output) -> list[Check]:
+    def _check_fully(self, output: WrittenModel) -> list[Check]:
         compared = self._compare(output)  # first, since it names faults most exactly
         names = check_names(output)
-        check_configs(output.assembly, self.expected.assembly, self.expected.notes)
+        check_configs(output.spec, self.expected.spec, self.expected.notes)
         if (adapter := self.expected.adapter) and adapter.changed:
             raise VerificationError(
                 f"{output.folder} on {self.expected.base.name} is not the trained model: the checkpoint's frozen "
@@ -151,21 +151,21 @@ class Verification:
             )
         return [names, *compared]
 
-    def _compare(self, output: Output) -> list[Check]:
+    def _compare(self, output: WrittenModel) -> list[Check]:
         expected, architecture = self.expected, self.expected.architecture
         own: set[Lazy] = {tensor for source in expected.sources for tensor in source.tensors.values()}
         if expected.adapter:
-            comparison = compare(output.assembly.adapter_tensors, expected.adapter.tensors, self.group)
+            comparison = compare(output.spec.adapter_tensors, expected.adapter.tensors, self.group)
         else:
             base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
             expected.base.fetch(base.values())
             unmerged = expected.unmerged.weights if expected.unmerged else None
-            comparison = compare(output.assembly.weights, expected.weights, self.group, base, unmerged)
+            comparison = compare(output.spec.weights, expected.weights, self.group, base, unmerged)
         self.is_rounded = comparison.rounded_to is not None
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         self._compare_others(output.folder, own)
-        stored = [leaf for leaf in leaves(expected.trained.assembly.tensors()) if leaf in own]
-        checks.append(check_second_reading(stored, self.group))
+        stored = [leaf for leaf in leaves(expected.trained.spec.tensors()) if leaf in own]
+        checks.append(cross_check(stored, self.group))
         return checks if expected.adapter else [*checks, comparison.report_update(expected.notes)]
 
     def _compare_others(self, folder: Place, own: set[Lazy]) -> None:
@@ -173,8 +173,10 @@ class Verification:
         expected, self.absent_extras = self.expected, []
         files = expected.extras.files.items()
         pairs = [(read_files([folder / path]).tensors if (folder / path).is_file() else {}, t) for path, t in files]
-        if carried := {name: tensor for name, tensor in expected.carried.items() if own.intersection(tensor.nodes())}:
-            pairs.append((read_tensors(folder, expected.architecture), carried))
+        if passthrough := {
+            name: tensor for name, tensor in expected.passthrough.items() if own.intersection(tensor.nodes())
+        }:
+            pairs.append((read_tensors(folder, expected.architecture), passthrough))
         for written, wanted in pairs:
             held = {name: tensor for name, tensor in wanted.items() if name in written}
             compare(written, held, self.group).require_equal(str(folder), str(expected.checkpoint.place))

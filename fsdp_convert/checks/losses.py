@@ -13,7 +13,7 @@ from typing import Any
 from fsdp_convert.checkpoint.file_names import MANIFEST, FileKind, file_kind
 from fsdp_convert.checkpoint.layouts import Reader, find_layouts, pretrained_weights, read_files
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
-from fsdp_convert.checkpoint.skip_reasons import Reason
+from fsdp_convert.checkpoint.skip_reasons import SkipReason
 from fsdp_convert.checkpoint.training_state import holds_weights, optimizer_roots
 from fsdp_convert.checks.levels import Verification
 from fsdp_convert.errors import CheckpointError, ConversionError
@@ -50,20 +50,20 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     """The losses of an output whose values have passed the `full` level."""
     expected, checkpoint = verified.expected, verified.expected.checkpoint
     held = [*expected.adapter.tensors.values()] if expected.adapter else [*expected.weights.values()]
-    held += [*expected.carried.values(), *expected.extras.tensors()]
-    skipped = set(unused_tensors(expected, held, expected.fates).values())
+    held += [*expected.passthrough.values(), *expected.extras.tensors()]
+    skipped = set(unused_tensors(expected, held, expected.skipped).values())
     files = _FileAccounts(expected, output)
     left = [path for path, file in all_files(checkpoint.place).items() if not files.accounts_for(path, file)]
 
     usual = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
-    if files.has_state or any(fate.reason is Reason.TRAINING_STATE for fate in skipped):
+    if files.has_state or any(skip.reason is SkipReason.TRAINING_STATE for skip in skipped):
         usual.append("the trainer's state, settings and logs")
     if verified.is_rounded and (dtype := main_dtype(checkpoint.tensors.values())):
         usual.append(f"the weights' {dtype_name(dtype)} precision")
     if expected.unmerged:
         usual.append("the unmerged adapter")
 
-    unaccounted = sorted({str(fate) for fate in skipped if fate.reason.keeps_step})
+    unaccounted = sorted({str(skip) for skip in skipped if skip.reason.keeps_step})
     unaccounted += [f"the tensor {name}" for name in verified.absent_extras]
     if any(note.code == "ranks-differ" for note in expected.notes):
         unaccounted.append("the other ranks' values of the tensors that differ by rank")
@@ -183,7 +183,7 @@ class _FileAccounts:
         if expected.adapter:
             loaded = expected.architecture.as_base(read_json(twin))
             return not model_differences(loaded.parsed_config, self._parsed(file, is_corrected=False))
-        saved = self._parsed(file, is_corrected=file.parent == expected.checkpoint.records.config_folder())
+        saved = self._parsed(file, is_corrected=file.parent == expected.checkpoint.sidecars.config_folder())
         changes = differences(self._parsed(twin, is_corrected=False), saved, deep=True)
         return all(wanted is None or _holds_value(path[-1], found, wanted) for path, found, wanted in changes)
 
@@ -206,8 +206,8 @@ class _FileAccounts:
             return False
         if all(self._has_original(name, tensor) for name, tensor in contents.tensors.items()):
             return True
-        placed = self.expected.architecture.place_saved(contents.tensors)  # the form on disk may be another
-        return all(self._has_original(name, tensor) for name, tensor in (placed.tensors | placed.unplaced).items())
+        loaded = self.expected.architecture.match_saved(contents.tensors)  # the form on disk may be another
+        return all(self._has_original(name, tensor) for name, tensor in (loaded.tensors | loaded.unmatched).items())
 
     def _has_original(self, name: str, tensor: Lazy) -> bool:
         return any(is_copy(tensor, original) for original in self._originals.get(_position(name, tensor), ()))

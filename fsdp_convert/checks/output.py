@@ -11,7 +11,7 @@ from fsdp_convert.checkpoint.adapters import (
 from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.formats.damage import read_json
-from fsdp_convert.libraries.architecture import Architecture, Assembly
+from fsdp_convert.libraries.architecture import Architecture, ModelSpec
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import some
@@ -26,9 +26,9 @@ _FORMS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
 
 
 @dataclass(frozen=True)
-class Output:
+class WrittenModel:
     folder: Place
-    assembly: Assembly
+    spec: ModelSpec
     faults: list[str]  # in names and shapes
     converted: list[str]  # the tensors whose form on disk is not their form in memory
 
@@ -53,7 +53,7 @@ def is_adapter(folder: Place) -> bool:
     return adapter_config_in(folder) is not None
 
 
-def read_output(folder: Place, skeleton: Skeleton) -> Output:
+def read_output(folder: Place, skeleton: Skeleton) -> WrittenModel:
     output = _read_adapter(folder, skeleton) if is_adapter(folder) else _read_model(folder, skeleton)
     chain = skeleton.architecture.chain
     if chain and "modules.json" in chain.files:  # without its modules, the library would silently pool in another way
@@ -62,21 +62,21 @@ def read_output(folder: Place, skeleton: Skeleton) -> Output:
     return output
 
 
-def _read_model(folder: Place, skeleton: Skeleton) -> Output:
+def _read_model(folder: Place, skeleton: Skeleton) -> WrittenModel:
     architecture, own = skeleton.architecture, folder / "config.json"
     tensors = read_tensors(folder, architecture)
     if own.is_file():
         architecture = architecture.as_saved(read_json(own))
-    placed = architecture.place_saved(tensors)
-    weights, unplaced = with_aliases(placed.tensors, architecture.ties), placed.unplaced
+    loaded = architecture.match_saved(tensors)
+    weights, unmatched = with_aliases(loaded.tensors, architecture.ties), loaded.unmatched
     optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
-    ignored = architecture.computed(unplaced) | skeleton.base.tensors.keys()
-    faults = KeyMatch(unplaced | weights, architecture.shapes, optional, ignored).faults()
+    ignored = architecture.computed(unmatched) | skeleton.base.tensors.keys()
+    faults = KeyMatch(unmatched | weights, architecture.shapes, optional, ignored).faults()
     unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
-    return Output(folder, Assembly(architecture, unsaved | weights), faults, list(placed.converted_from))
+    return WrittenModel(folder, ModelSpec(architecture, unsaved | weights), faults, list(loaded.converted_from))
 
 
-def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
+def _read_adapter(folder: Place, skeleton: Skeleton) -> WrittenModel:
     """It runs on the base that the user will load, even where training's frozen weights were others."""
     from fsdp_convert.libraries.peft.model import load_adapter, wrap
 
@@ -95,25 +95,27 @@ def _read_adapter(folder: Place, skeleton: Skeleton) -> Output:
     model = known.model if known and known.config == config else wrap(architecture.build(), config)
     base = with_aliases(skeleton.from_base.tensors, architecture.ties)
     weights = skeleton.weights | {name: base[name] for name in (known.changed if known else ())}
-    return Output(folder, Assembly(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), [])
+    return WrittenModel(
+        folder, ModelSpec(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), []
+    )
 
 
-def check_names(output: Output) -> Check:
+def check_names(output: WrittenModel) -> Check:
     _refuse(output, output.faults)
     return Check("tensors", "passed", "names, shapes and finite values")
 
 
-def check_round_trip(output: Output, skeleton: Skeleton) -> None:
+def check_round_trip(output: WrittenModel, skeleton: Skeleton) -> None:
     """transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out."""
     faults = []
     for name in output.converted:
-        written, source = output.assembly.weights[name], skeleton.weights.get(name)
+        written, source = output.spec.weights[name], skeleton.weights.get(name)
         if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
             faults.append(f"{name} changes on its way to disk and back")
     _refuse(output, faults)
 
 
-def _refuse(output: Output, faults: list[str]) -> None:
+def _refuse(output: WrittenModel, faults: list[str]) -> None:
     if faults:
         raise VerificationError(
             f"{output.folder} would not load as the trained model: {some(faults, 6)}. "
@@ -132,12 +134,12 @@ def _agree(written: Lazy, source: Lazy, box: Box) -> bool:
     return change.relative is not None and change.relative < 0.01  # a merge's last bit depends on the block's shape
 
 
-def config_changes(written: Assembly, trained: Assembly) -> list[str]:
+def config_changes(written: ModelSpec, trained: ModelSpec) -> list[str]:
     changes = model_differences(written.architecture.parsed_config, trained.architecture.parsed_config)
     return [f"{name} is {brief(found)} in place of {brief(wanted)}" for name, (found, wanted) in changes.items()]
 
 
-def check_configs(written: Assembly, trained: Assembly, notes: Notes) -> None:
+def check_configs(written: ModelSpec, trained: ModelSpec, notes: Notes) -> None:
     """An adapter's scale must be the trained one. Other changes can be deliberate, such as a longer context."""
     if written.adapter_config and trained.adapter_config:
         for name, (found, wanted) in scale_changes(written.adapter_config, trained.adapter_config).items():

@@ -11,7 +11,7 @@ from fsdp_convert.checks.streaming import sharing_rows, streamed_model
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.devices import CPU, run_on_device
 from fsdp_convert.errors import ConversionError, VerificationError
-from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import CannotRun, arose_in_library
 from fsdp_convert.messages import cause
 from fsdp_convert.reports import Check, Notes
@@ -42,15 +42,15 @@ class Runner:
     device: str
     notes: Notes
 
-    def run(self, assembly: Assembly, trial: Trial[Value]) -> Value:
+    def run(self, spec: ModelSpec, trial: Trial[Value]) -> Value:
         """What `trial` makes of the streamed model. Ranks share the reading. Raises `CannotRun` if it cannot run."""
         if self.group.size > 1 and self.device != "cuda":
             with suppress(ConversionError):  # the first rank then finds out alone what is wrong
-                results: list[Value] = self.group.run(_run_share, assembly, trial)
+                results: list[Value] = self.group.run(_run_share, spec, trial)
                 return results[0]
         with assigning_blame():
             return run_on_device(
-                lambda device: trial(streamed_model(assembly, device), device), self.device, self.group, self.notes
+                lambda device: trial(streamed_model(spec, device), device), self.device, self.group, self.notes
             )
 
     def check(self, name: str, check: Callable[["Runner"], list[Check]]) -> list[Check]:
@@ -64,7 +64,7 @@ class Runner:
             return [Check(name, "not run", f"the model cannot run here ({error})")]
 
 
-def _run_share(group: Group, assembly: Assembly, trial: Trial[Value]) -> Value:
+def _run_share(group: Group, spec: ModelSpec, trial: Trial[Value]) -> Value:
     """On the CPU, since a short input is bound by reading the weights."""
     with sharing_rows(group):
-        return run_on_device(lambda _: trial(streamed_model(assembly, CPU), CPU), "cpu", group, Notes())
+        return run_on_device(lambda _: trial(streamed_model(spec, CPU), CPU), "cpu", group, Notes())

@@ -23,7 +23,7 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.boxes import Box, Shape, row_major
-from fsdp_convert.tensors.computed import LowRank, Opaque
+from fsdp_convert.tensors.computed import LowRank, Materialised
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.sampling import FileQuota, fixed_random, spread_boxes, standardized, tensor_kind, varied_order
@@ -300,6 +300,6 @@ def _undo(view: Lazy, values: Lazy, stored: Lazy) -> Iterator[Lazy]:
         yield from _undo(view.sources[0], views.permute(values, view.inverse), stored)
     elif isinstance(view, views.Reshape):
         yield from _undo(view.sources[0], views.reshape(values, view.sources[0].shape), stored)
-    elif not isinstance(view, Opaque | LowRank):  # casts and averages leave each element in its place
+    elif not isinstance(view, Materialised | LowRank):  # casts and averages leave each element in its place
         for source in (source for source in view.sources if source.shape == view.shape):
             yield from _undo(source, values, stored)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.workers import Job, run_jobs
-from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import call_library
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
@@ -35,7 +35,7 @@ def require_memory(size: int, what: str) -> None:
 def _whole(tensor: Lazy) -> torch.Tensor:
     require_memory(tensor.nbytes, "one tensor")
     out = torch.empty(tensor.shape, dtype=tensor.dtype)
-    for box in tensor.bands():
+    for box in tensor.blocks():
         tensor.fill(box, out[box.slices])
     return out
 
@@ -73,13 +73,13 @@ def sharing_rows(group: Group) -> Iterator[None]:
 
 
 def _product(weight: Lazy, rows: range, inputs: torch.Tensor) -> torch.Tensor:
-    """`weight[rows] @ inputs`, a band at a time."""
+    """`weight[rows] @ inputs`, a block at a time."""
     columns, result = weight.shape[1], inputs.new_empty(len(rows), inputs.shape[1])
     step = max(1, _ROWS_NUMEL // columns)
 
     def read(at: int) -> Callable[[], object]:
-        band = weight.read(Box((rows.start + at, 0), (min(step, len(rows) - at), columns)))
-        return partial(torch.mm, band.to(result.device), inputs, out=result[at : at + step])
+        block = weight.read(Box((rows.start + at, 0), (min(step, len(rows) - at), columns)))
+        return partial(torch.mm, block.to(result.device), inputs, out=result[at : at + step])
 
     if len(rows) <= step:
         read(0)()
@@ -115,7 +115,7 @@ def _fits_embedding(indices: torch.Tensor, weight: "Streamed") -> bool:
 
 
 class Streamed(Proxy):
-    """Linear layers read their weight a band at a time, and embeddings only the rows that are looked up.
+    """Linear layers read their weight a block at a time, and embeddings only the rows that are looked up.
 
     An input that does not fit goes to torch's own function, so that the error is the model's.
     """
@@ -165,9 +165,9 @@ class _Small(Proxy):
         return call_library(operator, *args, **kwargs)
 
 
-def streamed_model(assembly: Assembly, device: torch.device) -> torch.nn.Module:
+def streamed_model(spec: ModelSpec, device: torch.device) -> torch.nn.Module:
     """In float32, whatever is stored: sound models give NaN or a far worse loss in 16 bits on a CPU."""
-    model, state = assembly.build()
+    model, state = spec.build()
     if choose_experts := getattr(model, "set_experts_implementation", None):
         call_library(choose_experts, "eager")  # the others take all experts' weights at once
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):

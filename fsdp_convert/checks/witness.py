@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from fsdp_convert.checks.running import Runner
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.witness import WITNESS_FILE, Witness, thinned
 from fsdp_convert.messages import cause
 from fsdp_convert.reports import Check
@@ -26,7 +26,7 @@ _BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 def find_witness(skeleton: Skeleton) -> Witness | None:
     """The checkpoint's witness, if it has one that describes this model. Otherwise a note says why it does not."""
     checkpoint, adapter = skeleton.checkpoint, skeleton.trained.adapter
-    if (file := checkpoint.records.find(WITNESS_FILE)) is None:
+    if (file := checkpoint.sidecars.find(WITNESS_FILE)) is None:
         return None
     try:
         witness = Witness.from_bytes(file.read())
@@ -35,7 +35,7 @@ def find_witness(skeleton: Skeleton) -> Witness | None:
             "warning", "witness-damaged", f"{file} is damaged ({cause(error)}), so the live model's output is unknown"
         )
         return None
-    if len(skeleton.sources) > 1 or checkpoint.select or not checkpoint.records.is_main_model:
+    if len(skeleton.sources) > 1 or checkpoint.select or not checkpoint.sidecars.is_main_model:
         reason = "describes the model that was live, and not this one"
     elif len(witness.adapters) > 1 or (adapter and _is_another_adapter(adapter.name, witness, skeleton)):
         reason = f"was recorded with other adapters active ({', '.join(witness.adapters) or 'none'})"
@@ -49,16 +49,16 @@ def find_witness(skeleton: Skeleton) -> Witness | None:
 
 def _is_another_adapter(name: str, witness: Witness, skeleton: Skeleton) -> bool:
     """Trainer saves an adapter without its name, so a name counts only where the callback saved a folder for it."""
-    has_folder = skeleton.checkpoint.records.find(f"{name}/adapter_config.json") is not None
+    has_folder = skeleton.checkpoint.sidecars.find(f"{name}/adapter_config.json") is not None
     return not witness.adapters or (has_folder and [name] != witness.adapters)
 
 
-def check_witness(witness: Witness, written: Assembly, expected: Skeleton, runner: Runner) -> list[Check]:
+def check_witness(witness: Witness, written: ModelSpec, expected: Skeleton, runner: Runner) -> list[Check]:
     """The figure is that of the written files. The verdict rests on the exact weights, since rounding blurs it."""
     found = runner.run(written, partial(_output, witness))
     distance, allowed = _distance(witness.output, found), _FLOAT32_NOISE
     detail = f"{distance:.1%} from the live model's output"
-    exact = replace(written, weights=expected.weights, adapter_tensors=expected.assembly.adapter_tensors)
+    exact = replace(written, weights=expected.weights, adapter_tensors=expected.spec.adapter_tensors)
     if distance > allowed:
         found = runner.run(exact, partial(_output, witness))
         distance = _distance(witness.output, found)
@@ -78,19 +78,19 @@ def check_witness(witness: Witness, written: Assembly, expected: Skeleton, runne
     suspects = "lora_alpha, the base that the adapter was trained on, " * bool(expected.trained.adapter)
     raise VerificationError(
         f"The converted model does not give the output that the live model recorded in "
-        f"{expected.checkpoint.records.find(WITNESS_FILE)}: it differs by {distance:.1%}, and rounding explains "
+        f"{expected.checkpoint.sidecars.find(WITNESS_FILE)}: it differs by {distance:.1%}, and rounding explains "
         f"{allowed:.1%}. Check {suspects}the config (such as its RoPE settings), and that all shards come from this "
         "step. If the difference is intended, --verify tensors skips this check."
     )
 
 
 def _output(witness: Witness, model: torch.nn.Module, device: torch.device) -> torch.Tensor:
-    return thinned(witness.probe.run(model, device)).clone()
+    return thinned(witness.example.run(model, device)).clone()
 
 
-def _rounded(assembly: Assembly) -> Assembly:
-    weights = {name: cast(t, torch.bfloat16) if t.dtype in FLOATS else t for name, t in assembly.weights.items()}
-    return replace(assembly, weights=weights)
+def _rounded(spec: ModelSpec) -> ModelSpec:
+    weights = {name: cast(t, torch.bfloat16) if t.dtype in FLOATS else t for name, t in spec.weights.items()}
+    return replace(spec, weights=weights)
 
 
 def _rounded_output(witness: Witness, model: torch.nn.Module, device: torch.device) -> torch.Tensor:

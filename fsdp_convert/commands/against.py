@@ -6,7 +6,7 @@ from typing import Any
 
 from fsdp_convert.checkpoint.adapters import adapter_config_in, adapter_names, read_adapter_config
 from fsdp_convert.checkpoint.base import Base
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, Choice
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.checks.levels import Verification
 from fsdp_convert.checks.losses import Losses, find_dependents, find_losses
 from fsdp_convert.checks.output import is_adapter
@@ -15,7 +15,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath, VerifyOptions
 from fsdp_convert.publish.record import Record
 from fsdp_convert.reports import Notes, VerifyReport
-from fsdp_convert.run import Run, describe, idle_notes, merged
+from fsdp_convert.run import Run, describe, ignored_option_notes, merged
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.store import Place
@@ -26,34 +26,34 @@ def verify_against(
 ) -> VerifyReport:
     options = as_recorded(options, record) if record else options
     if record and record.sources:
-        choices = _averaged_steps(folder, against, record, options, run)
+        opened_steps = _averaged_steps(folder, against, record, options, run)
     else:
         if record and options.step is None and record.source.get("step") in run.step_numbers(against, options):
             options = replace(options, step=record.source["step"])
-        choices = [run.only_choice(against, options)]
-    report, _ = compare_output(folder, choices, record, options, run)
-    checkpoint = choices[-1].checkpoint()
-    kept = [folder, *map(run.place, options.paths().values()), *filter(None, [checkpoint.records.run_folder])]
+        opened_steps = [run.open_one_step(against, options)]
+    report, _ = compare_output(folder, opened_steps, record, options, run)
+    checkpoint = opened_steps[-1].checkpoint()
+    kept = [folder, *map(run.place, options.paths().values()), *filter(None, [checkpoint.sidecars.run_folder])]
     broken = [f"{place}, which depends on it" for place in find_dependents([checkpoint.place], kept).values()]
     return replace(report, only_in_checkpoint=[*report.only_in_checkpoint, *broken])
 
 
 def compare_output(
-    folder: Place, choices: list[Choice], record: Record | None, options: VerifyOptions, run: Run
+    folder: Place, opened_steps: list[OpenedStep], record: Record | None, options: VerifyOptions, run: Run
 ) -> tuple[VerifyReport, Losses]:
     """Compare every tensor and the logits, and work out what deleting the checkpoint would lose.
 
-    `choices` is one checkpoint, or for an average those of `record.sources`.
+    `opened_steps` is one checkpoint, or for an average those of `record.sources`.
     """
     if record and record.kind == "resume":
         raise VerificationError(f"{folder} is for resuming, and is checked by its checksums alone. Drop --against.")
     weights = [source.get("weight", 1.0) for source in record.sources] if record and record.sources else [1.0]
-    if len(weights) != len(choices):
+    if len(weights) != len(opened_steps):
         raise VerificationError(f"{folder} is an average. Pass it alone, with its run folder as --against.")
-    with ExitStack() as opened:
-        for choice in choices:
-            opened.enter_context(choice.checkpoint())
-        skeletons = [_skeleton(folder, choice, record, options, run) for choice in choices]
+    with ExitStack() as stack:
+        for opened in opened_steps:
+            stack.enter_context(opened.checkpoint())
+        skeletons = [_skeleton(folder, opened, record, options, run) for opened in opened_steps]
         expected = average_skeletons(skeletons, weights)
         verification = Verification(expected, run.group, options.device)
         checks = verification.run(folder, "full", options.prompt, options.skip_check)
@@ -81,10 +81,12 @@ def as_recorded(options: VerifyOptions, record: Record) -> VerifyOptions:
     return replace(options, skip_check=skipped, **{name: value for name, value in known.items() if name in unset})
 
 
-def _averaged_steps(folder: Place, against: StrPath, record: Record, options: VerifyOptions, run: Run) -> list[Choice]:
+def _averaged_steps(
+    folder: Place, against: StrPath, record: Record, options: VerifyOptions, run: Run
+) -> list[OpenedStep]:
     """The checkpoints that an average records, from one run folder."""
     steps = {step.name: step for step in run.steps(against)}
-    choices = []
+    opened_steps = []
     for source in record.sources:
         if (step := steps.get(source.get("name", ""))) is None:
             raise VerificationError(
@@ -92,17 +94,17 @@ def _averaged_steps(folder: Place, against: StrPath, record: Record, options: Ve
                 f"be compared only with a run folder that holds them all. {run.place(against)} does not hold "
                 f"{source.get('name')}. Drop --against to check the output's checksums alone."
             )
-        choices.append(run.open(step.snapshot(), options))
-    return choices
+        opened_steps.append(run.open(step.snapshot(), options))
+    return opened_steps
 
 
-def _skeleton(folder: Place, choice: Choice, record: Record | None, options: VerifyOptions, run: Run) -> Skeleton:
-    checkpoint = choice.checkpoint()
-    if _is_raw(folder, record, checkpoint, options, choice.notes):
-        skeleton = raw_skeleton(checkpoint, choice.notes)
+def _skeleton(folder: Place, opened: OpenedStep, record: Record | None, options: VerifyOptions, run: Run) -> Skeleton:
+    checkpoint = opened.checkpoint()
+    if _is_raw(folder, record, checkpoint, options, opened.notes):
+        skeleton = raw_skeleton(checkpoint, opened.notes)
     else:
-        skeleton = _expected(folder, _trained(folder, checkpoint, options, choice.notes, run), options)
-    for note in idle_notes(skeleton, options):
+        skeleton = _expected(folder, _trained(folder, checkpoint, options, opened.notes, run), options)
+    for note in ignored_option_notes(skeleton, options):
         skeleton.notes.add("note", note.code, note.text)  # never a warning, since the option may come from the record
     return skeleton
 
@@ -156,6 +158,6 @@ def _expected(folder: Place, trained: Skeleton, options: VerifyOptions) -> Skele
         return trained
     expected = merged(trained, options.threads) if trained.adapter else trained
     if (folder / "config.json").is_file() and not expected.base.tensors:
-        # With no base to list them, weights that the class does not load (MTP layers) must not count as strays.
+        # With no base to list them, weights that the class does not load (MTP layers) are not unexpected keys.
         return replace(expected, base=Base(folder, str(folder)))
     return expected

@@ -172,7 +172,7 @@ def _why_not_resumable(step: Step, checkpoint: Checkpoint, steps: list[Step]) ->
             if "param_groups" in key:
                 optimizer.values[key]()
         for tensor in {*checkpoint.contents.tensors.values(), *optimizer.tensors.values()}:
-            for box in tensor.bands():
+            for box in tensor.blocks():
                 tensor.read(box)
             tensor.release_all()
         for path, file in all_files(step.place).items():

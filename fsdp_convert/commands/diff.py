@@ -8,15 +8,15 @@ from functools import partial
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
-from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
 from fsdp_convert.messages import some
-from fsdp_convert.options import DiffOptions, StrPath, note_idle
+from fsdp_convert.options import DiffOptions, StrPath, note_ignored
 from fsdp_convert.reports import DiffReport, Notes, TensorChange
-from fsdp_convert.run import Run, describe, idle_notes, merged
+from fsdp_convert.run import Run, describe, ignored_option_notes, merged
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.tensors.compare import Change
@@ -28,9 +28,9 @@ Pair = tuple[Lazy, Lazy]
 def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -> DiffReport:
     run.progress.stage("reading the checkpoints")
     notes = Notes()
-    choices = _choices(paths, options, notes, run)
-    with choices[0].checkpoint() as first, choices[1].checkpoint() as second:
-        skeletons = _skeletons(paths, choices, options, notes, run)
+    opened_steps = _open_steps(paths, options, notes, run)
+    with opened_steps[0].checkpoint() as first, opened_steps[1].checkpoint() as second:
+        skeletons = _skeletons(paths, opened_steps, options, notes, run)
         before, after = _comparable(skeletons, options, notes)
         shared = {name: (tensor, after[name]) for name, tensor in before.items() if name in after}
         pairs = _without_aliases({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape})
@@ -38,7 +38,7 @@ def diff_checkpoints(paths: Sequence[StrPath], options: DiffOptions, run: Run) -
         changes = _measure(pairs.values(), options.threads, run)
         for checkpoint in (first, second):
             checkpoint.place.store.check_unchanged()
-    notes.extend(note for choice in choices for note in choice.notes if note.kind in ("warning", "assumption"))
+    notes.extend(note for opened in opened_steps for note in opened.notes if note.kind in ("warning", "assumption"))
     reshaped = {name: [list(a.shape), list(b.shape)] for name, (a, b) in shared.items() if a.shape != b.shape}
     moved = [change for change in changes.values() if change.largest]
     if moved and all(change.is_rounding for change in moved):
@@ -64,7 +64,7 @@ def _measure(pairs: Iterable[Pair], threads: int | None, run: Run) -> dict[Pair,
 
     def compare(first: Lazy, second: Lazy) -> Callable[[], None]:
         nonlocal done
-        for box in first.bands():
+        for box in first.blocks():
             run.group.check()
             changes[first, second].add(first.read(box), second.read(box))
             done += box.numel * first.dtype.itemsize
@@ -72,7 +72,7 @@ def _measure(pairs: Iterable[Pair], threads: int | None, run: Run) -> dict[Pair,
         first.release_all()
         return second.release_all
 
-    run_jobs((Job(24 * pair[0].band_numel, partial(compare, *pair)) for pair in changes), run.group, threads)
+    run_jobs((Job(24 * pair[0].block_numel, partial(compare, *pair)) for pair in changes), run.group, threads)
     return changes
 
 
@@ -88,26 +88,26 @@ def _without_aliases(pairs: dict[str, Pair]) -> dict[str, Pair]:
     return {name: pair for pair, name in names.items()}
 
 
-def _choices(paths: Sequence[StrPath], options: DiffOptions, notes: Notes, run: Run) -> list[Choice]:
+def _open_steps(paths: Sequence[StrPath], options: DiffOptions, notes: Notes, run: Run) -> list[OpenedStep]:
     """--step applies to the sides that are run folders, and with two numbers gives each side its own."""
     wanted = options.steps_as_given()
     steps = (wanted[0], wanted[-1]) if isinstance(wanted, tuple) else (wanted, wanted)
     are_runs = [wanted is not None and bool(run.steps(path)) for path in paths]
     if not any(are_runs):
-        note_idle(options, ("step",), "neither side is a run folder", notes)
+        note_ignored(options, ("step",), "neither side is a run folder", notes)
     return [
-        run.only_choice(path, replace(options, step=step if is_run else None))
+        run.open_one_step(path, replace(options, step=step if is_run else None))
         for path, step, is_run in zip(paths, steps, are_runs)
     ]
 
 
 def _skeletons(
-    paths: Sequence[StrPath], choices: list[Choice], options: DiffOptions, notes: Notes, run: Run
+    paths: Sequence[StrPath], opened_steps: list[OpenedStep], options: DiffOptions, notes: Notes, run: Run
 ) -> list[Skeleton]:
     """Both sides under their names in memory. A side that has no config borrows the other's."""
-    own = [None if options.raw else _own_base(path, choice, options, run) for path, choice in zip(paths, choices)]
+    own = [None if options.raw else _own_base(path, opened, options, run) for path, opened in zip(paths, opened_steps)]
     if (fallback := own[0] or own[1]) is None:
-        checkpoints = [choice.checkpoint() for choice in choices]
+        checkpoints = [opened.checkpoint() for opened in opened_steps]
         if options.merge and any(is_peft_key(name) for checkpoint in checkpoints for name in checkpoint.tensors):
             raise ModelError("--merge needs the model that the adapters were trained on. Pass it as --base.")
         if not options.raw:
@@ -116,32 +116,32 @@ def _skeletons(
                 "stored-names",
                 "neither side has a config and no --base is given, so tensors go by their stored names",
             )
-        configs = [checkpoint.records.json("adapter_config.json", in_run_folder=True) for checkpoint in checkpoints]
+        configs = [checkpoint.sidecars.json("adapter_config.json", in_run_folder=True) for checkpoint in checkpoints]
         if all(configs):
             _note_settings(scale_changes(*configs), notes)
-        skeletons = [raw_skeleton(choice.checkpoint(), choice.notes) for choice in choices]
+        skeletons = [raw_skeleton(opened.checkpoint(), opened.notes) for opened in opened_steps]
     else:
         run.progress.stage("rebuilding the models")
-        merges = options.merge or not all(any(map(is_peft_key, each.checkpoint().tensors)) for each in choices)
+        merges = options.merge or not all(any(map(is_peft_key, each.checkpoint().tensors)) for each in opened_steps)
         skeletons = [
             build_skeleton(
-                choice.checkpoint(), base or fallback, options, choice.notes, drops_frozen=True, needs_alpha=merges
+                opened.checkpoint(), base or fallback, options, opened.notes, drops_frozen=True, needs_alpha=merges
             )
-            for choice, base in zip(choices, own)
+            for opened, base in zip(opened_steps, own)
         ]
-    notes.extend(idle_notes(max(skeletons, key=lambda side: bool(side.adapter)), options))
+    notes.extend(ignored_option_notes(max(skeletons, key=lambda side: bool(side.adapter)), options))
     return skeletons
 
 
-def _own_base(path: StrPath, choice: Choice, options: DiffOptions, run: Run) -> Base | None:
+def _own_base(path: StrPath, opened: OpenedStep, options: DiffOptions, run: Run) -> Base | None:
     """A model folder is its own base, so that it can also supply the frozen weights under the other side's adapter."""
-    checkpoint = choice.checkpoint()
+    checkpoint = opened.checkpoint()
     if options.base is not None:
-        return run.bases.find(checkpoint, options, choice.notes)
+        return run.bases.find(checkpoint, options, opened.notes)
     with suppress(ModelError):
         if checkpoint.layout.is_pretrained and checkpoint.place.path == run.place(path).path:
             return run.bases.open(path, None)
-        return run.bases.find(checkpoint, options, choice.notes)
+        return run.bases.find(checkpoint, options, opened.notes)
     return None
 
 
@@ -163,9 +163,9 @@ def _comparable(skeletons: list[Skeleton], options: DiffOptions, notes: Notes) -
         ]
     else:
         if not (first.adapter or second.adapter):
-            note_idle(options, ("merge",), "neither side holds an adapter", notes)
+            note_ignored(options, ("merge",), "neither side holds an adapter", notes)
         models = [merged(side, options.threads) if side.adapter else side for side in skeletons]
-        states = [model.weights | model.carried for model in models]
+        states = [model.weights | model.passthrough for model in models]
         configs = [model.architecture.parsed_config for model in models]
         _note_settings(model_differences(*configs), notes)
     for side, other, state in zip(skeletons, skeletons[::-1], states):

@@ -22,9 +22,9 @@ from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.steps import Step, best_step
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
-from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath, note_idle
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath, note_ignored
 from fsdp_convert.reports import InspectReport, Notes, RunStep
-from fsdp_convert.run import Run, describe, report_idle_options
+from fsdp_convert.run import Run, describe, report_ignored_options
 from fsdp_convert.skeleton.skeleton import build_skeleton
 from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.dtypes import dtype_name
@@ -75,7 +75,7 @@ def _adapters(checkpoint: Checkpoint, trained: list[str], options: SourceOptions
         is_meant = is_alone or name == (options.adapter_name or "default")
         told = options if is_meant else replace(options, lora_alpha=None, adapter_config=None)
         try:
-            alpha = find_lora_settings(checkpoint.records, name, modules, told, notes, is_alone=is_alone).alpha
+            alpha = find_lora_settings(checkpoint.sidecars, name, modules, told, notes, is_alone=is_alone).alpha
         except ModelError as error:
             notes.add("warning", "adapter-settings", str(error))
             alpha = None
@@ -135,7 +135,7 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
 
 
 def _needs_base(checkpoint: Checkpoint, options: SourceOptions) -> bool:
-    return options.base is None and not (checkpoint.records.named_base() or checkpoint.records.config_folder())
+    return options.base is None and not (checkpoint.sidecars.named_base() or checkpoint.sidecars.config_folder())
 
 
 def _command(verb: list[str], path: StrPath, checkpoint: Checkpoint, options: SourceOptions, needs_alpha: bool) -> str:
@@ -166,7 +166,7 @@ def _row(step: Step, best: int | None, options: SourceOptions, run: Run) -> RunS
     try:
         checkpoint = run.open(step, options).checkpoint()
         problem = _unfinished(checkpoint) if checkpoint.unfinished else None
-        sidecars, optimizer_size = checkpoint.records, checkpoint.optimizer_size
+        sidecars, optimizer_size = checkpoint.sidecars, checkpoint.optimizer_size
     except CheckpointError as error:
         problem, sidecars = str(error), Sidecars((step.place,), None)
         files = [file for file in step.files() if OPTIMIZER_FOLDER.search(file.relative_to(step.place))]
@@ -192,8 +192,8 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
     numbers = [row.step for row in rows if row.step is not None]
     report = InspectReport(path=str(run.place(path)), complete=False, steps=numbers, run=rows)
     try:
-        choice = run.only_choice(path, options)
-        checkpoint, notes = choice.checkpoint(), choice.notes
+        opened = run.open_one_step(path, options)
+        checkpoint, notes = opened.checkpoint(), opened.notes
     except CheckpointError as error:
         return replace(report, problem=str(error))
     if checkpoint.unfinished:
@@ -219,9 +219,9 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
     )
     report, absent = _with_base(checkpoint, options, report, notes, run) if options.base is not None else (report, [])
     if options.base is None:
-        note_idle(options, ABOUT_THE_MODEL, "inspect builds no model without --base", notes)
+        note_ignored(options, ABOUT_THE_MODEL, "inspect builds no model without --base", notes)
         if not any(map(is_peft_key, checkpoint.tensors)):
-            note_idle(options, ABOUT_AN_ADAPTER, "the checkpoint holds no adapter", notes)
+            note_ignored(options, ABOUT_AN_ADAPTER, "the checkpoint holds no adapter", notes)
     given = options.lora_alpha or options.adapter_config
     needs_alpha = not given and any(adapter["lora_alpha"] is None for adapter in report.adapters)
     command, prepare = (_command(verb, path, checkpoint, options, needs_alpha) for verb in ([], ["prepare-resume"]))
@@ -249,7 +249,7 @@ def _with_base(
         skeleton = build_skeleton(checkpoint, base, options, notes, needs_alpha=False)
     except (ModelError, CheckpointError) as error:
         return replace(report, problem=str(error)), []
-    report_idle_options(skeleton, options)
+    report_ignored_options(skeleton, options)
     absent = []
     for group in [] if skeleton.adapter else skeleton.architecture.ties:
         lacking = [name for name in group if skeleton.prefix + name not in checkpoint.tensors]

@@ -23,7 +23,7 @@ Files = dict[str, tuple[int, str]]  # each file's size and `write_mark`, by its 
 
 
 @dataclass
-class Arrival:
+class NewStep:
     """A step as it was when it, or a file that it shares with its run, last changed."""
 
     step: Step  # on a snapshot of its own, which holds its files open
@@ -56,27 +56,27 @@ class _Known:
     unfinished: str | None = None
     changed_at: float = 0.0
     looked_at: float = 0.0
-    waiting: Arrival | None = None
+    waiting: NewStep | None = None
 
     @property
     def is_quiet(self) -> bool:
         return self.looked_at - self.changed_at >= QUIET_SECONDS
 
 
-class Arrivals:
+class StepPoller:
     """Polls a run folder from a thread, so that steps are held even while an earlier one is being converted."""
 
     def __init__(self, run_folder: Place) -> None:
         self.run_folder = run_folder
         self.problem: CheckpointError | None = None  # why the last look found no steps
         self._known: dict[str, _Known] = {}  # by path, in the order of training
-        self._deleted: list[Arrival] = []
+        self._deleted: list[NewStep] = []
         self._changed_at = time.monotonic()
         self._failure: BaseException | None = None
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
 
-    def __enter__(self) -> "Arrivals":
+    def __enter__(self) -> "StepPoller":
         self.look()
         self._thread.start()
         return self
@@ -84,10 +84,10 @@ class Arrivals:
     def __exit__(self, *error: object) -> None:
         self._stopping.set()
         self._thread.join()
-        for arrival in self.waiting():
-            arrival.close()
+        for new_step in self.waiting():
+            new_step.close()
 
-    def waiting(self) -> list[Arrival]:
+    def waiting(self) -> list[NewStep]:
         with self._lock:
             return [*self._deleted, *(known.waiting for known in self._known.values() if known.waiting)]
 
@@ -95,7 +95,7 @@ class Arrivals:
         with self._lock:
             return step.place.path in self._known
 
-    def take(self) -> Arrival | None:
+    def take(self) -> NewStep | None:
         """The earliest step that nothing is writing to, for the caller to close. It comes again if it changes."""
         if self._failure:
             raise self._failure
@@ -104,8 +104,8 @@ class Arrivals:
                 return self._deleted.pop(0)
             for known in self._known.values():
                 if known.waiting and known.is_quiet:
-                    arrival, known.waiting = known.waiting, None
-                    return arrival
+                    new_step, known.waiting = known.waiting, None
+                    return new_step
         return None
 
     def _poll(self) -> None:
@@ -144,8 +144,8 @@ class Arrivals:
 
     def _forget_deleted(self, folder: Place, found: dict[str, Step]) -> None:
         for place in [Place(folder.store, path) for path in self._known if path not in found]:
-            if place.name not in place.parent.entries and (arrival := self._known.pop(place.path).waiting):
-                self._deleted.append(arrival)
+            if place.name not in place.parent.entries and (new_step := self._known.pop(place.path).waiting):
+                self._deleted.append(new_step)
 
     def _look_into(self, step: Step, known: _Known, now: float) -> None:
         # The limit on open files may not allow all, and a conversion needs the optimizer's least.
@@ -171,11 +171,11 @@ class Arrivals:
             sizes = tuple((path, size) for path, (size, _) in known.files.items())
             known.earlier.setdefault(sizes, known.files)
         known.files, known.changed_at, self._changed_at = files, now, now
-        known.waiting = Arrival(step, files, known.unfinished, [*known.earlier.values()])
+        known.waiting = NewStep(step, files, known.unfinished, [*known.earlier.values()])
 
     def _spare_the_disk(self) -> None:
         """Deleted steps that wait still take their space, and that must not make the trainer's next save fail."""
-        held = [arrival for arrival in self._deleted if not arrival.given_up]
+        held = [new_step for new_step in self._deleted if not new_step.given_up]
         if held and self.run_folder.local:
             with suppress(OSError):
                 usage = shutil.disk_usage(self.run_folder.local)

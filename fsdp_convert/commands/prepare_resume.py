@@ -1,6 +1,6 @@
 """The `prepare-resume` verb: a checkpoint from which training continues on other hardware."""
 
-from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.options import ResumeOptions, StrPath
 from fsdp_convert.pipeline import each_step, produce, skipped
@@ -10,7 +10,7 @@ from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Check, Report
 from fsdp_convert.resume.check import check_resume
 from fsdp_convert.resume.plan import plan_resume
-from fsdp_convert.run import Run, report_idle_options
+from fsdp_convert.run import Run, report_ignored_options
 from fsdp_convert.storage.store import Place
 
 
@@ -18,14 +18,14 @@ def prepare_steps(path: StrPath, options: ResumeOptions, run: Run) -> list[Repor
     return each_step(_prepare, path, "resume/{}", options, run)
 
 
-def _prepare(choice: Choice, output: str, options: ResumeOptions, run: Run) -> Report:
-    with choice.checkpoint() as checkpoint:
+def _prepare(opened: OpenedStep, output: str, options: ResumeOptions, run: Run) -> Report:
+    with opened.checkpoint() as checkpoint:
         destination = open_destination(output, [checkpoint], options)
         identity = identify([checkpoint], options, run.bases)
         if destination.is_up_to_date(identity):
-            return skipped(choice, destination)
-        skeleton = run.skeleton(checkpoint, options, choice.notes, raw=options.raw, drops_frozen=True)
-        report_idle_options(skeleton, options)
+            return skipped(opened, destination)
+        skeleton = run.skeleton(checkpoint, options, opened.notes, raw=options.raw, drops_frozen=True)
+        report_ignored_options(skeleton, options)
         return produce(plan_resume(skeleton, options), identity, destination, _verify, options, run)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.messages import counted, some
-from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions, note_idle
+from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions, note_ignored
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
 from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_strict
 from fsdp_convert.storage.remote import open_place
@@ -23,7 +23,7 @@ def verify_folder(output: StrPath, options: VerifyOptions, progress: Progress) -
     progress.stage("verifying")
     outputs = _outputs_in(folder)
     if options.against is None:
-        note_idle(options, _NEED_A_CHECKPOINT, "only checksums are compared without --against", notes := Notes())
+        note_ignored(options, _NEED_A_CHECKPOINT, "only checksums are compared without --against", notes := Notes())
         report = VerifyReport(output=str(folder), notes=notes)
         if outputs:
             return replace(report, outputs=[check_alone(output, options) for output in outputs])

@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from fsdp_convert.checkpoint.checkpoint import Choice
+from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.checkpoint.steps import Step
-from fsdp_convert.commands.polling import POLL_SECONDS, Arrival, Arrivals
+from fsdp_convert.commands.polling import POLL_SECONDS, NewStep, StepPoller
 from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.formats.damage import Unfinished
 from fsdp_convert.messages import cause, some
@@ -23,8 +23,8 @@ from fsdp_convert.storage.store import Place
 
 def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
     """Run until --idle-timeout has passed with nothing new, or until an interrupt, which is no failure."""
-    session = _Session(Arrivals(run.place(path)), options, run)
-    with suppress(KeyboardInterrupt), session.arrivals:
+    session = _Session(StepPoller(run.place(path)), options, run)
+    with suppress(KeyboardInterrupt), session.poller:
         check_push(options)  # a mistake in these would fail every step, perhaps hours from now
         if options.base is not None and not options.raw:
             run.bases.open(options.base, options.base_revision, options.subfolder)
@@ -35,55 +35,55 @@ def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
 
 @dataclass
 class _Session:
-    arrivals: Arrivals
+    poller: StepPoller
     options: WatchOptions
     run: Run
     reports: list[Report] = field(default_factory=list)
     converted: dict[str, set[str]] = field(default_factory=dict)  # each step with a right output, and its files' marks
     settled: set[str] = field(default_factory=set)  # the steps whose last report was no failure
     unreadable: dict[str, tuple[Step, str, bool]] = field(default_factory=dict)  # with why, and if it has an index
-    current: Arrival | None = None
+    current: NewStep | None = None
 
     def convert_until_idle(self) -> None:
-        while arrival := self._next_arrival():
-            self.current = arrival
+        while new_step := self._next_step():
+            self.current = new_step
             try:
-                self._handle(arrival)
+                self._handle(new_step)
             finally:
-                arrival.close()
+                new_step.close()
             self.current = None
             gc.collect(1)  # a step's tensors and modules form cycles, and the command line collects rarely
 
-    def _next_arrival(self) -> Arrival | None:
-        self.run.progress.stage(f"waiting for the next step in {self.arrivals.run_folder}")
+    def _next_step(self) -> NewStep | None:
+        self.run.progress.stage(f"waiting for the next step in {self.poller.run_folder}")
         active_at, timeout = time.monotonic(), self.options.idle_timeout
-        while (arrival := self.arrivals.take()) is None:
+        while (new_step := self.poller.take()) is None:
             self.run.group.check()
             self._report_lost()
             is_idle = timeout is not None and time.monotonic() - active_at >= timeout
-            if is_idle and not self.arrivals.waiting():
-                self.arrivals.look(into_all=True)
-            if self.arrivals.waiting():
+            if is_idle and not self.poller.waiting():
+                self.poller.look(into_all=True)
+            if self.poller.waiting():
                 active_at = time.monotonic()
             elif is_idle:
                 break
             time.sleep(POLL_SECONDS)
-        return arrival
+        return new_step
 
-    def _handle(self, arrival: Arrival) -> None:
-        step = arrival.step
+    def _handle(self, new_step: NewStep) -> None:
+        step = new_step.step
         self.unreadable.pop(step.name, None)
-        if arrival.given_up:
+        if new_step.given_up:
             if step.name not in self.converted:
-                self._fail(step, f"{step.name} was missed: training deleted it, and {arrival.given_up}.")
-        elif arrival.unfinished:
-            self._wait_for(step, Unfinished(f"{step.place} has not been saved whole: {arrival.unfinished}."))
-        elif isinstance((choice := self.run.open(step, self.options)).outcome, CheckpointError):
-            self._wait_for(step, choice.outcome)
+                self._fail(step, f"{step.name} was missed: training deleted it, and {new_step.given_up}.")
+        elif new_step.unfinished:
+            self._wait_for(step, Unfinished(f"{step.place} has not been saved whole: {new_step.unfinished}."))
+        elif isinstance((opened := self.run.open(step, self.options)).outcome, CheckpointError):
+            self._wait_for(step, opened.outcome)
         else:
             self._report_lost(before=step)
             try:
-                self._convert(choice, arrival)
+                self._convert(opened, new_step)
             except MissingOption:
                 raise  # every later step would need it too
             except ConversionError as error:
@@ -95,27 +95,27 @@ class _Session:
         if step.name not in self.converted:  # or else it is being deleted or saved again, and its output stands
             self.unreadable[step.name] = (step, str(problem), not isinstance(problem, Unfinished))
 
-    def _convert(self, choice: Choice, arrival: Arrival) -> None:
+    def _convert(self, opened: OpenedStep, new_step: NewStep) -> None:
         """A save that gains a file, such as a late config, replaces its own output. Another save needs --overwrite.
 
         While only some of the model's files are new, the step may be a mix of two saves, however long the pause.
         """
-        name, files = choice.name, model_files(choice.checkpoint())
+        name, files = opened.name, model_files(opened.checkpoint())
         output = output_of(f"hf-{name}", self.options)
         folder = self.run.place(output).snapshot()
         recorded = _recorded_writes(folder, files)
-        earlier = self.converted.get(name) or recorded or arrival.first_writes(files)
+        earlier = self.converted.get(name) or recorded or new_step.first_writes(files)
         rewritten = [file for file in files if write_mark(file) not in earlier]
         is_repeat = name in self.converted and not rewritten
         may_be_mixed = 0 < len(rewritten) < len(files)
         if is_repeat and not folder.entries:
             return  # the user has used the output and deleted it
         if may_be_mixed and not recorded:
-            self._wait_for(arrival.step, Unfinished(_partly_rewritten(name, rewritten, files)))
+            self._wait_for(new_step.step, Unfinished(_partly_rewritten(name, rewritten, files)))
             return
         may_replace = (self.options.overwrite and not may_be_mixed) or (is_repeat and _is_unedited(folder))
         try:
-            report = convert(choice, output, replace(self.options, skip_existing=True, overwrite=may_replace), self.run)
+            report = convert(opened, output, replace(self.options, skip_existing=True, overwrite=may_replace), self.run)
         except ConversionError:
             if not may_be_mixed:
                 raise
@@ -123,7 +123,7 @@ class _Session:
             return
         self.converted[name] = set(map(write_mark, files))
         if report.status != "skipped" or name not in self.settled:
-            self._finish(arrival.step, pushed(report, self.options, self.run))
+            self._finish(new_step.step, pushed(report, self.options, self.run))
 
     def _fail(self, step: Step, error: str) -> None:
         self._finish(step, Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
@@ -137,10 +137,10 @@ class _Session:
 
     def _report_lost(self, before: Step | None = None) -> None:
         """An unreadable step may still be being saved, until it is deleted or a later one is whole."""
-        waiting = {arrival.step.name for arrival in self.arrivals.waiting()}
+        waiting = {new_step.step.name for new_step in self.poller.waiting()}
         for step, problem, has_index in list(self.unreadable.values()):
             is_overtaken = before is not None and has_index and (step.number or 0) < (before.number or 0)
-            if step.name not in waiting and (is_overtaken or not self.arrivals.exists(step)):
+            if step.name not in waiting and (is_overtaken or not self.poller.exists(step)):
                 del self.unreadable[step.name]
                 missed = "" if is_overtaken else f"{step.name} was missed: it was deleted before it was seen whole. "
                 self._fail(step, missed + problem)
@@ -148,11 +148,11 @@ class _Session:
     def report_leftovers(self) -> None:
         for step, problem, _ in self.unreadable.values():
             self.run.progress.warning(f"{step.name} is unfinished or damaged, and was not converted: {problem}")
-        left = [arrival.step for arrival in (self.current, *self.arrivals.waiting()) if arrival]
-        if lost := [step.name for step in left if not self.arrivals.exists(step)]:
+        left = [new_step.step for new_step in (self.current, *self.poller.waiting()) if new_step]
+        if lost := [step.name for step in left if not self.poller.exists(step)]:
             self.run.progress.warning(f"missed {some(lost, 8)}: already deleted by training when watch was stopped")
-        if self.arrivals.problem and not (self.reports or self.unreadable or left):
-            self.run.progress.warning(f"no step was saved while watching: {self.arrivals.problem}")
+        if self.poller.problem and not (self.reports or self.unreadable or left):
+            self.run.progress.warning(f"no step was saved while watching: {self.poller.problem}")
 
 
 def _recorded_writes(output: Place, files: list[Place]) -> set[str]:

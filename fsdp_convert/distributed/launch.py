@@ -12,7 +12,9 @@ from fsdp_convert.distributed.group import Group, Result
 _RANK_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "RANK")
 
 
-def lead(path: str | os.PathLike[str], distributed: bool, work: Callable[[Group], Result]) -> tuple[Result, Group]:
+def run_on_rank_zero(
+    path: str | os.PathLike[str], distributed: bool, work: Callable[[Group], Result]
+) -> tuple[Result, Group]:
     """Run `work` on the first rank while the others serve it. All return its result, or raise its error.
 
     `path` is this rank's checkpoint or run folder, whose files it offers to the other ranks.
@@ -22,7 +24,7 @@ def lead(path: str | os.PathLike[str], distributed: bool, work: Callable[[Group]
     from fsdp_convert.distributed.ranks import Ranks
 
     ranks = Ranks(os.fspath(path))
-    return ranks.lead(work), ranks
+    return ranks.run_on_rank_zero(work), ranks
 
 
 def under_torchrun() -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.file_names import SHARD_FILE
-from fsdp_convert.distributed.peers import Peers, stamp_of
+from fsdp_convert.distributed.peers import Peers, version_of
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.storage.store import Listing, Stamp, Store, scatter
+from fsdp_convert.storage.store import FileVersion, Listing, Store, scatter
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -26,7 +26,9 @@ class PeerStore(Store):
         super().__init__()
         self._peers, self._name = peers, name or uuid.uuid4().hex
         self._local = peers.local_store(self._name)
-        self._copies: dict[str, dict[Stamp, int]] = {}  # each distinct copy of a file, and the first rank that has it
+        self._copies: dict[
+            str, dict[FileVersion, int]
+        ] = {}  # each distinct copy of a file, and the first rank that has it
         self._sources: dict[str, int] = {}
         if name is None:
             weakref.finalize(self, peers.dropped.append, self._name)
@@ -40,12 +42,12 @@ class PeerStore(Store):
 
     def scan(self, folder: str) -> Listing:
         listing: Listing = {}
-        copies: dict[str, dict[Stamp, int]] = {}
-        for rank, stamps in self._peers.listings(self._name, folder).items():
-            for name, stamp in stamps.items():
-                listing[name] = max(stamp.size, listing.get(name) or 0) if stamp else listing.get(name)
-                if stamp:
-                    copies.setdefault(posixpath.join(folder, name), {}).setdefault(stamp, rank)
+        copies: dict[str, dict[FileVersion, int]] = {}
+        for rank, versions in self._peers.listings(self._name, folder).items():
+            for name, version in versions.items():
+                listing[name] = max(version.size, listing.get(name) or 0) if version else listing.get(name)
+                if version:
+                    copies.setdefault(posixpath.join(folder, name), {}).setdefault(version, rank)
         self._copies = copies | self._copies
         return listing
 
@@ -55,7 +57,7 @@ class PeerStore(Store):
     def local_path(self, path: str) -> Path | None:
         return Path(self._peers.own_path(path)) if self._source(path) == self._peers.rank else None
 
-    def stamp(self, path: str) -> Stamp | None:
+    def version(self, path: str) -> FileVersion | None:
         self.listing(posixpath.dirname(path))
         return self._holder(path)[0]
 
@@ -79,26 +81,26 @@ class PeerStore(Store):
         self._local.close_files()
         self._peers.close_files(self._name)
 
-    def _holder(self, path: str) -> tuple[Stamp | None, int]:
+    def _holder(self, path: str) -> tuple[FileVersion | None, int]:
         """The longest copy of a file, and the rank that has it."""
         return max(self._copies.get(path, {}).items(), key=lambda copy: copy[0].size, default=(None, 0))
 
     def _source(self, path: str) -> int:
         """The rank from whose disk this one reads a file."""
         if path not in self._sources:
-            own = stamp_of(self._peers.own_path(path))
+            own = version_of(self._peers.own_path(path))
             if self._peers.rank or own is None:
                 self.listing(posixpath.dirname(path))
             self._require_alike(path, self._copies.get(path, {}))
-            stamp, holder = self._holder(path)
-            self._sources[path] = self._peers.rank if own and own == stamp else holder
+            version, holder = self._holder(path)
+            self._sources[path] = self._peers.rank if own and own == version else holder
         return self._sources[path]
 
-    def _require_alike(self, path: str, copies: dict[Stamp, int]) -> None:
+    def _require_alike(self, path: str, copies: dict[FileVersion, int]) -> None:
         """Compare samples of a shard's copies, since one left by an earlier run has the right name and checksums."""
         if len(copies) < 2 or not SHARD_FILE.fullmatch(Path(path).name):
             return
-        size = min(stamp.size for stamp in copies)
+        size = min(version.size for version in copies)
         length = min(size, _SAMPLE_BYTES)
         offsets = {(size - length) * part // 4 for part in range(5)} if size else ()
         first, *others = copies.values()

@@ -13,7 +13,7 @@ from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, OPTIMIZER_FOLDER, W
 from fsdp_convert.distributed.exchange import Exchange
 from fsdp_convert.distributed.monitor import Monitor
 from fsdp_convert.storage.remote import absolute, is_url
-from fsdp_convert.storage.store import LocalStore, Stamp, local_stamp, parallel_map
+from fsdp_convert.storage.store import FileVersion, LocalStore, local_version, parallel_map
 
 
 class Peers:
@@ -49,7 +49,7 @@ class Peers:
     def local_store(self, snapshot: str) -> LocalStore:
         return self._stores.setdefault(snapshot, LocalStore()) if self.rank in self._servers else LocalStore()
 
-    def listings(self, snapshot: str, folder: str) -> dict[int, dict[str, Stamp | None]]:
+    def listings(self, snapshot: str, folder: str) -> dict[int, dict[str, FileVersion | None]]:
         """What each node has in a folder now, by the rank that serves it. None stands for a subfolder."""
         ranks = self._servers if self._is_in_checkpoint(folder) else [0]
         return dict(zip(ranks, self._ask_each(ranks, self._list, snapshot, folder)))
@@ -80,11 +80,11 @@ class Peers:
     def _ask_each(self, ranks: list[int], verb: Callable[..., Any], *arguments: Any) -> list[Any]:
         return parallel_map(lambda rank: self._exchange.ask(rank, verb, *arguments), ranks, waits=len(ranks) > 1)
 
-    def _list(self, snapshot: str, folder: str) -> dict[str, Stamp | None]:
+    def _list(self, snapshot: str, folder: str) -> dict[str, FileVersion | None]:
         own = self.own_path(folder)
         entries = self.local_store(snapshot).scan(own)
-        stamps = {name: None if size is None else stamp_of(f"{own}/{name}") for name, size in entries.items()}
-        return {name: stamp for name, stamp in stamps.items() if stamp or entries[name] is None}
+        versions = {name: None if size is None else version_of(f"{own}/{name}") for name, size in entries.items()}
+        return {name: version for name, version in versions.items() if version or entries[name] is None}
 
     def _read(self, snapshot: str, path: str, offset: int, length: int) -> bytearray:
         self.local_store(snapshot).read_into(self.own_path(path), offset, [memoryview(data := bytearray(length))])
@@ -104,9 +104,9 @@ class Peers:
             self._stores.pop(snapshot, None)
 
 
-def stamp_of(path: str) -> Stamp | None:
+def version_of(path: str) -> FileVersion | None:
     """A stamp that is the same on all nodes that share the file."""
-    return local_stamp(status) if (status := _status(path)) else None
+    return local_version(status) if (status := _status(path)) else None
 
 
 def _root(checkpoint: str | None) -> str:

@@ -41,7 +41,7 @@ class _Finished(NamedTuple):
 
 
 class Ranks(Group):
-    """A group of several processes. Every rank makes one, and calls `lead`."""
+    """A group of several processes. Every rank makes one, and calls `run_on_rank_zero`."""
 
     def __init__(self, checkpoint: str | None) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Ranks(Group):
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._monitor = Monitor(self, self._store, self._on_failure)
 
-    def lead(self, work: Callable[[Group], Result]) -> Result:
+    def run_on_rank_zero(self, work: Callable[[Group], Result]) -> Result:
         """Run `work` on the first rank while the others serve it. All return its result, or raise its error."""
         try:
             self._communicate(self._connect)

@@ -1,1 +1,1 @@
-"""A `Plan` to weight files, or an `Assembly` to a live model, through `torch.distributed.checkpoint.load`."""
+"""A `Plan` to weight files, or an `ModelSpec` to a live model, through `torch.distributed.checkpoint.load`."""

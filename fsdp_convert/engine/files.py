@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from fsdp_convert.plan.plan import Sink
+from fsdp_convert.plan.plan import TensorFile
 from fsdp_convert.storage.store import Place
 
 _WRITEBACK_BYTES = 32 << 20
@@ -25,21 +25,21 @@ def _joined(parts: Sequence[Part]) -> int:
     return total
 
 
-class SinkFile:
-    """It is open only from its first band to its last, so that any number of files can be written."""
+class FileWriter:
+    """It is open only from its first block to its last, so that any number of files can be written."""
 
-    def __init__(self, path: Path, sink: Sink, before_opening: Callable[[], None], *, sync: bool) -> None:
-        self.path, self.sink = path, sink
+    def __init__(self, path: Path, tensor_file: TensorFile, before_opening: Callable[[], None], *, sync: bool) -> None:
+        self.path, self.tensor_file = path, tensor_file
         self.checksum: int | None = None  # of the whole file, once it is complete
         self._before_opening, self._sync = before_opening, sync
-        self._remaining = sum(entry.tensor.nbytes for entry in sink.entries)
-        self._parts: list[list[Part]] = [[] for _ in sink.entries]
+        self._remaining = sum(entry.tensor.nbytes for entry in tensor_file.entries)
+        self._parts: list[list[Part]] = [[] for _ in tensor_file.entries]
         self._number: int | None = None
         self._unflushed = 0
         self._lock = threading.Lock()
 
     def write(self, index: int, offset: int, data: memoryview) -> bool:
-        """Write one band of the entry at `index`, and say whether it was the last band of the file."""
+        """Write one block of the entry at `index`, and say whether it was the last block of the file."""
         checksum = crc32(data)
         self._put(offset, data)
         with self._lock:
@@ -50,8 +50,10 @@ class SinkFile:
     def finish(self) -> None:
         """Write the headers, which in some formats hold the entries' checksums, and close the file."""
         checksums = [_joined(parts) for parts in self._parts]
-        pieces = [(entry.offset, entry.tensor.nbytes, found) for entry, found in zip(self.sink.entries, checksums)]
-        for offset, data in self.sink.frame(checksums):
+        pieces = [
+            (entry.offset, entry.tensor.nbytes, found) for entry, found in zip(self.tensor_file.entries, checksums)
+        ]
+        for offset, data in self.tensor_file.headers(checksums):
             self._put(offset, memoryview(data))
             pieces.append((offset, len(data), crc32(data)))
         if self._sync:
@@ -87,13 +89,13 @@ class Differs(Exception):
     """Its argument is the file's path in the output."""
 
 
-class ComparedFile(SinkFile):
+class ComparedFile(FileWriter):
     """An existing file of the right size. What would be written is compared with it instead."""
 
-    def __init__(self, existing: Place, sink: Sink) -> None:
-        super().__init__(Path(sink.path), sink, lambda: None, sync=False)
+    def __init__(self, existing: Place, tensor_file: TensorFile) -> None:
+        super().__init__(Path(tensor_file.path), tensor_file, lambda: None, sync=False)
         self._existing = existing
 
     def _put(self, offset: int, data: memoryview) -> None:
         if self._existing.read(offset, len(data)) != data.tobytes():
-            raise Differs(self.sink.path)
+            raise Differs(self.tensor_file.path)

@@ -9,14 +9,16 @@ from contextlib import contextmanager, suppress
 
 from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.errors import OutputError
-from fsdp_convert.plan.plan import Sink
-from fsdp_convert.storage.store import Listing, LocalStore, Place, Stamp, Store, scatter
+from fsdp_convert.plan.plan import TensorFile
+from fsdp_convert.storage.store import FileVersion, Listing, LocalStore, Place, Store, scatter
 
 Listener = Callable[[str, int, int], None]  # is told a file's name, and the start and end of bytes that are now in it
 COMPLETE = 1 << 63  # the end that is told for a finished file, whose header is written last
 
 _LARGE_READ = 1 << 18  # a smaller one may be a look ahead, at a bias or a sample
-_LEAD = 32 << 20  # a reader that has caught up lets the writer gain this much, or the two would take turns at each band
+_LEAD = (
+    32 << 20
+)  # a reader that has caught up lets the writer gain this much, or the two would take turns at each block
 _EVICTION_STEP = 32 << 20
 _EVICTION_LAG = 64 << 20  # threads read slightly out of order, and pages cannot be evicted before they are on disk
 
@@ -24,8 +26,8 @@ _EVICTION_LAG = 64 << 20  # threads read slightly out of order, and pages cannot
 class _Growing:
     """One file, and how far it has been written without a gap."""
 
-    def __init__(self, sink: Sink) -> None:
-        self.sink, self.filled, self.evicted = sink, len(sink.head), 0
+    def __init__(self, tensor_file: TensorFile) -> None:
+        self.tensor_file, self.filled, self.evicted = tensor_file, len(tensor_file.head), 0
         self._ahead: dict[int, int] = {}
 
     def add(self, start: int, end: int) -> None:
@@ -37,16 +39,16 @@ class _Growing:
             self.filled = self._ahead.pop(self.filled)
 
 
-class _Follower(LocalStore):
+class _ReadBehindStore(LocalStore):
     """Lists the planned files at their final sizes. A read waits until its bytes are in the file.
 
     What has been read is evicted from the page cache, so a large output does not push the rest out of memory.
     """
 
-    def __init__(self, folder: str, sinks: Sequence[Sink]) -> None:
+    def __init__(self, folder: str, tensor_files: Sequence[TensorFile]) -> None:
         super().__init__()
         self._folder = folder
-        self._files = {posixpath.join(folder, sink.path): _Growing(sink) for sink in sinks}
+        self._files = {posixpath.join(folder, tensor_file.path): _Growing(tensor_file) for tensor_file in tensor_files}
         self._guard = threading.RLock()  # `with` on the condition could be interrupted while it holds this
         self._change = threading.Condition(self._guard)
         self._has_ended = False
@@ -72,17 +74,17 @@ class _Follower(LocalStore):
         for path, file in self._files.items():
             if path.startswith(f"{folder}/"):
                 name, is_nested, _ = path.removeprefix(f"{folder}/").partition("/")
-                listing[name] = None if is_nested else file.sink.size
+                listing[name] = None if is_nested else file.tensor_file.size
         return listing
 
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         file, end = self._files.get(path), offset + sum(map(len, buffers))
         if file is None:
             super().read_into(path, offset, buffers)
-        elif end <= len(file.sink.head):  # `finish` compares it with the file's
-            scatter(file.sink.head[offset:end], buffers, path)
+        elif end <= len(file.tensor_file.head):  # `finish` compares it with the file's
+            scatter(file.tensor_file.head[offset:end], buffers, path)
         else:
-            self._wait_for(file, end if offset >= len(file.sink.head) else COMPLETE)
+            self._wait_for(file, end if offset >= len(file.tensor_file.head) else COMPLETE)
             super().read_into(path, offset, buffers)
             if end - offset >= _LARGE_READ:
                 self._evict(path, offset)
@@ -90,16 +92,16 @@ class _Follower(LocalStore):
     def finish(self) -> None:
         """Follow the writer to its end, and make sure that the files have the headers that the checks were given."""
         for path, file in self._files.items():
-            for position in range(file.evicted + _EVICTION_STEP, file.sink.size, _EVICTION_STEP):
+            for position in range(file.evicted + _EVICTION_STEP, file.tensor_file.size, _EVICTION_STEP):
                 self._wait_for(file, position)
                 self._evict(path, position)
             self._wait_for(file, COMPLETE)
-            super().read_into(path, 0, [memoryview(head := bytearray(len(file.sink.head)))])
-            if head != file.sink.head:
+            super().read_into(path, 0, [memoryview(head := bytearray(len(file.tensor_file.head)))])
+            if head != file.tensor_file.head:
                 raise OutputError(f"{path} does not hold what was written to it. Check the disk, and convert again.")
 
-    def _compare(self, path: str, stamp: Stamp) -> None:
-        self._stamps[path] = stamp
+    def _compare(self, path: str, version: FileVersion) -> None:
+        self._versions[path] = version
 
     def _wait_for(self, file: _Growing, position: int) -> None:
         if file.filled >= position:
@@ -124,12 +126,14 @@ class _Follower(LocalStore):
 
 
 @contextmanager
-def following(folder: Place, sinks: Sequence[Sink], write: Callable[[Group, Listener], None]) -> Iterator[Place]:
+def following(
+    folder: Place, tensor_files: Sequence[TensorFile], write: Callable[[Group, Listener], None]
+) -> Iterator[Place]:
     """Call `write` in the background, and give the folder that it fills, in which a read waits for its bytes.
 
     If both fail, the writer's error is raised: a failed checksum explains whatever the reader met.
     """
-    store, group = _Follower(folder.path, sinks), Group()
+    store, group = _ReadBehindStore(folder.path, tensor_files), Group()
     with ThreadPoolExecutor(1) as background:
         try:
             writer = background.submit(write, group, store.add)

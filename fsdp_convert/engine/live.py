@@ -13,7 +13,7 @@ from fsdp_convert.distributed.group import COLLECTIVE_TIMEOUT, Group
 from fsdp_convert.engine.devices import common_device
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, check_values, load_through_dcp
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.state import install
 from fsdp_convert.plan.plan import Entry
 from fsdp_convert.tensors.dtypes import FLOATS
@@ -21,7 +21,7 @@ from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 
 
 class _FillingPlanner(DefaultLoadPlanner):
-    """torch's own, but each band is computed and checked on the CPU, so that every device gets the same values."""
+    """torch's own, but each block is computed and checked on the CPU, so that every device gets the same values."""
 
     def __init__(self, entries: dict[str, Entry]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -39,7 +39,7 @@ class _FillingPlanner(DefaultLoadPlanner):
 
 def load_live(
     group: Group,
-    assembly: Assembly,
+    spec: ModelSpec,
     choice: str,
     threads: int | None = None,
     dtype: torch.dtype | None = None,
@@ -47,9 +47,9 @@ def load_live(
     tie: bool = True,
 ) -> torch.nn.Module:
     """Every rank calls this. The base model's weights take `dtype`, or else the one that most of them have."""
-    dtype = dtype or main_dtype(set(assembly.weights.values())) or torch.float32
+    dtype = dtype or main_dtype(set(spec.weights.values())) or torch.float32
     with group.in_step():
-        model, state = _build(assembly, dtype, is_sharded=group.size > 1, tie=tie)
+        model, state = _build(spec, dtype, is_sharded=group.size > 1, tie=tie)
     device = common_device(group, choice, sum(parameter.nbytes for parameter in model.parameters()) // group.size)
     with group.in_step():
         if group.size > 1:
@@ -60,10 +60,10 @@ def load_live(
 
 
 def _build(
-    assembly: Assembly, dtype: torch.dtype, *, is_sharded: bool, tie: bool
+    spec: ModelSpec, dtype: torch.dtype, *, is_sharded: bool, tie: bool
 ) -> tuple[torch.nn.Module, dict[str, Lazy]]:
     """The model on the meta device, with the checkpoint's ties, and the dtypes that `from_pretrained` would give."""
-    model, state = assembly.build(dtype)
+    model, state = spec.build(dtype)
     made: dict[Lazy, torch.Tensor] = {}
     for name, old in model.state_dict(keep_vars=True).items():
         if (tensor := state.get(name)) is None:
@@ -76,7 +76,7 @@ def _build(
                 wanted = tensor.dtype
             elif is_parameter and is_sharded:  # FSDP needs one dtype in a unit
                 wanted = dtype
-            elif assembly.architecture.stays_float32(name, dtype):
+            elif spec.architecture.stays_float32(name, dtype):
                 wanted = torch.float32
             else:  # PEFT casts the inputs of a LoRA matrix, but a copied module must match the layers around it
                 wanted = torch.promote_types(tensor.dtype, old.dtype) if "lora_" in name else old.dtype
@@ -110,19 +110,17 @@ def _fill(model: torch.nn.Module, state: dict[str, Lazy], group: Group, threads:
 
 
 def load_with_peft(
-    assembly: Assembly, initialise: bool, choice: str, threads: int | None, *, in_float32: bool
+    spec: ModelSpec, initialise: bool, choice: str, threads: int | None, *, in_float32: bool
 ) -> torch.nn.Module:
     """For adapters that PEFT must set up on real weights: other methods, and initialisers that change the base."""
     from fsdp_convert.libraries.peft.model import attach
 
-    assert assembly.adapter_config is not None
+    assert spec.adapter_config is not None
     # A new head is held only as the adapter's trained copy, which must also stand in for its original.
-    copies = {
-        key.removeprefix(PEFT_PREFIX).removeprefix(PROMPT_PREFIX): t for key, t in assembly.adapter_tensors.items()
-    }
-    bare = Assembly(assembly.architecture, copies | assembly.weights)
+    copies = {key.removeprefix(PEFT_PREFIX).removeprefix(PROMPT_PREFIX): t for key, t in spec.adapter_tensors.items()}
+    bare = ModelSpec(spec.architecture, copies | spec.weights)
     model = load_live(Group(), bare, choice, threads, torch.float32 if in_float32 else None, tie=False)
-    wrapped: torch.nn.Module = attach(model, assembly.adapter_config, assembly.adapter_tensors, initialise)
+    wrapped: torch.nn.Module = attach(model, spec.adapter_config, spec.adapter_tensors, initialise)
     return wrapped
 
 

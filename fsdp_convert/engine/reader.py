@@ -1,4 +1,4 @@
-"""The one `StorageReader`: it serves lazy tensors to `dcp.load`, a band at a time."""
+"""The one `StorageReader`: it serves lazy tensors to `dcp.load`, a block at a time."""
 
 import math
 import threading
@@ -21,7 +21,7 @@ from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.plan.plan import Entry
-from fsdp_convert.tensors.boxes import Box, bands
+from fsdp_convert.tensors.boxes import Box, blocks
 from fsdp_convert.tensors.computed import LowRank
 from fsdp_convert.tensors.dtypes import FLOATS, dtype_name
 from fsdp_convert.tensors.lazy import Cast, Lazy
@@ -77,27 +77,27 @@ class LazyReader(StorageReader):
         for item in items:
             tensor = self.tensors[item.storage_index.fqn]
             is_whole = tuple(item.lengths) == tensor.shape
-            boxes = list(tensor.bands() if is_whole else bands(tuple(item.lengths), tensor.band_numel))
+            boxes = list(tensor.blocks() if is_whole else blocks(tuple(item.lengths), tensor.block_numel))
             remaining = [len(boxes)]
             is_small = tensor.numel < _SMALL_CHUNK * max(1, len(tensor.cuts))
             for box in boxes:
-                read = partial(self._noting_failure, self._read_band, item, box, planner, remaining)
+                read = partial(self._noting_failure, self._read_block, item, box, planner, remaining)
                 yield Job(8 * box.numel, read, is_small)
 
     def _noting_failure(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Set `failure` at once, since the planner may be waiting in another thread for this band."""
+        """Set `failure` at once, since the planner may be waiting in another thread for this block."""
         try:
             return step(*arguments)
         except BaseException as error:
             self.failure = self.failure or error
             raise
 
-    def _read_band(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> Callable[[], None]:
+    def _read_block(self, item: ReadItem, box: Box, planner: LoadPlanner, remaining: list[int]) -> Callable[[], None]:
         tensor = self.tensors[item.storage_index.fqn]
         source, target = (
             tuple(map(sum, zip(origin, box.starts))) for origin in (item.storage_offsets, item.dest_offsets)
         )
-        band = ReadItem(
+        block = ReadItem(
             item.type,
             item.dest_index,
             torch.Size(target),
@@ -105,15 +105,15 @@ class LazyReader(StorageReader):
             torch.Size(source),
             torch.Size(box.sizes),
         )
-        buffer = planner.resolve_tensor(band).detach()
+        buffer = planner.resolve_tensor(block).detach()
         tensor.fill(Box(source, box.sizes), buffer)
-        return partial(self._noting_failure, self._commit, band, buffer, planner, remaining)
+        return partial(self._noting_failure, self._commit, block, buffer, planner, remaining)
 
-    def _commit(self, band: ReadItem, buffer: torch.Tensor, planner: LoadPlanner, remaining: list[int]) -> None:
-        planner.commit_tensor(band, buffer)
+    def _commit(self, block: ReadItem, buffer: torch.Tensor, planner: LoadPlanner, remaining: list[int]) -> None:
+        planner.commit_tensor(block, buffer)
         with self._lock:
             remaining[0] -= 1
-            finished = [] if remaining[0] else self.tensors[band.storage_index.fqn].nodes()
+            finished = [] if remaining[0] else self.tensors[block.storage_index.fqn].nodes()
             self._users.subtract(finished)
             unneeded = [node for node in finished if not self._users[node]]
         for node in unneeded:
@@ -161,7 +161,7 @@ def _overflowing(rounded: Lazy) -> float:
     """The largest finite value that a tensor's own dtype makes infinite, or zero."""
     source = rounded.sources[0] if isinstance(rounded, Cast) else rounded
     largest = 0.0
-    for box in source.bands():
+    for box in source.blocks():
         exact = source.read(box, torch.float64)
         largest = max(
             largest, float((exact.abs() * (exact.isfinite() & exact.to(rounded.dtype).isinf())).nan_to_num().max())
@@ -169,18 +169,18 @@ def _overflowing(rounded: Lazy) -> float:
     return largest
 
 
-def check_values(entry: Entry, band: torch.Tensor) -> None:
-    if band.dtype not in FLOATS or all(math.isfinite(end) for end in torch.aminmax(band)):
+def check_values(entry: Entry, block: torch.Tensor) -> None:
+    if block.dtype not in FLOATS or all(math.isfinite(end) for end in torch.aminmax(block)):
         return
     entry.tensor.release_all()  # a failed checksum is the better explanation
     casts = [node for node in entry.tensor.nodes() if isinstance(node, Cast | LowRank)]
-    if not band.isnan().any() and (largest := max(map(_overflowing, casts), default=0.0)):
+    if not block.isnan().any() and (largest := max(map(_overflowing, casts), default=0.0)):
         raise VerificationError(
-            f"{entry.name} holds values up to {largest:.3g}, which overflow {dtype_name(band.dtype)}. "
-            f"Use --dtype {'bfloat16 or --dtype float32' if band.dtype == torch.float16 else 'keep'}."
+            f"{entry.name} holds values up to {largest:.3g}, which overflow {dtype_name(block.dtype)}. "
+            f"Use --dtype {'bfloat16 or --dtype float32' if block.dtype == torch.float16 else 'keep'}."
         )
-    if entry.is_parameter or band.isnan().any():
+    if entry.is_parameter or block.isnan().any():
         raise VerificationError(
-            f"{entry.name} holds {'NaN' if band.isnan().any() else 'infinite values'} in the checkpoint itself: "
+            f"{entry.name} holds {'NaN' if block.isnan().any() else 'infinite values'} in the checkpoint itself: "
             "training had diverged before it was saved. Convert an earlier step."
         )

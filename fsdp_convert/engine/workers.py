@@ -40,7 +40,7 @@ class _Workers:
 
     def _work(self) -> None:
         torch.get_num_threads()  # torch sets a thread up at its first use, which would otherwise undo the next line
-        torch.set_num_threads(1)  # bands are the unit of parallelism, and results must not depend on thread counts
+        torch.set_num_threads(1)  # blocks are the unit of parallelism, and results must not depend on thread counts
         job = None
         try:
             while job := self._take(job):

@@ -1,4 +1,4 @@
-"""Writing a plan's files: the planner that takes each band from the reader and puts it at its final offset."""
+"""Writing a plan's files: the planner that takes each block from the reader and puts it at its final offset."""
 
 import threading
 from collections import Counter, defaultdict
@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.distributed.group import Group, Stopped
-from fsdp_convert.engine.files import ComparedFile, Differs, SinkFile
+from fsdp_convert.engine.files import ComparedFile, Differs, FileWriter
 from fsdp_convert.engine.following import COMPLETE, Listener, following
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, check_values, load_through_dcp
-from fsdp_convert.plan.plan import Plan, Sink
+from fsdp_convert.plan.plan import Plan, TensorFile
 from fsdp_convert.reports import Progress
 from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.boxes import Box, dot, row_major
@@ -63,13 +63,15 @@ class Written:
 class _Planner(DefaultLoadPlanner):
     """Asks the reader for every tensor of some files."""
 
-    def __init__(self, files: list[SinkFile]) -> None:
+    def __init__(self, files: list[FileWriter]) -> None:
         super().__init__()
         self.files = files
         self.places = {
-            f"{n}:{index}": (file, index) for n, file in enumerate(files) for index in range(len(file.sink.entries))
+            f"{n}:{index}": (file, index)
+            for n, file in enumerate(files)
+            for index in range(len(file.tensor_file.entries))
         }
-        self.entries = {key: file.sink.entries[index] for key, (file, index) in self.places.items()}
+        self.entries = {key: file.tensor_file.entries[index] for key, (file, index) in self.places.items()}
         self.tensors = {key: entry.tensor for key, entry in self.entries.items()}
 
     def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
@@ -99,21 +101,32 @@ class _WritingPlanner(_Planner):
     """Fills one rank's files, and hands each to the target in the background when it is complete."""
 
     def __init__(
-        self, group: Group, target: Target, folder: Path, sinks: list[Sink], threads: int | None, listener: Listener
+        self,
+        group: Group,
+        target: Target,
+        folder: Path,
+        tensor_files: list[TensorFile],
+        threads: int | None,
+        listener: Listener,
     ) -> None:
         self.group, self.target, self.listener = group, target, listener
         # The first rank's files are synced when they are published, so that their writeback overlaps verification.
         sync = group.rank > 0 and target.local_files is None
-        super().__init__([SinkFile(folder / sink.path, sink, self._wait_for_room, sync=sync) for sink in sinks])
+        super().__init__(
+            [
+                FileWriter(folder / tensor_file.path, tensor_file, self._wait_for_room, sync=sync)
+                for tensor_file in tensor_files
+            ]
+        )
         self.reader = LazyReader(self.tensors, group, threads, on_release=self._source_passed)
-        self._room = threading.Semaphore(target.local_files or len(sinks))
+        self._room = threading.Semaphore(target.local_files or len(tensor_files))
         self._deliveries = ThreadPoolExecutor(1)
         self._failure: BaseException | None = None
         # A file is finished once it is delivered and each stored tensor that it draws on has passed its checksums.
         self._awaited = Counter(self.files)
-        self._drawn_on: defaultdict[Lazy, list[SinkFile]] = defaultdict(list)
+        self._drawn_on: defaultdict[Lazy, list[FileWriter]] = defaultdict(list)
         for file in self.files:
-            for leaf in leaves(entry.tensor for entry in file.sink.entries):
+            for leaf in leaves(entry.tensor for entry in file.tensor_file.entries):
                 self._drawn_on[leaf].append(file)
                 self._awaited[file] += 1
         self._lock = threading.Lock()
@@ -138,7 +151,7 @@ class _WritingPlanner(_Planner):
         offset = self.offset(read_item)
         if tensor.nbytes:
             is_last = file.write(index, offset, raw_bytes(tensor))
-            self.listener(file.sink.path, offset, offset + tensor.nbytes)
+            self.listener(file.tensor_file.path, offset, offset + tensor.nbytes)
             if is_last:
                 self._finish(file)
         self.group.add_progress(tensor.nbytes)
@@ -153,14 +166,14 @@ class _WritingPlanner(_Planner):
         while not self._room.acquire(timeout=0.1):
             self._check()
 
-    def _finish(self, file: SinkFile) -> None:
+    def _finish(self, file: FileWriter) -> None:
         file.finish()
-        self.listener(file.sink.path, 0, COMPLETE)
+        self.listener(file.tensor_file.path, 0, COMPLETE)
         self._deliveries.submit(self._deliver, file)
 
-    def _deliver(self, file: SinkFile) -> None:
+    def _deliver(self, file: FileWriter) -> None:
         try:
-            self.target.deliver(file.path, file.sink.path, self._check)
+            self.target.deliver(file.path, file.tensor_file.path, self._check)
             self._room.release()
             self._count_down(file)
         except BaseException as error:
@@ -170,12 +183,12 @@ class _WritingPlanner(_Planner):
         for file in self._drawn_on.pop(tensor, ()):
             self._count_down(file)
 
-    def _count_down(self, file: SinkFile) -> None:
+    def _count_down(self, file: FileWriter) -> None:
         with self._lock:
             self._awaited[file] -= 1
             is_finished = not self._awaited[file]
         if is_finished and file.checksum is not None:
-            self.target.mark_finished(file.sink.path, file.checksum)
+            self.target.mark_finished(file.tensor_file.path, file.checksum)
 
 
 def _sees(group: Group, target: Target) -> bool:
@@ -186,43 +199,47 @@ def _unheard(name: str, start: int, end: int) -> None:
     pass
 
 
-def _write_share(group: Group, sinks: list[Sink], target: Target, threads: int | None, listener: Listener) -> Written:
+def _write_share(
+    group: Group, tensor_files: list[TensorFile], target: Target, threads: int | None, listener: Listener
+) -> Written:
     written = Written()
     with target.workspace() as folder:
         with group.in_step():
-            for sink in sinks:
+            for tensor_file in tensor_files:
                 group.check()
-                if (checksum := target.finished_earlier(sink.path, sink.size)) is not None:
-                    written.checksums[sink.path] = checksum
-                    written.reused.append(sink.path)
-                    group.add_progress(sink.size)
-                    listener(sink.path, 0, COMPLETE)
-        remaining = [sink for sink in sinks if sink.path not in written.checksums]
+                if (checksum := target.finished_earlier(tensor_file.path, tensor_file.size)) is not None:
+                    written.checksums[tensor_file.path] = checksum
+                    written.reused.append(tensor_file.path)
+                    group.add_progress(tensor_file.size)
+                    listener(tensor_file.path, 0, COMPLETE)
+        remaining = [tensor_file for tensor_file in tensor_files if tensor_file.path not in written.checksums]
         planner = _WritingPlanner(group, target, folder, remaining, threads, listener)
         planner.run()
-    written.checksums |= {file.sink.path: file.checksum or 0 for file in planner.files}
-    written.chunks = _all_chunks(sinks) if written.reused else planner.reader.chunks
+    written.checksums |= {file.tensor_file.path: file.checksum or 0 for file in planner.files}
+    written.chunks = _all_chunks(tensor_files) if written.reused else planner.reader.chunks
     return written
 
 
-def _all_chunks(sinks: list[Sink]) -> Counter[str]:
+def _all_chunks(tensor_files: list[TensorFile]) -> Counter[str]:
     """The chunks that this run and the interrupted one checked between them."""
     counts: Counter[str] = Counter()
-    for leaf in leaves(entry.tensor for sink in sinks for entry in sink.entries if entry.tensor.numel):
+    for leaf in leaves(
+        entry.tensor for tensor_file in tensor_files for entry in tensor_file.entries if entry.tensor.numel
+    ):
         counts["unchecked" if leaf.checksum(0) is None else "checksummed"] += len(leaf.boxes())
     return counts
 
 
-def deal(sinks: Sequence[Sink], ranks: list[int]) -> dict[int, list[Sink]]:
+def deal(tensor_files: Sequence[TensorFile], ranks: list[int]) -> dict[int, list[TensorFile]]:
     """Give each file one writer, which is safe on any network file system, and each writer about as many bytes."""
-    shares: dict[int, list[Sink]] = {rank: [] for rank in ranks}
+    shares: dict[int, list[TensorFile]] = {rank: [] for rank in ranks}
     loads = dict.fromkeys(ranks, 0)
-    for sink in sorted(sinks, key=lambda sink: -sink.size):
+    for tensor_file in sorted(tensor_files, key=lambda tensor_file: -tensor_file.size):
         rank = min(ranks, key=loads.__getitem__)
-        shares[rank].append(sink)
-        loads[rank] += sink.size
-    order = {sink.path: number for number, sink in enumerate(sinks)}
-    return {rank: sorted(share, key=lambda sink: order[sink.path]) for rank, share in shares.items()}
+        shares[rank].append(tensor_file)
+        loads[rank] += tensor_file.size
+    order = {tensor_file.path: number for number, tensor_file in enumerate(tensor_files)}
+    return {rank: sorted(share, key=lambda tensor_file: order[tensor_file.path]) for rank, share in shares.items()}
 
 
 @contextmanager
@@ -244,7 +261,7 @@ def _showing(progress: Progress, total: int, group: Group) -> Iterator[None]:
     progress.progress(total, total)
 
 
-def _write_sinks(
+def _write_tensor_files(
     plan: Plan,
     target: Target,
     threads: int | None,
@@ -255,7 +272,7 @@ def _write_sinks(
 ) -> None:
     """Ranks that do not see the target only serve their shards to those that do."""
     writers = [rank for rank, sees in enumerate(group.run(_sees, target)) if sees or rank == 0]
-    shares = deal(plan.sinks, writers)
+    shares = deal(plan.tensor_files, writers)
     with _showing(progress, sum(tensor.nbytes for tensor in plan.tensors()), group):
         parts = [shares.get(rank, []) for rank in range(group.size)]
         for share in group.scatter(_write_share, parts, target, threads, listener):
@@ -273,16 +290,16 @@ def write(
     A block that reads the weights only once runs beside the writer, where one process writes to a file system.
     """
     written = Written({path: crc32(data) for path, data in plan.side_files.items()})
-    write_sinks = partial(_write_sinks, plan, target, threads, progress, written)
+    write_tensor_files = partial(_write_tensor_files, plan, target, threads, progress, written)
     for path, data in plan.side_files.items():
         target.write(path, data)
     with alone_quietly():
         if read_once and target.local_files is None and group.control is None:
             progress.stage(f"writing and verifying {target.label}")
-            reading = following(target.folder, plan.sinks, write_sinks)
+            reading = following(target.folder, plan.tensor_files, write_tensor_files)
         else:
             progress.stage(f"writing {target.label}")
-            write_sinks(group, _unheard)
+            write_tensor_files(group, _unheard)
             reading = reading_back(target.folder, group, progress)
         with reading as folder:
             yield folder, written
@@ -303,7 +320,7 @@ def _close_files(group: Group, store: Store) -> None:
 
 def differing_file(plan: Plan, folder: Place, threads: int | None) -> str | None:
     """A weights file in `folder` whose bytes are not the plan's, if any. Reading stops at the first difference."""
-    planner = _Planner([ComparedFile(folder / sink.path, sink) for sink in plan.sinks])
+    planner = _Planner([ComparedFile(folder / tensor_file.path, tensor_file) for tensor_file in plan.tensor_files])
     try:
         with alone_quietly():
             load_through_dcp({}, LazyReader(planner.tensors, Group(), threads), planner)

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.formats.contents import digest_of, integers
 from fsdp_convert.formats.damage import damaged, read_index
-from fsdp_convert.formats.unpickle import Inert, attributes, unpickle
+from fsdp_convert.formats.unpickle import Stub, attributes, unpickle
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape, reach
 from fsdp_convert.tensors.dtypes import STORAGE_NAMES
@@ -38,7 +38,7 @@ _WRAPPED_WEIGHTS = {
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class ZipEntry:
     """One storage. In a zip, its bytes begin after a header whose length only that header tells."""
 
     place: Place
@@ -60,7 +60,7 @@ class Entry:
 class Saved:
     """A dense tensor as its pickle describes it."""
 
-    entry: Entry
+    entry: ZipEntry
     dtype: torch.dtype
     offset: int
     sizes: Shape
@@ -114,7 +114,7 @@ class Archive:
     def __init__(self, place: Place, start: int = 0, length: int | None = None) -> None:
         self.place, self.start = place, start
         self.end = start + (place.size if length is None else length)
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ZipEntry] = {}
         self._members: dict[str, zipfile.ZipInfo] = {}
         if place.read(start, min(len(LEGACY_MAGIC), self.end - start)) == LEGACY_MAGIC:
             self.root = self._read_legacy()
@@ -129,7 +129,7 @@ class Archive:
         self.digest = digest_of(f"{member.CRC} {member.file_size} " for member in members)
         self.root, _ = unpickle(self._record("data.pkl"), storage=self._entry)
 
-    def storages(self) -> list[Entry]:
+    def storages(self) -> list[ZipEntry]:
         """All that its pickle refers to, within objects of unknown classes too."""
         return list(self._entries.values())
 
@@ -149,13 +149,15 @@ class Archive:
             raise ValueError(f"{name} fails its checksum")
         return data
 
-    def _entry(self, reference: Any) -> Entry | None:
+    def _entry(self, reference: Any) -> ZipEntry | None:
         _, storage_class, key, _device, numel, *_ = reference
         if self._members and storage_class.kind not in _STORAGE_DTYPES:
             return None  # a quantised or complex128 storage, whose tensor the job may not need
         if key not in self._entries:
             dtype = _STORAGE_DTYPES[storage_class.kind]
-            entry = self._entries[key] = Entry(self.place, dtype, integers([numel])[0] * dtype.itemsize, end=self.end)
+            entry = self._entries[key] = ZipEntry(
+                self.place, dtype, integers([numel])[0] * dtype.itemsize, end=self.end
+            )
             if self._members:
                 member = self._member(f"data/{key}")
                 if member.file_size != entry.size:
@@ -194,7 +196,7 @@ class Subclass(NamedTuple):
 
 
 def subclass_of(value: Any) -> Subclass | None:
-    if not isinstance(value, Inert) or value.kind != "_rebuild_from_type_v2":
+    if not isinstance(value, Stub) or value.kind != "_rebuild_from_type_v2":
         return None
     rebuild, kind, arguments, state = value.args
     if rebuild.kind != "_rebuild_wrapper_subclass":
@@ -207,16 +209,16 @@ def subclass_of(value: Any) -> Subclass | None:
 def class_name(value: Any) -> str:
     """What to call an object that cannot be read. A DTensor is called by the class of its local tensor."""
     if (subclass := subclass_of(value)) and subclass.name == "DTensor":
-        value = unwrapped(subclass.fields["_local_tensor"])
-    if not isinstance(value, Inert):
+        value = plain_value(subclass.fields["_local_tensor"])
+    if not isinstance(value, Stub):
         return type(value).__name__
     return str(value.args[1] if value.kind == "_rebuild_from_type_v2" else value)
 
 
-def unwrapped(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """A tensor without the wrapping of a parameter, of a tensor with attributes, or of a float8 training weight."""
     for _ in range(_MAX_DEPTH):
-        if not isinstance(value, Inert):
+        if not isinstance(value, Stub):
             return value
         if value.kind.startswith("_rebuild_parameter"):
             value = value.args[0]
@@ -232,8 +234,8 @@ def unwrapped(value: Any) -> Any:
 
 
 def dense(value: Any) -> Saved | None:
-    value = unwrapped(value)
-    if not isinstance(value, Inert) or not value.kind.startswith("_rebuild_tensor"):
+    value = plain_value(value)
+    if not isinstance(value, Stub) or not value.kind.startswith("_rebuild_tensor"):
         return None
     entry, offset, sizes, strides = value.args[:4]
     if entry is None:

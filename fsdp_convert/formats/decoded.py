@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.formats.archive import Entry, Saved, dense, subclass_of
+from fsdp_convert.formats.archive import Saved, ZipEntry, dense, subclass_of
 from fsdp_convert.formats.damage import parsing
 from fsdp_convert.storage.store import Listing, Place, Store, scatter
 from fsdp_convert.tensors.boxes import row_major
@@ -17,7 +17,7 @@ from fsdp_convert.tensors.dtypes import raw_bytes
 from fsdp_convert.tensors.stored import Storage
 
 _CODES_PER_BYTE = {"OptimState8bit": 1, "OptimState4bit": 2, "OptimStateFp8": 1}
-_BAND_NUMEL = 1 << 20
+_BLOCK_NUMEL = 1 << 20
 
 
 class _Spooled(Store):
@@ -62,7 +62,7 @@ def decompressed(place: Place, offset: int, length: int, limit: int) -> Place:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class _LowBitEntry(Entry):
+class _LowBitEntry(ZipEntry):
     """A storage that is computed: each code, or its entry in `table`, times the scale of its block."""
 
     codes: Saved
@@ -77,7 +77,7 @@ class _LowBitEntry(Entry):
     def _values(self) -> Iterator[memoryview]:
         scales, table = self.scales.read().reshape(-1, 1), self.table.read() if self.table else None
         blocks = self.codes.read().reshape(len(scales), -1)
-        step = max(1, _BAND_NUMEL // blocks.shape[1])
+        step = max(1, _BLOCK_NUMEL // blocks.shape[1])
         for codes, scale in zip(blocks.split(step), scales.split(step)):
             if self.codes_per_byte == 2:
                 codes = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)

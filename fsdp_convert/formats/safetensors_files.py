@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 class _Pieces(Chunks):
     def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces, self.band_bytes = pieces, pieces[0].place.store.band_bytes
+        self.pieces, self.block_bytes = pieces, pieces[0].place.store.block_bytes
 
     def file(self, index: int) -> Place:
         return self.pieces[index].place
@@ -39,7 +39,7 @@ class _Pieces(Chunks):
         place, start, dtype, _ = self.pieces[index]
         return plain_extent(place, start, sizes, dtype)
 
-    def second_reading(self, tensor: Stored) -> torch.Tensor | None:
+    def read_with_torch(self, tensor: Stored) -> torch.Tensor | None:
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
         for piece in self.pieces:
             if piece.place.local is None:

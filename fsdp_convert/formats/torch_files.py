@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.formats.archive import Archive, Saved, class_name, plain, unwrapped
+from fsdp_convert.formats.archive import Archive, Saved, class_name, plain, plain_value
 from fsdp_convert.formats.contents import Contents, KeyPath, digest_of
 from fsdp_convert.formats.damage import (
     COPY_AGAIN,
@@ -18,7 +18,7 @@ from fsdp_convert.formats.damage import (
     readable_or_not,
 )
 from fsdp_convert.formats.meshes import Pieces, pieces_of
-from fsdp_convert.formats.unpickle import Inert, collector_paused
+from fsdp_convert.formats.unpickle import Stub, collector_paused
 from fsdp_convert.messages import cause
 from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors.boxes import Shape
@@ -28,8 +28,8 @@ _MAX_ENTRIES = 10_000_000
 
 
 class _SavedChunks(Chunks):
-    def __init__(self, parts: list[Saved], path: KeyPath | None, band_bytes: int) -> None:
-        self.parts, self.path, self.band_bytes = parts, path, band_bytes
+    def __init__(self, parts: list[Saved], path: KeyPath | None, block_bytes: int) -> None:
+        self.parts, self.path, self.block_bytes = parts, path, block_bytes
 
     def file(self, index: int) -> Place:
         return self.parts[index].entry.place
@@ -41,7 +41,7 @@ class _SavedChunks(Chunks):
         part, entry = self.parts[index], self.parts[index].entry  # the zip's directory has the checksum already
         return None if entry.checksum is None else (entry.size, entry.checksum, part.offset, part.strides)
 
-    def second_reading(self, tensor: Stored) -> torch.Tensor | None:
+    def read_with_torch(self, tensor: Stored) -> torch.Tensor | None:
         if self.path is None or (file := self.parts[0].entry.place.local) is None:
             return None
         try:
@@ -54,13 +54,13 @@ class _SavedChunks(Chunks):
 
 
 def _holds_tensors(value: Any) -> bool:
-    value = unwrapped(value)
+    value = plain_value(value)
     return isinstance(value, dict) or getattr(value, "kind", "").startswith("_rebuild")
 
 
 def _is_foreign(path: KeyPath, value: Any) -> bool:
     """An object under a parameter's dotted name, such as a NumPy array, must not pass for a mere setting."""
-    return isinstance(value, Inert) and (value.is_foreign or "." in str(path[-1]))
+    return isinstance(value, Stub) and (value.is_foreign or "." in str(path[-1]))
 
 
 def _leaves(root: Any) -> Iterator[tuple[KeyPath, Any]]:
@@ -76,7 +76,7 @@ def _leaves(root: Any) -> Iterator[tuple[KeyPath, Any]]:
         elif isinstance(value, list | tuple) and any(map(_holds_tensors, value)):
             waiting += reversed([((*path, index), item) for index, item in enumerate(value)])
         else:
-            yield path, unwrapped(value)
+            yield path, plain_value(value)
     raise ValueError("it is nested without end")
 
 
@@ -175,6 +175,6 @@ def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
         )
     parts = [part for share in shares for part in share.parts]
     path = None if sharded else contents.paths[key]
-    chunks = _SavedChunks([saved for _, saved in parts], path, contents.place.store.band_bytes)
+    chunks = _SavedChunks([saved for _, saved in parts], path, contents.place.store.block_bytes)
     starts, sizes = [starts for starts, _ in parts], [saved.sizes for _, saved in parts]
     return Stored(key, first.shape, first.dtype, starts, sizes, chunks, contents.place)

@@ -26,7 +26,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
 
 
-class Inert:
+class Stub:
     """Stands for a class, a function or an object. It holds the arguments and state that the pickle gave it."""
 
     __slots__ = ("args", "kind", "module", "state")
@@ -35,8 +35,8 @@ class Inert:
         self.module, self.kind, self.args = module, kind, args
         self.state: Any = None
 
-    def __call__(self, *args: Any) -> "Inert":
-        return Inert(self.module, self.kind, args)
+    def __call__(self, *args: Any) -> "Stub":
+        return Stub(self.module, self.kind, args)
 
     def __str__(self) -> str:
         return f"{self.module}.{self.kind}"
@@ -67,9 +67,9 @@ def _dict(*args: Any) -> dict[Any, Any]:
     return dict(*(arg for arg in args if isinstance(arg, list | dict)))
 
 
-def _nested_class(owner: Any, name: str) -> Inert:
+def _nested_class(owner: Any, name: str) -> Stub:
     """Pickles name nested classes through `getattr`. This looks nothing up."""
-    return Inert(getattr(owner, "module", "builtins"), text(name))
+    return Stub(getattr(owner, "module", "builtins"), text(name))
 
 
 _PLAIN: dict[tuple[str, str], Callable[..., Any]] = {
@@ -84,7 +84,7 @@ def _named(module: str, name: str) -> Any:
     if module == "torch" and name in _DTYPES:
         return _DTYPES[name]
     module = "builtins" if module == "__builtin__" else text(module)
-    return _PLAIN.get((module, name)) or Inert(module, name.rpartition(".")[2])
+    return _PLAIN.get((module, name)) or Stub(module, name.rpartition(".")[2])
 
 
 class UnknownReference(ValueError):
@@ -146,11 +146,11 @@ class Unpickler:
         self.stack.append(items)
 
     def _set_items(self, items: list[Any]) -> None:
-        if type(target := self.stack[-1]) is not Inert:
+        if type(target := self.stack[-1]) is not Stub:
             dict.update(target, zip(items[::2], items[1::2], strict=True))
 
     def _add_items(self, add: Callable[[Any, list[Any]], None], items: list[Any]) -> None:
-        if type(target := self.stack[-1]) is not Inert:
+        if type(target := self.stack[-1]) is not Stub:
             add(target, items)
 
     def _op_proto(self, _: int) -> None:
@@ -241,7 +241,7 @@ class Unpickler:
     def _op_build(self) -> bool:
         """State that is given to a container, such as a state dict's `_metadata`, is dropped."""
         state = self.stack.pop()
-        if type(target := self.stack[-1]) is not Inert:
+        if type(target := self.stack[-1]) is not Stub:
             return False
         target.state = state
         return target.kind in self.pause_after

@@ -13,8 +13,8 @@ import torch
 from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.checkpoint.training_state import is_unsaved_buffer
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.example_input import Probe
-from fsdp_convert.libraries.state import Placed, Ties, alias_groups, place_by_name, shapes_of
+from fsdp_convert.libraries.example_input import ExampleInput
+from fsdp_convert.libraries.state import LoadResult, Ties, alias_groups, match_by_name, shapes_of
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape
@@ -163,36 +163,36 @@ class Architecture(ABC):
 
     # Between names on disk and names in memory
 
-    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_saved(self, tensors: dict[str, Lazy]) -> LoadResult:
         """Place the tensors of a saved model, as the library's loader does."""
-        return place_by_name(tensors, self.shapes)
+        return match_by_name(tensors, self.shapes)
 
-    def place_base(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_base(self, tensors: dict[str, Lazy]) -> LoadResult:
         """Place the base's tensors. A composite model keeps those of each part under some prefix."""
         if self.part is None:
-            return self.place_saved(tensors)
+            return self.match_saved(tensors)
         heads = dict.fromkeys(
             [f"{self.part.removesuffix('_config')}.", "", *(f"{key.partition('.')[0]}." for key in tensors)]
         )
         shares = ({key[len(head) :]: t for key, t in tensors.items() if key.startswith(head)} for head in heads)
-        return max(map(self.place_saved, shares), key=lambda placed: placed.count_fitting(self.shapes))
+        return max(map(self.match_saved, shares), key=lambda loaded: loaded.count_fitting(self.shapes))
 
-    def place_state(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_state(self, tensors: dict[str, Lazy]) -> LoadResult:
         """Place the tensors of a live model's state dict, from this version of the library or an older one."""
-        direct = place_by_name(tensors, self.shapes)
+        direct = match_by_name(tensors, self.shapes)
         if direct.count_fitting(self.shapes) in (len(tensors), len(self.shapes)):
             return direct
 
-        def merit(placed: Placed) -> tuple[int, ...]:
-            return len(placed.tensors), placed.count_fitting(self.shapes), len(placed.failures)
+        def merit(loaded: LoadResult) -> tuple[int, ...]:
+            return len(loaded.tensors), loaded.count_fitting(self.shapes), len(loaded.failures)
 
-        return max(direct, self.place_saved(tensors), key=merit)
+        return max(direct, self.match_saved(tensors), key=merit)
 
     def memory_name(self, key: str) -> tuple[str, bool]:
         """The name in memory of a tensor on disk, and whether its values are rearranged on the way."""
         return key, False
 
-    def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+    def name_for_disk(self, tensors: dict[str, Lazy], base: LoadResult) -> dict[str, Lazy]:
         """Name and arrange tensors as the base's files do, or else as the library would save them."""
         return tensors
 
@@ -231,11 +231,11 @@ class Architecture(ABC):
 
     # Running it
 
-    def example_inputs(self, tokenizer_file: Place) -> Probe | None:
+    def example_inputs(self, tokenizer_file: Place) -> ExampleInput | None:
         """A short input, or None if none is known for this class. The `tokenizer.json` need not exist."""
         return None
 
-    def image_inputs(self) -> list[Probe]:
+    def image_inputs(self) -> list[ExampleInput]:
         """The inputs to try on a vision tower that the main input does not reach."""
         return []
 
@@ -274,9 +274,9 @@ class Raw(Architecture):
     def declared_ties(self) -> Ties:
         return []
 
-    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_saved(self, tensors: dict[str, Lazy]) -> LoadResult:
         """Other tools consolidate the training state too, which harms no `load_state_dict`."""
-        return Placed({name: tensor for name, tensor in tensors.items() if name in self.shapes})
+        return LoadResult({name: tensor for name, tensor in tensors.items() if name in self.shapes})
 
     def config_files(self, dtype: torch.dtype | None) -> dict[str, Json]:
         return {}
@@ -286,7 +286,7 @@ class Raw(Architecture):
 
 
 @dataclass(frozen=True)
-class Assembly:
+class ModelSpec:
     """All that a running model needs, as data that can be sent to any rank."""
 
     architecture: Architecture

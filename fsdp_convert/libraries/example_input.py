@@ -28,7 +28,7 @@ def arose_in_library(error: Exception) -> bool:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ExampleInput:
     inputs: dict[str, Any]  # keyword arguments
     targets: torch.Tensor | None = None  # the next token at each position, if the input is real text
     method: str = "__call__"

@@ -14,16 +14,16 @@ Ties = list[list[str]]  # each group shares one tensor, and its first name is th
 
 
 @dataclass
-class Placed:
+class LoadResult:
     """Stored tensors as a model would load them."""
 
     tensors: dict[str, Lazy] = field(default_factory=dict)  # by name in memory
     renamed_from: dict[str, str] = field(default_factory=dict)  # the stored name of each whose values are unchanged
     converted_from: dict[str, list[str]] = field(default_factory=dict)  # the stored names behind each of the others
-    unplaced: dict[str, Lazy] = field(default_factory=dict)
+    unmatched: dict[str, Lazy] = field(default_factory=dict)
     transforms: list[Any] = field(default_factory=list)  # the library's conversions that were needed
     stored_shapes: dict[str, Shape] = field(default_factory=dict)  # by stored name
-    failures: list[str] = field(default_factory=list)  # why a conversion of the library's left its tensors unplaced
+    failures: list[str] = field(default_factory=list)  # why a conversion of the library's left its tensors unmatched
 
     @property
     def is_direct(self) -> bool:
@@ -61,11 +61,11 @@ class KeyMatch:
         return [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]
 
 
-def place_by_name(tensors: dict[str, Lazy], names: Collection[str]) -> Placed:
-    return Placed(
+def match_by_name(tensors: dict[str, Lazy], names: Collection[str]) -> LoadResult:
+    return LoadResult(
         {name: tensor for name, tensor in tensors.items() if name in names},
         {name: name for name in tensors if name in names},
-        unplaced={name: tensor for name, tensor in tensors.items() if name not in names},
+        unmatched={name: tensor for name, tensor in tensors.items() if name not in names},
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from fsdp_convert.libraries.example_input import Probe
+from fsdp_convert.libraries.example_input import ExampleInput
 from fsdp_convert.tensors.dtypes import HALVES
 
 WITNESS_FILE = "live_model.witness"  # safetensors, under a name that no loader takes for weights
@@ -21,15 +21,15 @@ _TF32_EPSILON, _FLOAT8_EPSILON = 2.0**-10, 2.0**-3
 
 @dataclass(frozen=True)
 class Witness:
-    probe: Probe
+    example: ExampleInput
     output: torch.Tensor  # as `thinned` leaves it
     epsilon: float  # of the narrowest type that the live model computed in
     class_name: str
     adapters: list[str]  # those that were active
 
     def to_bytes(self) -> bytes:
-        tensors = {f"input.{name}": value for name, value in self.probe.inputs.items() if torch.is_tensor(value)}
-        settings = {name: value for name, value in self.probe.inputs.items() if not torch.is_tensor(value)}
+        tensors = {f"input.{name}": value for name, value in self.example.inputs.items() if torch.is_tensor(value)}
+        settings = {name: value for name, value in self.example.inputs.items() if not torch.is_tensor(value)}
         facts = {"settings": settings, "epsilon": self.epsilon, "class": self.class_name, "adapters": self.adapters}
         tensors |= {"output": self.output, "facts": torch.tensor(list(dumps(facts).encode()), dtype=torch.uint8)}
         return safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in tensors.items()})
@@ -39,7 +39,7 @@ class Witness:
         tensors = safetensors.torch.load(data)
         facts, output = loads(bytes(tensors.pop("facts").tolist())), tensors.pop("output")
         inputs = {name.removeprefix("input."): value for name, value in tensors.items()} | facts["settings"]
-        return cls(Probe(inputs), output, float(facts["epsilon"]), str(facts["class"]), list(facts["adapters"]))
+        return cls(ExampleInput(inputs), output, float(facts["epsilon"]), str(facts["class"]), list(facts["adapters"]))
 
 
 def thinned(output: torch.Tensor) -> torch.Tensor:
@@ -48,21 +48,21 @@ def thinned(output: torch.Tensor) -> torch.Tensor:
     return rows[:: -(-len(rows) // _COLUMNS), :: -(-rows.shape[1] // _COLUMNS)]
 
 
-def record_witness(model: torch.nn.Module, probe: Probe, class_name: str, adapters: list[str]) -> Witness:
+def record_witness(model: torch.nn.Module, example: ExampleInput, class_name: str, adapters: list[str]) -> Witness:
     """Run the live model. A sharded model needs every rank to call this."""
     parameter = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     inputs = {
         name: value.to(parameter.dtype) if torch.is_tensor(value) and value.is_floating_point() else value
-        for name, value in probe.inputs.items()
+        for name, value in example.inputs.items()
     }
     with _undisturbed(model, parameter.device), _watching_dtypes(model) as dtypes:
-        output = replace(probe, inputs=inputs).run(model.eval(), parameter.device)
+        output = replace(example, inputs=inputs).run(model.eval(), parameter.device)
     epsilons = [torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes.intersection(HALVES))]
     if parameter.device.type != "cpu" or torch.cuda.is_initialized():  # TF32 leaves no trace in dtypes
         epsilons.append(_TF32_EPSILON)
     if any(map(_is_quantised, model.modules())):
         epsilons.append(_FLOAT8_EPSILON)
-    return Witness(probe, thinned(output), max(epsilons), class_name, adapters)
+    return Witness(example, thinned(output), max(epsilons), class_name, adapters)
 
 
 def _is_quantised(module: torch.nn.Module) -> bool:

@@ -7,8 +7,8 @@ from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.copying import json_bytes
-from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.plan.safetensors_layout import extra_sinks, safetensors_sink, sharded_sinks
+from fsdp_convert.plan.plan import Plan, TensorFile
+from fsdp_convert.plan.safetensors_layout import extra_files, safetensors_file, sharded_files
 from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.plan.usage import adapter_lines, model_lines
@@ -39,9 +39,9 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     kept = _without_aliases(skeleton, weights)
     named = architecture.name_for_disk(kept, skeleton.from_base)
     parameters = set(named.values()) - {kept[name] for name in architecture.buffers & kept.keys()}
-    for name, tensor in skeleton.carried.items():
-        named[name] = cast(tensor, output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unplaced[name].dtype))
-    sinks, index = sharded_sinks(named, architecture.weights_stem, options.shard_bytes(), parameters)
+    for name, tensor in skeleton.passthrough.items():
+        named[name] = cast(tensor, output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unmatched[name].dtype))
+    tensor_files, index = sharded_files(named, architecture.weights_stem, options.shard_bytes(), parameters)
     dtype = main_dtype(kept.values())
     files = model_files(skeleton, options.tokenizer, dtype) | index
     is_rounded = any(is_lossy(skeleton.weights[name].dtype, tensor.dtype) for name, tensor in kept.items())
@@ -51,9 +51,9 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     return Plan(
         kind,
         skeleton,
-        (*sinks, *extra_sinks(skeleton.extras.files)),
+        (*tensor_files, *extra_files(skeleton.extras.files)),
         files,
-        skeleton.fates,
+        skeleton.skipped,
         dtype,
         is_rounded,
         model_lines(skeleton),
@@ -66,26 +66,26 @@ def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     tensors = cast_all(stored, options.dtype)
     files: dict[str, bytes] = {}
     if architecture.has_diffusers_lora:
-        sink = _diffusers_file(skeleton, tensors)
+        tensor_file = _diffusers_file(skeleton, tensors)
     else:
-        sink, files = peft_files(skeleton, tensors)
+        tensor_file, files = peft_files(skeleton, tensors)
         if chain := architecture.chain:  # it is loaded from the adapter's folder alone, tokenizer and all
             files |= {path: json_bytes(document) for path, document in chain.files.items()}
         files |= TokenizerChoice(skeleton, options.tokenizer).choose(from_base=bool(chain)).files
         _note_serving(skeleton)
         _note_padding(skeleton)
     is_rounded = any(is_lossy(stored[name].dtype, tensor.dtype) for name, tensor in tensors.items())
-    sinks, dtype = (sink, *extra_sinks(skeleton.extras.files)), main_dtype(tensors.values())
-    return Plan("adapter", skeleton, sinks, files, skeleton.fates, dtype, is_rounded, adapter_lines(skeleton))
+    tensor_files, dtype = (tensor_file, *extra_files(skeleton.extras.files)), main_dtype(tensors.values())
+    return Plan("adapter", skeleton, tensor_files, files, skeleton.skipped, dtype, is_rounded, adapter_lines(skeleton))
 
 
-def peft_files(skeleton: Skeleton, tensors: dict[str, Lazy]) -> tuple[Sink, dict[str, bytes]]:
+def peft_files(skeleton: Skeleton, tensors: dict[str, Lazy]) -> tuple[TensorFile, dict[str, bytes]]:
     assert skeleton.adapter is not None
-    sink = safetensors_sink(PEFT_WEIGHTS, dict(sorted(tensors.items())), set(tensors.values()))
-    return sink, {PEFT_CONFIG: json_bytes(dict(sorted(skeleton.adapter.config.items())))}
+    tensor_file = safetensors_file(PEFT_WEIGHTS, dict(sorted(tensors.items())), set(tensors.values()))
+    return tensor_file, {PEFT_CONFIG: json_bytes(dict(sorted(skeleton.adapter.config.items())))}
 
 
-def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> Sink:
+def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> TensorFile:
     assert skeleton.adapter is not None
     part = skeleton.architecture.lora_prefix
     named, metadata = as_diffusers_lora(skeleton.adapter.config, dict(sorted(tensors.items())), part)
@@ -96,7 +96,7 @@ def _diffusers_file(skeleton: Skeleton, tensors: dict[str, Lazy]) -> Sink:
             f"the adapter holds more than LoRA ({others[0]}), which a pipeline's load_lora_weights may refuse or skip. "
             "--merge keeps all of it",
         )
-    return safetensors_sink(DIFFUSERS_LORA, named, set(named.values()), metadata)
+    return safetensors_file(DIFFUSERS_LORA, named, set(named.values()), metadata)
 
 
 def _note_padding(skeleton: Skeleton) -> None:

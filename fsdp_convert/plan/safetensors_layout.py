@@ -4,14 +4,14 @@ import json
 from collections.abc import Collection
 
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.plan.plan import Entry, Sink
+from fsdp_convert.plan.plan import Entry, TensorFile
 from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
 
-def safetensors_sink(
+def safetensors_file(
     path: str, tensors: dict[str, Lazy], parameters: Collection[Lazy] = (), metadata: dict[str, str] | None = None
-) -> Sink:
+) -> TensorFile:
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     places, end = [], 0
     # The widest dtypes come first, so that every tensor is aligned for readers that map the file.
@@ -28,16 +28,16 @@ def safetensors_sink(
     text += b" " * (-len(text) % 8)
     start = 8 + len(text)
     entries = tuple(Entry(name, tensor, start + at, tensor in parameters) for name, tensor, at in places)
-    return Sink(path, start + end, entries, len(text).to_bytes(8, "little") + text)
+    return TensorFile(path, start + end, entries, len(text).to_bytes(8, "little") + text)
 
 
-def extra_sinks(files: dict[str, dict[str, Lazy]]) -> list[Sink]:
-    return [safetensors_sink(path, tensors) for path, tensors in files.items()]
+def extra_files(files: dict[str, dict[str, Lazy]]) -> list[TensorFile]:
+    return [safetensors_file(path, tensors) for path, tensors in files.items()]
 
 
-def sharded_sinks(
+def sharded_files(
     tensors: dict[str, Lazy], stem: str, limit: int, parameters: Collection[Lazy] = ()
-) -> tuple[list[Sink], dict[str, bytes]]:
+) -> tuple[list[TensorFile], dict[str, bytes]]:
     """The files of a model, and their index if there are several."""
     shards: list[dict[str, Lazy]] = [{}]
     size = 0
@@ -48,11 +48,11 @@ def sharded_sinks(
         shards[-1][name] = tensor
         size += tensor.nbytes
     if len(shards) == 1:
-        return [safetensors_sink(f"{stem}.safetensors", tensors, parameters)], {}
+        return [safetensors_file(f"{stem}.safetensors", tensors, parameters)], {}
     named = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": dict(sorted((name, path) for path, shard in named.items() for name in shard)),
     }
-    sinks = [safetensors_sink(path, shard, parameters) for path, shard in named.items()]
-    return sinks, {f"{stem}.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}
+    tensor_files = [safetensors_file(path, shard, parameters) for path, shard in named.items()]
+    return tensor_files, {f"{stem}.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}

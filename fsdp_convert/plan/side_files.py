@@ -68,7 +68,7 @@ def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:
     """Each file comes from the first that has it of --tokenizer, the checkpoint and the base."""
     base, checkpoint, notes = skeleton.base, skeleton.checkpoint, skeleton.notes
     own = read_files(given, listed(given, FileKind.PROCESSOR), notes) if given else {}
-    for folder in checkpoint.records.side_folders():
+    for folder in checkpoint.sidecars.side_folders():
         paths = [path for path in listed(folder, FileKind.PROCESSOR) if path not in own]
         own |= read_from_run(folder, paths, checkpoint.place, notes)
     old = read_files(base.folder, [path for path in listed(base.folder, FileKind.PROCESSOR) if path not in own], notes)
@@ -98,7 +98,7 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
         return config
     pad, rows = tokenizer.token_id("pad_token"), skeleton.architecture.vocabulary
     # If the trained config is known to have none, padding with eos would move the token that the head reads.
-    would_change = pad == tokenizer.token_id("eos_token") and skeleton.checkpoint.records.config_folder()
+    would_change = pad == tokenizer.token_id("eos_token") and skeleton.checkpoint.sidecars.config_folder()
     if pad is None or would_change or (rows and pad >= rows):
         skeleton.notes.add(
             "warning" if tokenizer.files else "note",  # with no tokenizer, nothing says that texts were ever padded
@@ -135,7 +135,7 @@ def generation_config(skeleton: Skeleton, eos: int | None) -> Json:
     """`eos` is the tokenizer's. It is added to the stop tokens, as are those of the checkpoint's own configs."""
     place = skeleton.base.folder / "generation_config.json"
     document = read_json(place) if place.is_file() else {}
-    own = skeleton.checkpoint.records.json("generation_config.json")
+    own = skeleton.checkpoint.sidecars.json("generation_config.json")
     text, changed = skeleton.architecture.text_settings, _changed_tokens(skeleton)
     stops = _as_list(document.get(_EOS, getattr(text, _EOS, None)))
     trained = [*_as_list(eos), *_as_list(own.get(_EOS)), *_as_list(changed.pop(_EOS, None))]
@@ -227,14 +227,14 @@ def _report_base_tensors(skeleton: Skeleton) -> None:
             "note", "dequantised", f"the base's {base.weights.scheme} weights are dequantised into a plain model"
         )
     _name_left_out(skeleton)
-    if untrained := {name: t.shape for name, t in skeleton.carried.items() if t is base.tensors.get(name)}:
-        _check_carried(skeleton, untrained)
+    if untrained := {name: t.shape for name, t in skeleton.passthrough.items() if t is base.tensors.get(name)}:
+        _check_passthrough(skeleton, untrained)
 
 
 def _name_left_out(skeleton: Skeleton) -> None:
     architecture, weights = skeleton.architecture, skeleton.base.weights
-    unplaced = (architecture.place_saved(weights.unquantised) if weights.obstacle else skeleton.from_base).unplaced
-    if not (left := sorted(unplaced.keys() - architecture.computed(unplaced) - skeleton.carried.keys())):
+    unmatched = (architecture.match_saved(weights.unquantised) if weights.obstacle else skeleton.from_base).unmatched
+    if not (left := sorted(unmatched.keys() - architecture.computed(unmatched) - skeleton.passthrough.keys())):
         return
     settings = getattr(architecture.text_settings, "__dict__", {})
     declared = [key for key, count in settings.items() if _MTP_COUNT.fullmatch(key) and count]
@@ -253,7 +253,7 @@ def _name_left_out(skeleton: Skeleton) -> None:
         )
 
 
-def _check_carried(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
+def _check_passthrough(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
     """Warn of tensors that were copied from the base and no longer fit the corrected config."""
     new = skeleton.architecture
     old = new.as_saved(skeleton.base.plain_config)

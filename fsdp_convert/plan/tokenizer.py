@@ -109,7 +109,7 @@ class TokenizerChoice:
         """The nearest whole tokenizer and its folder. Settings and templates in nearer folders outrank its own."""
         checkpoint, notes = self.skeleton.checkpoint, self.skeleton.notes
         nearer, has_template = SavedTokenizer({}), False
-        for folder in [self.given] if self.given else checkpoint.records.side_folders():
+        for folder in [self.given] if self.given else checkpoint.sidecars.side_folders():
             paths = listed(folder, *TOKENIZER_KINDS)
             found = SavedTokenizer(
                 read_files(folder, paths, notes)
@@ -190,7 +190,7 @@ class TokenizerChoice:
 
     def _warn_of_unused(self) -> None:
         """A tokenizer in a folder of the step that no trainer is known to use may well be the trained one."""
-        for folder in self.skeleton.checkpoint.records.others:
+        for folder in self.skeleton.checkpoint.sidecars.others:
             paths = listed(folder, *TOKENIZER_KINDS)
             if any((folder / path).read() != self.base.files.get(path) for path in paths):
                 text = f"the tokenizer or chat template in {folder} is not used; --tokenizer takes it"

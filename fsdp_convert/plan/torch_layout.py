@@ -12,10 +12,10 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import ModelError
-from fsdp_convert.plan.plan import Entry, Sink
+from fsdp_convert.plan.plan import Entry, TensorFile
 from fsdp_convert.tensors.boxes import row_major
 from fsdp_convert.tensors.dtypes import STORAGE_NAMES
-from fsdp_convert.tensors.lazy import Held, Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 
 _ALIGNMENT = 64  # as torch's own writer has it, for `mmap=True`
 _IN_ZIP64 = 0xFFFFFFFF
@@ -42,7 +42,7 @@ class _Pickler(pickle.Pickler):
         self.storages: list[_Storage] = []
 
     def reducer_override(self, value: Any) -> Any:
-        value = Held(value) if isinstance(value, torch.Tensor) else value
+        value = InMemory(value) if isinstance(value, torch.Tensor) else value
         if not isinstance(value, Lazy):
             return NotImplemented
         if value.dtype not in STORAGE_NAMES:
@@ -58,10 +58,10 @@ class _Pickler(pickle.Pickler):
 
 
 @dataclass(frozen=True)
-class TorchSink(Sink):
+class TorchFile(TensorFile):
     members: tuple[_Member, ...]
 
-    def frame(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
+    def headers(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
         return _frame(self.members, checksums)
 
 
@@ -89,7 +89,7 @@ def _frame(members: Sequence[_Member], checksums: Sequence[int]) -> list[tuple[i
     return [*pieces, (at, directory + end)]
 
 
-def torch_sink(path: str, state: Any, names: dict[Lazy, str]) -> Sink:
+def torch_file(path: str, state: Any, names: dict[Lazy, str]) -> TensorFile:
     """`state` is plain data with lazy tensors in it. One that occurs twice is stored once."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
@@ -108,4 +108,4 @@ def torch_sink(path: str, state: Any, names: dict[Lazy, str]) -> Sink:
             members.append(_Member(full_name, at, start, len(content), content))
         at = start + members[-1].size
     offset, last = _frame(members, [0] * len(entries))[-1]
-    return TorchSink(path, offset + len(last), tuple(entries), b"", tuple(members))
+    return TorchFile(path, offset + len(last), tuple(entries), b"", tuple(members))

@@ -174,7 +174,7 @@ class Destination:
             stage.close(keep_finished=may_go_on)
 
     def commit(self, stage: Stage, record: Record) -> None:
-        stage.seal(record)
+        stage.write_record(record)
         self.require_replaceable()  # again, since hours may have passed
         with self._reading():
             replacement = protection.plan_replacement(self.place, record.files)
@@ -220,9 +220,9 @@ def _differing_file(folder: Place, record: Record, plan: Plan, threads: int | No
     for name, data in plan.side_files.items():
         if not (folder / name).is_file() or _meaning(name, (folder / name).read()) != _meaning(name, data):
             return name
-    for sink in plan.sinks:
-        if (folder / sink.path).size != sink.size:
-            return sink.path
+    for tensor_file in plan.tensor_files:
+        if (folder / tensor_file.path).size != tensor_file.size:
+            return tensor_file.path
     plan.skeleton.base.fetch(plan.tensors())
     try:
         return differing_file(plan, folder, threads)

@@ -192,8 +192,8 @@ class FolderStage(Stage):
     def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None:
         """The workspace is the stage itself."""
 
-    def seal(self, record: Record) -> None:
-        super().seal(record)
+    def write_record(self, record: Record) -> None:
+        super().write_record(record)
         with self.reporting():
             for path in [*Path(self.folder.path).rglob("*"), Path(self.folder.path)]:
                 _sync(path)
@@ -218,7 +218,7 @@ class FolderStage(Stage):
             return False
         if self._destination.is_dir() and _access(self._destination) != _access(folder):
             return False
-        # Receipts must go first: a swap puts the old output's files where they would pass for finished shards.
+        # Done markers must go first: a swap puts the old output's files where they would pass for finished shards.
         shutil.rmtree(folder.with_name("finished"), ignore_errors=True)
         try:
             folder.rename(self._destination)

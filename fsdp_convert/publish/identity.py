@@ -78,7 +78,7 @@ def sidecar_files(folder: Place) -> list[Place]:
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     own = model_files(checkpoint)
     has_lora = any("lora" in name.lower() for name in checkpoint.tensors)
-    logged = logged_settings(checkpoint.records) if has_lora else []
+    logged = logged_settings(checkpoint.sidecars) if has_lora else []
     return {
         "name": checkpoint.name,
         "writer": checkpoint.writer,
@@ -93,12 +93,12 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _other_files(checkpoint: Checkpoint) -> set[Place]:
     """The step's files, and those that it shares with its run. A step that is one file lies among other steps."""
-    records = checkpoint.records
-    beside = (folder / name for folder in records.folders for name in folder.files())
+    sidecars = checkpoint.sidecars
+    beside = (folder / name for folder in sidecars.folders for name in folder.files())
     files = {*Step(checkpoint.place).files(), *checkpoint.optimizer_files}
     files.update(file for file in beside if file_kind(file.name) not in _TENSOR_FILES)
-    files.update(file for folder in records.side_folders() for file in sidecar_files(folder))
-    files.update(filter(None, map(records.adapter_config, adapter_names(list(checkpoint.tensors)))))
+    files.update(file for folder in sidecars.side_folders() for file in sidecar_files(folder))
+    files.update(filter(None, map(sidecars.adapter_config, adapter_names(list(checkpoint.tensors)))))
     return {file for file in files if file_kind(file.name) not in _NEVER_READ}
 
 
@@ -150,9 +150,9 @@ def _version(file: Place) -> object:
 
     DCP keeps a checksum beside each chunk, and collecting those would take a million reads for a thousand ranks.
     """
-    if (stamp := file.stamp) is None or stamp.version is None:
+    if (version := file.version) is None or version.tag is None:
         return uuid.uuid4().hex  # nothing can show that it is unchanged
-    return stamp.size, stamp.version, stamp.changed
+    return version.size, version.tag, version.changed
 
 
 def _digest(value: object) -> str:

@@ -147,8 +147,8 @@ def file_fault(file: Place, entry: dict[str, Any], *, checksum: bool) -> str | N
 
 
 def _checksum(file: Place) -> int:
-    checksum, buffer = 0, memoryview(bytearray(min(file.size, file.store.band_bytes)))
-    for offset in range(0, file.size, file.store.band_bytes):
+    checksum, buffer = 0, memoryview(bytearray(min(file.size, file.store.block_bytes)))
+    for offset in range(0, file.size, file.store.block_bytes):
         block = buffer[: file.size - offset]
         file.store.read_into(file.path, offset, [block])
         checksum = crc32(block, checksum)

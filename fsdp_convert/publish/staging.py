@@ -102,7 +102,7 @@ class Stage(ABC):
         """Take the stage, and clear it of all but the finished shards of this plan."""
         self.acquire()
         with self.reporting():
-            kept = self._tidy(lambda key: key == self.key)
+            kept = self._clean_up(lambda key: key == self.key)
             self.reusable = {path.removeprefix(f"{self.key}/output/") for path in kept}
             self._put(self._run, b"")
         self._is_open = True
@@ -112,7 +112,7 @@ class Stage(ABC):
         if self._is_open and not self.is_visible():
             return  # a later run has taken it over
         with uninterrupted(), suppress(ConversionError), self.reporting():
-            if (kept := self._tidy(lambda _: keep_finished)) and self._is_open:
+            if (kept := self._clean_up(lambda _: keep_finished)) and self._is_open:
                 shards = counted(len(kept), "finished shard")
                 _log.warning("Kept %s in %s. Run the same command to go on, or delete that folder.", shards, self.work)
 
@@ -135,17 +135,17 @@ class Stage(ABC):
         if name not in self.reusable:
             return None
         home = self._home.snapshot()
-        file, receipt = home / f"output/{name}", home / f"finished/{name}.crc32"
+        file, done_marker = home / f"output/{name}", home / f"finished/{name}.crc32"
         with suppress(ValueError):
-            checksum = int(receipt.read(), 16)
+            checksum = int(done_marker.read(), 16)
             if not file_fault(file, file_entry(size, checksum), checksum=True):
                 return checksum
         with self.reporting():
-            self._remove(receipt)
+            self._remove(done_marker)
             self._remove(file)
         return None
 
-    def seal(self, record: Record) -> None:
+    def write_record(self, record: Record) -> None:
         """Add the record to the files, which must all still be there."""
         faults = file_faults(self.folder.snapshot(), record, checksums=False)
         if faults or not self.is_visible():
@@ -203,7 +203,7 @@ class Stage(ABC):
         else:
             self._remove_model(sorted(arrived))
 
-    def _tidy(self, keep: Callable[[str], bool]) -> set[str]:
+    def _clean_up(self, keep: Callable[[str], bool]) -> set[str]:
         """Delete all but the finished shards under the keys that `keep` accepts, and return those shards."""
         found = files_under(self.work)
         if self.JOURNAL in found:
@@ -211,10 +211,10 @@ class Stage(ABC):
             self._remove(self._journal)
             found = files_under(self.work)
         kept = {}
-        for receipt in found:
-            key, is_receipt, name = receipt.removesuffix(".crc32").partition("/finished/")
-            if is_receipt and keep(key) and (shard := f"{key}/output/{name}") in found:
-                kept[shard] = receipt
+        for done_marker in found:
+            key, is_done_marker, name = done_marker.removesuffix(".crc32").partition("/finished/")
+            if is_done_marker and keep(key) and (shard := f"{key}/output/{name}") in found:
+                kept[shard] = done_marker
         # An earlier run that is still alive loses its marker first, and so cannot publish what is left.
         for name in sorted(found - {"lock", *kept, *kept.values()}, key=lambda name: "/" in name):
             with suppress(OSError):  # NFS keeps a deleted file for as long as it is open

@@ -95,14 +95,14 @@ def _place_state(state: dict[str, Slots], spellings: Spellings, notes: Notes) ->
             f"{parameters.skeleton.architecture.class_name or 'the checkpoint'} has no parameter for {some(strangers)}"
             + hint
         )
-    placed = {spellings.targets(name)[0]: slots for name, slots in state.items() if name not in spellings.converted}
+    loaded = {spellings.targets(name)[0]: slots for name, slots in state.items() if name not in spellings.converted}
     if spellings.converted.intersection(state):
-        placed |= _convert(state, spellings, notes)
-    for name, slots in placed.items():
+        loaded |= _convert(state, spellings, notes)
+    for name, slots in loaded.items():
         for slot, value in slots.items():
             if isinstance(value, Lazy) and not fits(value.shape, whole := parameters.shapes[name]):
                 raise refusal(f"{slot} of {name} is {list(value.shape)}, and its parameter is {list(whole)}")
-    return {name: placed[name] for name in parameters.shapes if name in placed}
+    return {name: loaded[name] for name in parameters.shapes if name in loaded}
 
 
 def _convert(state: dict[str, Slots], spellings: Spellings, notes: Notes) -> dict[str, Slots]:
@@ -118,7 +118,7 @@ def _convert(state: dict[str, Slots], spellings: Spellings, notes: Notes) -> dic
                     raise refusal(f"{slot} of {name} is factored, and its weight is laid out otherwise now")
                 moments.setdefault(slot, {})[name] = value
     # Among the weights, a few moments are recognised as the weights were.
-    placed = {slot: spellings.place(spellings.weights | own) for slot, own in moments.items()}
+    loaded = {slot: spellings.place(spellings.weights | own) for slot, own in moments.items()}
     result = {}
     for target, names in origins.items():
         pieces = [state.get(name, {}) for name in names]
@@ -132,7 +132,7 @@ def _convert(state: dict[str, Slots], spellings: Spellings, notes: Notes) -> dic
                 "parameters that are one tensor now had different step counts; the highest is kept",
             )
         if latest:
-            result[target] = {slot: placed[slot][target] if _is_moment(own) else own for slot, own in latest.items()}
+            result[target] = {slot: loaded[slot][target] if _is_moment(own) else own for slot, own in latest.items()}
     return result
 
 
@@ -146,7 +146,7 @@ def _step(slots: Slots) -> float:
 
 
 def _place_groups(groups: list[Group], names: Names, spellings: Spellings, notes: Notes) -> list[Group]:
-    placed: list[Group] = []
+    loaded: list[Group] = []
     taken: set[str] = set()
     for group in groups:
         own = [names[at] for at in group["params"]]
@@ -159,9 +159,9 @@ def _place_groups(groups: list[Group], names: Names, spellings: Spellings, notes
         members = dict.fromkeys(target for name in own for target in spellings.targets(name) if target not in taken)
         order = list(members) if _is_own_order(own, list(members), spellings) else list(spellings.parameters.shapes)
         settings = {key: value for key, value in group.items() if key != "param_names"}
-        placed.append(settings | {"params": [name for name in order if name in members]})
+        loaded.append(settings | {"params": [name for name in order if name in members]})
         taken.update(members)
-    return placed
+    return loaded
 
 
 def _is_own_order(saved: list[str], members: list[str], spellings: Spellings) -> bool:

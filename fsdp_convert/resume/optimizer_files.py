@@ -14,8 +14,8 @@ from fsdp_convert.formats.contents import Contents
 from fsdp_convert.formats.damage import parsing
 from fsdp_convert.formats.torch_files import read_torch_files
 from fsdp_convert.messages import some
-from fsdp_convert.plan.plan import Sink
-from fsdp_convert.plan.torch_layout import torch_sink
+from fsdp_convert.plan.plan import TensorFile
+from fsdp_convert.plan.torch_layout import torch_file
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.matching import MatchedState, as_trainer_groups, match_state
 from fsdp_convert.resume.parameters import Parameters, Spellings
@@ -36,8 +36,8 @@ class Loader:
 
 @dataclass(frozen=True)
 class OptimizerPlan:
-    optimizer: Sink
-    scheduler: Sink | None
+    optimizer: TensorFile
+    scheduler: TensorFile | None
     step: int
     names: list[list[str]] | None  # of each group's members, unless their order is unknown
     is_default: bool  # whether the loader's usual optimizer has these groups, given the same frozen parameters
@@ -57,8 +57,8 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
     schedule = _schedule(checkpoint, step, groups, loader, notes)
     schedule_file = "scheduler.pt" if loader.is_trainer else "scheduler.bin"
     return OptimizerPlan(
-        _optimizer_sink(matched, groups, loader),
-        None if schedule is None else torch_sink(schedule_file, schedule, {}),
+        _optimizer_file(matched, groups, loader),
+        None if schedule is None else torch_file(schedule_file, schedule, {}),
         step,
         [group["params"] for group in groups] if matched.has_names else None,
         is_default,
@@ -90,7 +90,7 @@ def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes
     return matched.groups, False
 
 
-def _optimizer_sink(matched: MatchedState, groups: list[Group], loader: Loader) -> Sink:
+def _optimizer_file(matched: MatchedState, groups: list[Group], loader: Loader) -> TensorFile:
     members = [name for group in groups for name in group["params"]]
     if dropped := matched.state.keys() - set(members):
         raise refusal(f"{some(sorted(map(str, dropped)))} was trained, and is frozen in the model that Trainer gets")
@@ -107,7 +107,7 @@ def _optimizer_sink(matched: MatchedState, groups: list[Group], loader: Loader) 
         for slot, value in slots.items()
         if isinstance(value, Lazy)
     }
-    return torch_sink("optimizer.pt" if loader.target == "trainer" else "optimizer.bin", document, labels)
+    return torch_file("optimizer.pt" if loader.target == "trainer" else "optimizer.bin", document, labels)
 
 
 def _schedule(

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
-from fsdp_convert.checkpoint.skip_reasons import Fates
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors
 from fsdp_convert.libraries.state import shapes_of
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
@@ -90,9 +90,9 @@ class Spellings:
         if self.parameters.is_raw:
             return tensors
         architecture = self.parameters.skeleton.architecture
-        renamed = translate(tensors, architecture, 1, self.options.names, Fates(), Notes())
-        placed = architecture.place_state(renamed).tensors
-        return {name: tensor for name, tensor in placed.items() if name in self.parameters.first_names}
+        renamed = translate(tensors, architecture, 1, self.options.names, SkippedTensors(), Notes())
+        loaded = architecture.match_state(renamed).tensors
+        return {name: tensor for name, tensor in loaded.items() if name in self.parameters.first_names}
 
     def prefix_of(self, names: list[str]) -> str:
         """An optimizer can be built around another wrapper than the one whose weights were saved."""

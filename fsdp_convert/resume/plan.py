@@ -15,11 +15,11 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import ResumeOptions
 from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.model import peft_files
-from fsdp_convert.plan.plan import Plan, Sink
-from fsdp_convert.plan.safetensors_layout import extra_sinks, safetensors_sink
+from fsdp_convert.plan.plan import Plan, TensorFile
+from fsdp_convert.plan.safetensors_layout import extra_files, safetensors_file
 from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
-from fsdp_convert.plan.torch_layout import torch_sink
+from fsdp_convert.plan.torch_layout import torch_file
 from fsdp_convert.reports import Notes
 from fsdp_convert.resume.optimizer_files import GROUPS_FILE, Loader, plan_optimizer
 from fsdp_convert.resume.parameters import Parameters, Spellings
@@ -41,23 +41,23 @@ def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
     if (skeleton.adapter and skeleton.adapter.is_prompt) or skeleton.architecture.chain:
         raise ModelError(f"{checkpoint.place} holds more than its model's class can resume. Pass --raw.")
     parameters = Parameters(skeleton)
-    weights = _weights_sink(checkpoint, parameters, loader, notes)
+    weights = _weights_file(checkpoint, parameters, loader, notes)
     dtype = main_dtype(entry.tensor for entry in weights.entries)
-    sinks, files = [weights, *extra_sinks(skeleton.extras.files)], _side_files(skeleton, options, dtype)
+    tensor_files, files = [weights, *extra_files(skeleton.extras.files)], _side_files(skeleton, options, dtype)
     if skeleton.adapter and target != "trainer":
-        sinks.append(peft_files(skeleton, skeleton.adapter.tensors)[0])
+        tensor_files.append(peft_files(skeleton, skeleton.adapter.tensors)[0])
     optimizer = None if options.weights_only else plan_optimizer(Spellings(parameters, options), loader)
     if optimizer is None:
         notes.add("note", "no-optimizer", "without the optimizer's state, its moments and the schedule start afresh")
     else:
-        sinks += filter(None, (optimizer.optimizer, optimizer.scheduler))
+        tensor_files += filter(None, (optimizer.optimizer, optimizer.scheduler))
         files |= {GROUPS_FILE: json.dumps(optimizer.names, indent=2).encode()} if optimizer.names else {}
     if loader.is_trainer:
         step = optimizer.step if optimizer else checkpoint.step or 0
         _add_trainer_state(files, step, notes)
     _report_limits(checkpoint, bool(optimizer and optimizer.scheduler) and not loader.is_trainer, notes)
     usage = usage_lines(parameters, weights.path, optimizer, loader)
-    return Plan("resume", skeleton, tuple(sinks), files, skeleton.fates, dtype, usage=usage)
+    return Plan("resume", skeleton, tuple(tensor_files), files, skeleton.skipped, dtype, usage=usage)
 
 
 def _add_trainer_state(files: dict[str, Any], step: int, notes: Notes) -> None:
@@ -73,7 +73,7 @@ def _add_trainer_state(files: dict[str, Any], step: int, notes: Notes) -> None:
         )
 
 
-def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> Sink:
+def _weights_file(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> TensorFile:
     """Under the names in memory, with every tied alias."""
     skeleton = parameters.skeleton
     if skeleton.adapter and loader.target == "trainer":
@@ -84,8 +84,8 @@ def _weights_sink(checkpoint: Checkpoint, parameters: Parameters, loader: Loader
         state = {name: skeleton.weights[name] for name in parameters.state if name in skeleton.weights}
     labels = {state[name]: name for name in parameters.shapes if name in state and not parameters.is_raw}
     if loader.target == "trainer":
-        return safetensors_sink("model.safetensors", state, labels)
-    return torch_sink("pytorch_model_fsdp.bin" if loader.target == "fsdp" else "pytorch_model.bin", state, labels)
+        return safetensors_file("model.safetensors", state, labels)
+    return torch_file("pytorch_model_fsdp.bin" if loader.target == "fsdp" else "pytorch_model.bin", state, labels)
 
 
 def _peft_state(checkpoint: Checkpoint, parameters: Parameters, loader: Loader, notes: Notes) -> dict[str, Lazy]:
@@ -140,7 +140,7 @@ def _report_limits(checkpoint: Checkpoint, has_prepared_scheduler: bool, notes: 
     if (ranks := max(checkpoint.contents.world_size, len(random_states))) == 1:
         return
     notes.add("note", "random-state-dropped", "not carried over: each rank's random state, and the order of the data")
-    batch = checkpoint.records.json("trainer_state.json").get("train_batch_size")
+    batch = checkpoint.sidecars.json("trainer_state.json").get("train_batch_size")
     samples = batch * ranks if isinstance(batch, int) else f"{ranks} x the old batch size"
     notes.add(
         "note",

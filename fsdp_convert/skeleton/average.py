@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
-from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.differences import brief, model_differences
 from fsdp_convert.messages import counted, some
@@ -36,13 +36,13 @@ def average_skeletons(skeletons: Sequence[Skeleton], weights: Sequence[float]) -
         last,
         sources=tuple(skeleton.checkpoint for skeleton in skeletons),
         weights=means.of([skeleton.weights for skeleton in skeletons]),
-        carried=means.of([skeleton.carried for skeleton in skeletons]),
+        passthrough=means.of([skeleton.passthrough for skeleton in skeletons]),
         extras=replace(last.extras, files=files),
         unmerged=None,
     )
     means.report(last.notes)
-    fates = {tensor: fate for skeleton in skeletons for tensor, fate in skeleton.fates.items()}
-    return replace(average, fates=Fates(fates | means.fates))
+    skipped = {tensor: skip for skeleton in skeletons for tensor, skip in skeleton.skipped.items()}
+    return replace(average, skipped=SkippedTensors(skipped | means.skipped))
 
 
 def _refuse_factors(skeleton: Skeleton) -> None:
@@ -83,11 +83,11 @@ def _mismatches(other: Skeleton, last: Skeleton) -> Iterator[str]:
 def _named_tensors(skeleton: Skeleton) -> dict[str, Lazy]:
     files = skeleton.extras.files.items()
     extras = {f"{name} of {path}": tensor for path, tensors in files for name, tensor in tensors.items()}
-    return extras | skeleton.carried | skeleton.weights
+    return extras | skeleton.passthrough | skeleton.weights
 
 
 def _take_notes(other: Skeleton, last: Skeleton) -> None:
-    """A doubt about any source is a doubt about the mean. Its plain notes would only repeat the last one's."""
+    """A warning about any source is one about the mean. Its plain notes would only repeat the last one's."""
     for note in other.notes:
         if note.kind != "note" and note not in last.notes:
             last.notes.add(note.kind, note.code, f"{other.checkpoint.name}: {note.text}")
@@ -117,7 +117,7 @@ class _Means:
 
     skeletons: Sequence[Skeleton]
     weights: Sequence[float]
-    fates: Fates = field(default_factory=Fates)  # of the tensors that go into no mean
+    skipped: SkippedTensors = field(default_factory=SkippedTensors)  # of the tensors that go into no mean
     from_last: list[str] = field(default_factory=list)  # the integer tensors that differ
     made: dict[tuple[Lazy, ...], Lazy] = field(default_factory=dict)
 
@@ -135,14 +135,14 @@ class _Means:
         if _has_mean(last) and not _is_frozen(tensors):
             return Mean(tensors, self.weights)
         if _has_mean(last) or all(same_values(tensor, last) for tensor in earlier):
-            self.fates.add(earlier, Reason.DUPLICATE)
+            self.skipped.add(earlier, SkipReason.DUPLICATE)
         elif last.dtype.is_floating_point or name.endswith("weight") or name in parameters:
             raise ModelError(
                 f"{name} is a quantised weight ({dtype_name(last.dtype)}) that differs between the checkpoints, and "
                 "the mean of its stored values would be meaningless. Average checkpoints of unquantised weights."
             )
         else:
-            self.fates.add(earlier, Reason.SUPERSEDED)
+            self.skipped.add(earlier, SkipReason.SUPERSEDED)
             self.from_last.append(name)
         return last
 

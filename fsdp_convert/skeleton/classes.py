@@ -14,16 +14,16 @@ from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.matching import Fit, fit_architecture, not_this_model, other_names
+from fsdp_convert.skeleton.matching import ModelMatch, match_architecture, not_this_model, other_names
 from fsdp_convert.tensors.sampling import sample
 
 
-def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:
+def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> ModelMatch:
     """The best fit among the classes of the base, or of each part of a pipeline."""
-    found: list[tuple[Fit, Notes]] = []
+    found: list[tuple[ModelMatch, Notes]] = []
     refusal: ModelError | None = None
     for part in _parts(checkpoint, base, options):
-        exact = [fit for fit, _ in found if not any(fit.rank)]
+        exact = [match for match, _ in found if not any(match.rank)]
         if not exact or part.named_class == exact[0].base.named_class:
             try:
                 found.append((_best_class(checkpoint, part, options, remarks := Notes()), remarks))
@@ -31,14 +31,14 @@ def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, not
                 refusal = refusal or error
     if not found:
         raise refusal or ModelError(f"{base.name} has no part with a config.json. Pass a model's folder as --base.")
-    rank = min(fit.rank for fit, _ in found)
-    fitting = [(fit, remarks) for fit, remarks in found if fit.rank == rank]
+    rank = min(match.rank for match, _ in found)
+    fitting = [(match, remarks) for match, remarks in found if match.rank == rank]
     if len(fitting) > 1:
-        distances = [_distance_from_base(fit) for fit, _ in fitting]
+        distances = [_distance_from_base(match) for match, _ in fitting]
         fitting = [found for found, distance in zip(fitting, distances) if distance <= 3 * min(distances)]
     (best, remarks), *others = fitting
     if others:
-        names = some([best.base.subfolder, *(fit.base.subfolder for fit, _ in others)])
+        names = some([best.base.subfolder, *(match.base.subfolder for match, _ in others)])
         raise ModelError(f"The checkpoint fits these parts of {base.name} equally: {names}. Pass one as --subfolder.")
     if best.base.subfolder and not options.subfolder:
         notes.add("note", "subfolder-chosen", f"the tensors fit the base's {best.base.subfolder}; --subfolder chooses")
@@ -46,10 +46,12 @@ def choose_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, not
     return best
 
 
-def _distance_from_base(fit: Fit) -> float:
+def _distance_from_base(match: ModelMatch) -> float:
     """How far a sample of the stored weights lies from the base's. It is zero where there is nothing to compare."""
-    base = fit.from_base.tensors
-    pairs = [(t, base[name]) for name, t in fit.placed.tensors.items() if name in base and base[name].shape == t.shape]
+    base = match.from_base.tensors
+    pairs = [
+        (t, base[name]) for name, t in match.loaded.tensors.items() if name in base and base[name].shape == t.shape
+    ]
     matrices = [pair for pair in pairs if len(pair[0].shape) > 1 and pair[0].numel]
     return sum(float((sample(ours) - sample(theirs)).norm()) for ours, theirs in matrices[:: len(matrices) // 8 + 1])
 
@@ -59,7 +61,7 @@ def _parts(checkpoint: Checkpoint, base: Base, options: SourceOptions) -> list[B
     parts = base.parts(options.subfolder)
     if len(parts) == 1:
         return parts
-    folder = checkpoint.records.config_folder()
+    folder = checkpoint.sidecars.config_folder()
     if folder and (named := named_class(read_json(folder / "config.json"))):
         alike = [part for part in parts if part.named_class == named]
         parts = [part for part in alike if folder.name.removesuffix("_ema") == part.subfolder] or alike
@@ -67,40 +69,40 @@ def _parts(checkpoint: Checkpoint, base: Base, options: SourceOptions) -> list[B
     return sorted(parts, key=lambda part: (not is_diffusers_model(part), "vae" in str(part.subfolder)))
 
 
-def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Fit:
+def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> ModelMatch:
     """The first candidate among those that the tensors fit best."""
-    fits: list[Fit] = []
+    matches: list[ModelMatch] = []
     offered: list[Architecture] = []
     refusals: list[Callable[[], ModelError]] = []
     try:
         for architecture in candidates(checkpoint, base, options, notes):
             is_first_part = architecture.part and not any(other.part for other in offered)
-            if is_first_part and any(not any(fit.misfit) for fit in fits):
+            if is_first_part and any(not any(match.mismatch) for match in matches):
                 break
             offered.append(architecture)
             try:
-                fit = fit_architecture(checkpoint, architecture, base, options)
+                match = match_architecture(checkpoint, architecture, base, options)
             except ModelError as error:
                 refusals.append(partial(ModelError, str(error)))
                 continue
-            if fit is None:
+            if match is None:
                 refusals.append(partial(not_this_model, checkpoint, architecture, base))
-            elif not (fits and _is_remnant(fit, fits[0])):
-                fits.append(fit)
-                if len(offered) == 1 and not any(fit.misfit):
+            elif not (matches and _is_remnant(match, matches[0])):
+                matches.append(match)
+                if len(offered) == 1 and not any(match.mismatch):
                     break
     except ModelError as error:
         refusals.append(partial(ModelError, str(error)))
-    if not fits:
+    if not matches:
         raise refusals[0]()
-    best = min(fits, key=lambda fit: fit.rank)
-    if any(best.misfit):
-        _refuse_later_names(fits[0])
-    _report(best, fits, offered[0], notes)
+    best = min(matches, key=lambda match: match.rank)
+    if any(best.mismatch):
+        _refuse_later_names(matches[0])
+    _report(best, matches, offered[0], notes)
     return best
 
 
-def _refuse_later_names(first: Fit) -> None:
+def _refuse_later_names(first: ModelMatch) -> None:
     """A later release may have renamed some tensors, and a smaller class would then fit the others."""
     architecture, advice = first.architecture, first.architecture.upgrade_advice
     lacking = sum(math.prod(architecture.shapes[name]) for name in first.missing)
@@ -112,24 +114,24 @@ def _refuse_later_names(first: Fit) -> None:
         )
 
 
-def _is_remnant(fit: Fit, first: Fit) -> bool:
-    """Whether `fit` is a smaller class that only matches what is left of `first` when frozen parts were not saved.
+def _is_remnant(match: ModelMatch, first: ModelMatch) -> bool:
+    """Whether `match` is a smaller class that only matches what is left of `first` when frozen parts were not saved.
 
     Had the smaller class been trained, its tensors would not lie where the larger class keeps that part.
     """
-    if fit.is_peft or first.unexpected or first.outside or not first.missing:
+    if match.is_peft or first.unexpected or first.outside or not first.missing:
         return False
-    if fit.architecture.backbone is None and first.architecture.backbone is None:  # T5 keeps its backbone at the top
+    if match.architecture.backbone is None and first.architecture.backbone is None:  # T5 keeps its backbone at the top
         return first.missing == [first.architecture.embeddings[1]]
-    is_deeper = fit.prefix != first.prefix and fit.prefix.startswith(first.prefix)
-    return is_deeper or (fit.prefix == first.prefix and first.placed.is_direct and not fit.placed.is_direct)
+    is_deeper = match.prefix != first.prefix and match.prefix.startswith(first.prefix)
+    return is_deeper or (match.prefix == first.prefix and first.loaded.is_direct and not match.loaded.is_direct)
 
 
-def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> None:
+def _report(best: ModelMatch, matches: list[ModelMatch], first: Architecture, notes: Notes) -> None:
     name, named = best.architecture.class_name, best.base.named_class
     if not best.architecture.is_named and named:
-        absent = fits[0].missing if fits[0].architecture is first and not best.is_peft else []
-        lacking = f", and it lacks {some(absent, 2)}" if absent and best.prefix == fits[0].prefix else ""
+        absent = matches[0].missing if matches[0].architecture is first and not best.is_peft else []
+        lacking = f", and it lacks {some(absent, 2)}" if absent and best.prefix == matches[0].prefix else ""
         notes.add(
             "assumption",
             "class-assumed",
@@ -144,11 +146,11 @@ def _report(best: Fit, fits: list[Fit], first: Architecture, notes: Notes) -> No
         )
     elif named not in (name, None):
         notes.add("correction", "class-corrected", f"architectures {named} -> {name}")
-    others = [fit.architecture.class_name for fit in fits if fit is not best and fit.rank == best.rank]
-    rivals = [other for other in others if not other.endswith("ForMultipleChoice")]
-    if rivals and best.architecture is not first:
+    others = [match.architecture.class_name for match in matches if match is not best and match.rank == best.rank]
+    alike = [other for other in others if not other.endswith("ForMultipleChoice")]
+    if alike and best.architecture is not first:
         notes.add(
-            "warning", "class-ambiguous", f"the tensors fit {some(rivals)} as well as {name}; --model-class chooses"
+            "warning", "class-ambiguous", f"the tensors fit {some(alike)} as well as {name}; --model-class chooses"
         )
     if best.other_models and best.checkpoint.select is None:
         notes.add("note", "other-models", f"took the main model; --select takes {some(best.other_models.values())}")

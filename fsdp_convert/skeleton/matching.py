@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from fsdp_convert.checkpoint.adapters import (
     PEFT_PREFIX,
     PROMPT_PREFIX,
-    Sorted,
+    PeftTensors,
     is_peft_key,
     lora_part,
     plain_name,
@@ -16,23 +16,23 @@ from fsdp_convert.checkpoint.adapters import (
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.optimizer import trained_names
-from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors, SkipReason
 from fsdp_convert.checkpoint.training_state import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
-from fsdp_convert.libraries.state import Placed, with_aliases
+from fsdp_convert.libraries.state import LoadResult, with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.key_mappings.draft import suggest_names
-from fsdp_convert.skeleton.key_mappings.renaming import apply_naming
+from fsdp_convert.skeleton.key_mappings.renaming import apply_mapping
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
 from fsdp_convert.skeleton.unnamed import has_flat_parameters, name_shadow_parameters, unflatten
 from fsdp_convert.tensors.lazy import Lazy
 
 
 @dataclass
-class Fit:
+class ModelMatch:
     """How well one architecture explains a checkpoint: which tensors have a place in it, and what is left over."""
 
     checkpoint: Checkpoint
@@ -40,7 +40,7 @@ class Fit:
     base: Base
     options: SourceOptions
     renamed: dict[str, Lazy]  # the checkpoint's tensors, once a trainer's own names are undone
-    skipped: Fates  # this and the notes count only if the architecture is chosen
+    skipped: SkippedTensors  # this and the notes count only if the architecture is chosen
     notes: Notes
     prefix: str  # of the chosen model's keys
     other_models: dict[str, str] = field(default_factory=dict)  # prefix -> label
@@ -76,8 +76,8 @@ class Fit:
             return True
         if not self.is_peft_root or not foreign:
             return False
-        unplaced = self.architecture.place_state(self.tensors).unplaced
-        is_changed = any(self.is_inside(name) and not self._may_be_state(name) for name in unplaced)
+        unmatched = self.architecture.match_state(self.tensors).unmatched
+        is_changed = any(self.is_inside(name) and not self._may_be_state(name) for name in unmatched)
         return is_changed or any(map(is_peft_key, foreign))
 
     def is_inside(self, name: str) -> bool:
@@ -96,19 +96,19 @@ class Fit:
         return [name.rpartition(PEFT_PREFIX)[2] for name in inner]
 
     @cached_property
-    def sorted(self) -> Sorted:
-        return sort_tensors(self.tensors) if self.is_peft else Sorted(self.tensors)
+    def sorted(self) -> PeftTensors:
+        return sort_tensors(self.tensors) if self.is_peft else PeftTensors(self.tensors)
 
     @cached_property
-    def placed(self) -> Placed:
+    def loaded(self) -> LoadResult:
         copies = {name: tensor for copies in self.sorted.copies.values() for name, tensor in copies.items()}
         is_saved = self.checkpoint.layout.is_pretrained
-        place = self.architecture.place_saved if is_saved else self.architecture.place_state
+        place = self.architecture.match_saved if is_saved else self.architecture.match_state
         return place(copies | self.sorted.plain)
 
     @cached_property
-    def from_base(self) -> Placed:
-        return self.architecture.place_base(self.base.tensors)
+    def from_base(self) -> LoadResult:
+        return self.architecture.match_base(self.base.tensors)
 
     def _may_be_state(self, name: str) -> bool:
         return name in self.architecture.buffers or may_be_state(name)
@@ -116,24 +116,24 @@ class Fit:
     @cached_property
     def state(self) -> dict[str, Lazy]:
         """The tensors with no place in the model that are named like state. `skipping.py` decides on each."""
-        return {name: tensor for name, tensor in self.placed.unplaced.items() if self._may_be_state(name)}
+        return {name: tensor for name, tensor in self.loaded.unmatched.items() if self._may_be_state(name)}
 
     @cached_property
     def unexpected(self) -> dict[str, Lazy]:
         """The other tensors under the prefix that have no place in the model."""
-        return {name: tensor for name, tensor in self.placed.unplaced.items() if name not in self.state}
+        return {name: tensor for name, tensor in self.loaded.unmatched.items() if name not in self.state}
 
     @cached_property
     def leans_on_base(self) -> bool:
         """Whether this is an adapter that was saved without the model that it adapts."""
-        return self.is_peft and 4 * len(self.placed.tensors) <= 3 * len(self.architecture.shapes)
+        return self.is_peft and 4 * len(self.loaded.tensors) <= 3 * len(self.architecture.shapes)
 
     @cached_property
     def missing(self) -> list[str]:
         """The parameters that the checkpoint lacks. An adapter leaves most of them to the base."""
         if self.leans_on_base and not self.base.tensors:
             return []
-        supplied = (self.from_base.tensors if self.leans_on_base else {}) | self.placed.tensors
+        supplied = (self.from_base.tensors if self.leans_on_base else {}) | self.loaded.tensors
         held = with_aliases(supplied, self.architecture.ties)
         return [
             name
@@ -142,7 +142,7 @@ class Fit:
         ]
 
     @cached_property
-    def misfit(self) -> tuple[int, int]:
+    def mismatch(self) -> tuple[int, int]:
         """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
         excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
@@ -157,7 +157,7 @@ class Fit:
     @cached_property
     def proven_shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of the stored weights, and those that an adapter's two factors imply for the weight that they adapt."""
-        shapes = {name: tensor.shape for name, tensor in self.placed.tensors.items()}
+        shapes = {name: tensor.shape for name, tensor in self.loaded.tensors.items()}
         for module, parts in (item for modules in self.sorted.lora.values() for item in modules.items()):
             is_embedding = "lora_embedding_A" in parts
             names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
@@ -169,14 +169,14 @@ class Fit:
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """`misfit`, and then the number of wrong shapes, which tells apart parts that have the same names."""
+        """`mismatch`, and then the number of wrong shapes, which tells apart parts that have the same names."""
         shapes = self.architecture.shapes
         return (
-            *self.misfit,
+            *self.mismatch,
             sum(shape[1:] != shapes.get(name, shape)[1:] for name, shape in self.proven_shapes.items()),
         )
 
-    def rebuilt(self, architecture: Architecture) -> "Fit":
+    def rebuilt(self, architecture: Architecture) -> "ModelMatch":
         return self if architecture is self.architecture else replace(self, architecture=architecture)
 
 
@@ -185,15 +185,17 @@ def translate(
     architecture: Architecture,
     world_size: int,
     names: StrPath | None,
-    skipped: Fates,
+    skipped: SkippedTensors,
     notes: Notes,
 ) -> dict[str, Lazy]:
     """Undo the forms that are a trainer's own, and not the library's. `names` is the user's --names."""
     if not has_flat_parameters(tensors):
         tensors = name_shadow_parameters(tensors, architecture)
-        return apply_naming(tensors, architecture.settings, architecture.shapes, names, skipped, notes)
+        return apply_mapping(tensors, architecture.settings, architecture.shapes, names, skipped, notes)
     named = unflatten(tensors, architecture, world_size)
-    skipped.add((tensor for key, tensor in tensors.items() if named.get(key, tensor) is not tensor), Reason.DUPLICATE)
+    skipped.add(
+        (tensor for key, tensor in tensors.items() if named.get(key, tensor) is not tensor), SkipReason.DUPLICATE
+    )
     notes.add(
         "assumption",
         "flat-order-assumed",
@@ -224,15 +226,15 @@ def _find_models(
     return prefixes, roots
 
 
-def fit_architecture(
+def match_architecture(
     checkpoint: Checkpoint, architecture: Architecture, base: Base, options: SourceOptions
-) -> Fit | None:
+) -> ModelMatch | None:
     """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
-    skipped, notes, world_size = Fates(), Notes(), checkpoint.contents.world_size
+    skipped, notes, world_size = SkippedTensors(), Notes(), checkpoint.contents.world_size
     renamed = translate(checkpoint.tensors, architecture, world_size, options.names, skipped, notes)
-    fit_under = partial(Fit, checkpoint, architecture, base, options, renamed, skipped, notes)
+    match_under = partial(ModelMatch, checkpoint, architecture, base, options, renamed, skipped, notes)
     if (root := prompt_root(renamed)) is not None:
-        return fit_under(root + PROMPT_PREFIX, is_prompt=True)
+        return match_under(root + PROMPT_PREFIX, is_prompt=True)
     sections = set(checkpoint.sections.values())
     prefixes, roots = _find_models(list(renamed), sections, architecture, base)
     if options.names and not prefixes:  # its rows may rename the sections too
@@ -240,29 +242,29 @@ def fit_architecture(
     if not prefixes:
         return None
 
-    def under(prefixes: list[str]) -> Fit:
+    def under(prefixes: list[str]) -> ModelMatch:
         prefix = choose_prefix(prefixes, checkpoint.select)
         others = {other: model_label(other, prefixes) for other in prefixes if other != prefix}
-        return fit_under(prefix, others, prefix in roots)
+        return match_under(prefix, others, prefix in roots)
 
-    fit, backbone = under(prefixes), architecture.backbone
+    match, backbone = under(prefixes), architecture.backbone
     if (
         backbone
-        and fit.outside
-        and not fit.is_peft
-        and fit.prefix not in sections
-        and f".{fit.prefix}".endswith(f".{backbone}")
+        and match.outside
+        and not match.is_peft
+        and match.prefix not in sections
+        and f".{match.prefix}".endswith(f".{backbone}")
     ):
         # Old names can match best inside the backbone, which would leave the head outside the model.
         wider = under([prefix.removesuffix(backbone) for prefix in prefixes])
-        return wider if len(wider.placed.tensors) > len(fit.placed.tensors) else fit
-    return fit
+        return wider if len(wider.loaded.tensors) > len(match.loaded.tensors) else match
+    return match
 
 
 def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
     """The refusal for tensors that have the model's shapes under names that no table knows."""
     weights = {key: tensor for key, tensor in tensors.items() if not may_be_state(key) or key in architecture.shapes}
-    text = suggest_names(weights, architecture.shapes, architecture.place_base(base.tensors).tensors)
+    text = suggest_names(weights, architecture.shapes, architecture.match_base(base.tensors).tensors)
     return ModelError(text) if text else None
 
 

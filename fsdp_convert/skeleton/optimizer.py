@@ -13,7 +13,7 @@ from fsdp_convert.messages import counted
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.key_mappings.patterns import prefixes_of
 from fsdp_convert.skeleton.prefixes import model_prefixes
-from fsdp_convert.storage.store import BAND_BYTES
+from fsdp_convert.storage.store import BLOCK_BYTES
 from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.computed import Mean
 from fsdp_convert.tensors.lazy import Lazy
@@ -73,8 +73,8 @@ def _by_position(checkpoint: Checkpoint, state: OptimizerState, groups: list[Gro
         return {}
     matched, tensors = dict(zip(members, keys)), state.contents.tensors
     slots = [(member, tensors[key]) for member, own in state.slots().items() for key in own.values() if key in tensors]
-    fit = (member in matched and slot.shape in ((), floats[matched[member]].shape) for member, slot in slots)
-    return {"": matched} if all(fit) else {}
+    match = (member in matched and slot.shape in ((), floats[matched[member]].shape) for member, slot in slots)
+    return {"": matched} if all(match) else {}
 
 
 def _equal_tensors(tensors: dict[str, Lazy]) -> list[list[str]]:
@@ -127,8 +127,8 @@ def _may_be_schedule_free(checkpoint: Checkpoint) -> bool:
     files = checkpoint.optimizer_files
     try:
         if index := next((file for file in files if file.name.endswith(".metadata")), None):
-            starts = range(0, index.size, BAND_BYTES)
-            return any(_Z_IN_INDEX.search(index.read(at, min(BAND_BYTES + 2, index.size - at))) for at in starts)
+            starts = range(0, index.size, BLOCK_BYTES)
+            return any(_Z_IN_INDEX.search(index.read(at, min(BLOCK_BYTES + 2, index.size - at))) for at in starts)
         contents = read_unsharded(files[0]) if files else checkpoint.contents
     except CheckpointError:
         return False  # a model converts without its optimizer

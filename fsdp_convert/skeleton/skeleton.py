@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 from fsdp_convert.checkpoint.adapters import peft_root
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import CheckpointError, ModelError
-from fsdp_convert.libraries.architecture import Architecture, Assembly, Raw
-from fsdp_convert.libraries.state import Placed
+from fsdp_convert.libraries.architecture import Architecture, ModelSpec, Raw
+from fsdp_convert.libraries.state import LoadResult
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.classes import choose_class
 from fsdp_convert.skeleton.extras import Extras, find_extras, without_peft
-from fsdp_convert.skeleton.matching import Fit
+from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
 from fsdp_convert.skeleton.unnamed import has_flat_parameters
-from fsdp_convert.skeleton.weights import carried_tensors, full_weights, refuse_unexpected
+from fsdp_convert.skeleton.weights import full_weights, passthrough_tensors, refuse_unexpected
 from fsdp_convert.tensors.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -33,12 +33,14 @@ class Skeleton:
     base: Base
     prefix: str  # of the model's keys in the checkpoint
     weights: dict[str, Lazy]  # by names in memory; tied names share one object
-    fates: Fates
+    skipped: SkippedTensors
     notes: Notes  # later stages add theirs
-    from_base: Placed = field(default_factory=Placed)  # the base's weights, by the same names
+    from_base: LoadResult = field(default_factory=LoadResult)  # the base's weights, by the same names
     adapter: "Adapter | None" = None  # one that is not merged into `weights`
     unmerged: "Skeleton | None" = None  # what this was before its adapter was merged
-    carried: dict[str, Lazy] = field(default_factory=dict)  # for the weight files, though the class does not load them
+    passthrough: dict[str, Lazy] = field(
+        default_factory=dict
+    )  # for the weight files, though the class does not load them
     extras: Extras = field(default_factory=Extras)
     is_resized: bool = False  # its vocabulary is not the base's
 
@@ -58,10 +60,10 @@ class Skeleton:
         return self.unmerged or self
 
     @property
-    def assembly(self) -> Assembly:
+    def spec(self) -> ModelSpec:
         if self.adapter is None:
-            return Assembly(self.architecture, self.weights)
-        return Assembly(self.architecture, self.weights, self.adapter.config, self.adapter.tensors)
+            return ModelSpec(self.architecture, self.weights)
+        return ModelSpec(self.architecture, self.weights, self.adapter.config, self.adapter.tensors)
 
     def require_frozen_weights(self, purpose: str) -> None:
         """Raise unless all the weights that the adapter was trained on are known."""
@@ -86,15 +88,17 @@ class Skeleton:
 
     def with_merged(self, weights: dict[str, Lazy]) -> "Skeleton":
         """The skeleton whose `weights` hold this one's frozen weights and its adapter."""
-        fates = Fates()
-        fates.add(self.assembly.tensors(), Reason.DUPLICATE)
-        architecture, weights = skip_tied(self.architecture, weights, fates, self.notes)
-        if self.carried:
+        skipped = SkippedTensors()
+        skipped.add(self.spec.tensors(), SkipReason.DUPLICATE)
+        architecture, weights = skip_tied(self.architecture, weights, skipped, self.notes)
+        if self.passthrough:
             self.notes.add(
-                "note", "carried-over", f"carried over, though the class does not load them: {some(self.carried, 2)}"
+                "note",
+                "carried-over",
+                f"carried over, though the class does not load them: {some(self.passthrough, 2)}",
             )
-        fates = Fates(self.fates | fates)
-        return replace(self, architecture=architecture, weights=weights, fates=fates, adapter=None, unmerged=self)
+        skipped = SkippedTensors(self.skipped | skipped)
+        return replace(self, architecture=architecture, weights=weights, skipped=skipped, adapter=None, unmerged=self)
 
 
 def build_skeleton(
@@ -114,24 +118,24 @@ def build_skeleton(
     `resumes` says that training is to go on, and so needs the weights as stored and not those to evaluate.
     """
     tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
-    fit = choose_class(replace(checkpoint, tensors=tensors), base, options, notes)
-    _check_replicas(fit, notes)
-    base, before = fit.base, fit.architecture.as_base(fit.base.plain_config).vocabulary
-    fit = fit.rebuilt(fit.architecture.resized(fit.proven_shapes, notes))
-    architecture, fates, is_resized = fit.architecture, fit.skipped, fit.architecture.vocabulary != before
-    for prefix, label in fit.other_models.items():
-        fates.add(fit.by_owner.get(prefix, {}).values(), Fate(Reason.OTHER_MODEL, label))
-    adapter, unexpected, outside = None, fit.unexpected, fit.outside
-    if fit.is_peft:
+    match = choose_class(replace(checkpoint, tensors=tensors), base, options, notes)
+    _check_replicas(match, notes)
+    base, before = match.base, match.architecture.as_base(match.base.plain_config).vocabulary
+    match = match.rebuilt(match.architecture.resized(match.proven_shapes, notes))
+    architecture, skipped, is_resized = match.architecture, match.skipped, match.architecture.vocabulary != before
+    for prefix, label in match.other_models.items():
+        skipped.add(match.by_owner.get(prefix, {}).values(), Skip(SkipReason.OTHER_MODEL, label))
+    adapter, unexpected, outside = None, match.unexpected, match.outside
+    if match.is_peft:
         from fsdp_convert.skeleton.lora.adapter import recover_adapter  # peft takes long to import
 
         adapter = recover_adapter(
-            fit, fates, notes, is_resized=is_resized, drops_frozen=drops_frozen, needs_alpha=needs_alpha
+            match, skipped, notes, is_resized=is_resized, drops_frozen=drops_frozen, needs_alpha=needs_alpha
         )
         weights, unexpected, own = adapter.weights, adapter.unexpected, set(adapter.tensors.values())
-        outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in fates}
-        if peft_root(fit.prefix) not in (None, fit.prefix):
-            outside = without_peft(outside, adapter.name, fates)
+        outside = {key: tensor for key, tensor in outside.items() if tensor not in own and tensor not in skipped}
+        if peft_root(match.prefix) not in (None, match.prefix):
+            outside = without_peft(outside, adapter.name, skipped)
     else:
         if base.is_quantized:
             notes.add(
@@ -139,11 +143,11 @@ def build_skeleton(
                 "quantization-config-dropped",
                 "quantization_config is dropped, since the checkpoint's weights are not quantised",
             )
-        architecture, weights = skip_tied(architecture, full_weights(fit, notes), fates, notes)
-    unexpected = unexpected | skip_state(fit, fates, notes)
-    carried = carried_tensors(fit, unexpected, Notes() if adapter else notes)
-    unexpected = {name: tensor for name, tensor in unexpected.items() if name not in carried}
-    refuse_unexpected(fit, unexpected)
+        architecture, weights = skip_tied(architecture, full_weights(match, notes), skipped, notes)
+    unexpected = unexpected | skip_state(match, skipped, notes)
+    passthrough = passthrough_tensors(match, unexpected, Notes() if adapter else notes)
+    unexpected = {name: tensor for name, tensor in unexpected.items() if name not in passthrough}
+    refuse_unexpected(match, unexpected)
     if base.fault:
         notes.add(
             "warning", "base-unreadable", f"the base's weights are not consulted for names and dtypes: {base.fault}"
@@ -152,32 +156,32 @@ def build_skeleton(
         sources=(checkpoint,),
         architecture=architecture,
         base=base,
-        prefix=fit.prefix,
+        prefix=match.prefix,
         weights=weights,
-        fates=fates,
+        skipped=skipped,
         notes=notes,
-        from_base=fit.from_base,
+        from_base=match.from_base,
         adapter=adapter,
-        carried=carried,
-        extras=find_extras(fit, unexpected, outside, notes),
+        passthrough=passthrough,
+        extras=find_extras(match, unexpected, outside, notes),
         is_resized=is_resized,
     )
 
 
-def _check_replicas(fit: Fit, notes: Notes) -> None:
+def _check_replicas(match: ModelMatch, notes: Notes) -> None:
     """This precedes the check of shapes, which would blame the base for one rank's share of the experts."""
-    others = [*fit.unexpected.values(), *fit.outside.values()]
-    buffers = [tensor for name, tensor in fit.placed.tensors.items() if name not in fit.architecture.parameters]
-    tensors = {*fit.tensors.values(), *others} - {*fit.state.values()}
-    in_order = [tensor for tensor in fit.renamed.values() if tensor in tensors]
-    check_replicas(fit.checkpoint, in_order, [*buffers, *filter(may_be_buffer, others)], notes)
+    others = [*match.unexpected.values(), *match.outside.values()]
+    buffers = [tensor for name, tensor in match.loaded.tensors.items() if name not in match.architecture.parameters]
+    tensors = {*match.tensors.values(), *others} - {*match.state.values()}
+    in_order = [tensor for tensor in match.renamed.values() if tensor in tensors]
+    check_replicas(match.checkpoint, in_order, [*buffers, *filter(may_be_buffer, others)], notes)
 
 
 def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False) -> Skeleton:
     """That of --raw: the checkpoint's tensors under the names that `load_state_dict` takes."""
     tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
-    chosen, fates = {key: tensors[key] for key in _selected(checkpoint)}, Fates()
-    fates.add((tensor for key, tensor in checkpoint.tensors.items() if key not in chosen), Reason.NOT_SELECTED)
+    chosen, skipped = {key: tensors[key] for key in _selected(checkpoint)}, SkippedTensors()
+    skipped.add((tensor for key, tensor in checkpoint.tensors.items() if key not in chosen), SkipReason.NOT_SELECTED)
     sections = {checkpoint.sections[key] for key in chosen}
     prefix = sections.pop() if len(sections) == 1 else ""
     weights = {key.removeprefix(prefix): tensor for key, tensor in chosen.items()}
@@ -196,7 +200,7 @@ def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False)
             "these files store no whole shapes, so without --base a lost last rank cannot be noticed",
         )
     architecture = Raw({}, "", checkpoint.name, stored_shapes={name: tensor.shape for name, tensor in weights.items()})
-    return Skeleton((checkpoint,), architecture, Base.absent(checkpoint), prefix, weights, fates, notes)
+    return Skeleton((checkpoint,), architecture, Base.absent(checkpoint), prefix, weights, skipped, notes)
 
 
 def _selected(checkpoint: Checkpoint) -> dict[str, Lazy]:

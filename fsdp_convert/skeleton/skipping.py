@@ -6,14 +6,14 @@ from functools import cached_property
 import torch
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors, SkipReason
 from fsdp_convert.checkpoint.training_state import COMPUTED_BUFFER, QUANTIZER_STATE, ROUTING_BIAS, is_quantizer_state
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.messages import some
 from fsdp_convert.reports import NoteKind, Notes
 from fsdp_convert.skeleton.buffers import is_computed
-from fsdp_convert.skeleton.matching import Fit
+from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.optimizer import trained_tensors
 from fsdp_convert.tensors.compare import is_copy, same_values
 from fsdp_convert.tensors.dtypes import FLOATS
@@ -43,18 +43,18 @@ class _Needed(Exception):
     """The model may compute something else without the tensor, for the reason given."""
 
 
-def skip_state(fit: Fit, skipped: Fates, notes: Notes) -> dict[str, Lazy]:
+def skip_state(match: ModelMatch, skipped: SkippedTensors, notes: Notes) -> dict[str, Lazy]:
     """Decide on each tensor that has no place in the model and is named like state. Returns those to be written.
 
     Raises if one is needed, since the output has no place for it.
     """
-    judge, kept = _Judge(fit), {}
+    judge, kept = _Judge(match), {}
     needed: dict[str, list[str]] = {}
     noted: dict[str, list[str]] = {}
-    own_modules = {name.partition(".")[0] for name in fit.unexpected if not fit.is_inside(name)}
-    for name, tensor in fit.state.items():
+    own_modules = {name.partition(".")[0] for name in match.unexpected if not match.is_inside(name)}
+    for name, tensor in match.state.items():
         # A module of the user's own goes to extra/ whole, and a layer that only the base's files hold is carried over.
-        is_carried = name in fit.from_base.unplaced and not fit.architecture.computed([name])
+        is_carried = name in match.from_base.unmatched and not match.architecture.computed([name])
         if is_carried or name.partition(".")[0] in own_modules:
             kept[name] = tensor
             continue
@@ -69,7 +69,7 @@ def skip_state(fit: Fit, skipped: Fates, notes: Notes) -> dict[str, Lazy]:
     if needed:
         listed = "".join(f"\n- {some(names)}: {why}" for why, names in needed.items())
         raise ModelError(
-            f"{fit.architecture.class_name} from {fit.base.name} has no place for tensors that may change what it "
+            f"{match.architecture.class_name} from {match.base.name} has no place for tensors that may change what it "
             "computes. Pass as --base the model and config that were trained, or --raw to keep all tensors under "
             f"their own names. To leave one out all the same, map it to null with --names.{listed}"
         )
@@ -82,71 +82,71 @@ def skip_state(fit: Fit, skipped: Fates, notes: Notes) -> dict[str, Lazy]:
 class _Judge:
     """The evidence on one checkpoint's state. Each part is gathered only if some tensor needs it."""
 
-    def __init__(self, fit: Fit) -> None:
-        self.fit = fit
+    def __init__(self, match: ModelMatch) -> None:
+        self.match = match
 
     @cached_property
     def trained(self) -> set[Lazy] | None:
-        return trained_tensors(self.fit.checkpoint)
+        return trained_tensors(self.match.checkpoint)
 
     @cached_property
     def buffers(self) -> dict[str, torch.Tensor]:
         """Those that the model computes when it is built, and so does not load."""
-        architecture = self.fit.architecture
+        architecture = self.match.architecture
         buffers = architecture.build(runnable=True).named_buffers(remove_duplicate=False)
         return {name: value for name, value in buffers if name not in architecture.shapes and not value.is_meta}
 
     @cached_property
     def stored_keys(self) -> dict[Lazy, str]:
-        return {tensor: key for key, tensor in self.fit.checkpoint.tensors.items()}
+        return {tensor: key for key, tensor in self.match.checkpoint.tensors.items()}
 
     @cached_property
     def weights(self) -> dict[str, list[Lazy]]:
         """The stored matrices of each module, by the module's stored name."""
         weights: dict[str, list[Lazy]] = {}
-        for key, tensor in self.fit.checkpoint.tensors.items():
+        for key, tensor in self.match.checkpoint.tensors.items():
             if len(tensor.shape) > 1 and not is_quantizer_state(key):
                 weights.setdefault(key.rpartition(".")[0], []).append(tensor)
         return weights
 
-    def verdict(self, name: str, tensor: Lazy) -> tuple[Reason, str | None]:
+    def verdict(self, name: str, tensor: Lazy) -> tuple[SkipReason, str | None]:
         """Why the tensor can be skipped, and the code of the note that must name it, if any."""
         if not (self.trained or set()).isdisjoint(tensor.nodes()):
             raise _Needed("trained by the optimizer")
-        if name in self.fit.architecture.buffers or COMPUTED_BUFFER.fullmatch(name):
+        if name in self.match.architecture.buffers or COMPUTED_BUFFER.fullmatch(name):
             return self._buffer(name, tensor)
         if is_quantizer_state(name):
             return self._quantizer_state(name, tensor)
-        if not any(tensor.read(box).any() for box in tensor.bands()):
-            return Reason.NO_EFFECT, None
-        return Reason.LAYER_STATE, "routing-bias-skipped" if ROUTING_BIAS.fullmatch(name) else "layer-state-skipped"
+        if not any(tensor.read(box).any() for box in tensor.blocks()):
+            return SkipReason.NO_EFFECT, None
+        return SkipReason.LAYER_STATE, "routing-bias-skipped" if ROUTING_BIAS.fullmatch(name) else "layer-state-skipped"
 
-    def _buffer(self, name: str, tensor: Lazy) -> tuple[Reason, str | None]:
+    def _buffer(self, name: str, tensor: Lazy) -> tuple[SkipReason, str | None]:
         # Old releases computed some buffers otherwise, and the base's files then hold what training started from.
-        in_base = self.fit.from_base.unplaced.get(name)
+        in_base = self.match.from_base.unmatched.get(name)
         if (in_base and is_copy(tensor, in_base)) or (verdict := is_computed(name, tensor, self.buffers)):
-            return Reason.COMPUTED, None
+            return SkipReason.COMPUTED, None
         if verdict is None:
-            return Reason.LAYER_STATE, "buffer-unchecked"
+            return SkipReason.LAYER_STATE, "buffer-unchecked"
         raise _Needed("not the values that the model computes from its config")
 
-    def _quantizer_state(self, name: str, tensor: Lazy) -> tuple[Reason, str | None]:
-        match = QUANTIZER_STATE.fullmatch(self.stored_keys.get(tensor, name)) or QUANTIZER_STATE.fullmatch(name)
-        assert match is not None
-        weights = self.weights.get(match["module"], [])
-        if match["packed"] or any(map(holds_codes, weights)):
-            if self.fit.is_peft:  # an adapter is kept without its frozen weights
-                return Reason.QUANTISED, None
+    def _quantizer_state(self, name: str, tensor: Lazy) -> tuple[SkipReason, str | None]:
+        parts = QUANTIZER_STATE.fullmatch(self.stored_keys.get(tensor, name)) or QUANTIZER_STATE.fullmatch(name)
+        assert parts is not None
+        weights = self.weights.get(parts["module"], [])
+        if parts["packed"] or any(map(holds_codes, weights)):
+            if self.match.is_peft:  # an adapter is kept without its frozen weights
+                return SkipReason.QUANTISED, None
             raise _Needed("part of a quantised weight. Save the model dequantised")
         # A quantiser sits on a module that has weights. A scale elsewhere is more likely the model's own.
-        is_likely_state = bool(match["observer"] or weights)
+        is_likely_state = bool(parts["observer"] or weights)
         if self.trained is None:
             if any(len(leaf.indices) > 1 for leaf in leaves([tensor])):
                 raise _Needed("sharded, as FSDP shards parameters and never buffers")
             if not is_likely_state:
                 raise _Needed("perhaps trained, and no optimizer state with names shows otherwise")
-        is_certain = match["observer"] or (is_likely_state and self.trained is not None)
-        return Reason.LAYER_STATE, "quantiser-state-skipped" if is_certain else "scale-skipped"
+        is_certain = parts["observer"] or (is_likely_state and self.trained is not None)
+        return SkipReason.LAYER_STATE, "quantiser-state-skipped" if is_certain else "scale-skipped"
 
 
 def holds_codes(weight: Lazy) -> bool:
@@ -159,14 +159,14 @@ def holds_codes(weight: Lazy) -> bool:
 
 
 def skip_tied(
-    architecture: Architecture, weights: dict[str, Lazy], skipped: Fates, notes: Notes
+    architecture: Architecture, weights: dict[str, Lazy], skipped: SkippedTensors, notes: Notes
 ) -> tuple[Architecture, dict[str, Lazy]]:
     """Make tied tensors one object where they are equal, and untie the config where they differ."""
     weights, broken = dict(weights), []
     for first, *aliases in architecture.ties:
         for alias in (alias for alias in aliases if first in weights and alias in weights):
             if same_values(weights[first], weights[alias]):
-                skipped.add({weights[alias]} - {weights[first]}, Reason.DUPLICATE)
+                skipped.add({weights[alias]} - {weights[first]}, SkipReason.DUPLICATE)
                 weights[alias] = weights[first]
             else:
                 broken.append(f"{alias} differs from {first}")

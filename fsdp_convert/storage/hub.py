@@ -47,7 +47,7 @@ def _failure(repo: str, revision: str | None, error: Exception) -> ModelError:
 class HubStore(Store):
     """Where the Hub does not answer, the repo is what the cache holds of it."""
 
-    band_bytes = RemoteStore.band_bytes
+    block_bytes = RemoteStore.block_bytes
 
     def __init__(self, repo: str, revision: str | None, local: Store) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import cause
-from fsdp_convert.storage.store import Listing, Place, Stamp, Store, scatter
+from fsdp_convert.storage.store import FileVersion, Listing, Place, Store, scatter
 
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+]+://")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
@@ -23,11 +23,11 @@ _VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
 
 
-def _stamp(entry: dict[str, Any]) -> Stamp:
+def _version(entry: dict[str, Any]) -> FileVersion:
     time = next(filter(None, map(entry.get, _TIME_FIELDS)), None)
     modified = time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else None
-    version = next(filter(None, map(entry.get, _VERSION_FIELDS)), time)
-    return Stamp(entry["size"], version and str(version).strip('"'), modified)
+    tag = next(filter(None, map(entry.get, _VERSION_FIELDS)), time)
+    return FileVersion(entry["size"], tag and str(tag).strip('"'), modified)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -39,7 +39,7 @@ def _is_refusal(error: Exception) -> bool:
 class RemoteStore(Store):
     """The file system that a URL names, with any options in it, such as a host or an account."""
 
-    band_bytes = 8 << 20  # a request's latency must be spread over many bytes
+    block_bytes = 8 << 20  # a request's latency must be spread over many bytes
 
     def __init__(self, url: str, opened: tuple[Any, str] | None = None) -> None:
         import fsspec
@@ -61,7 +61,7 @@ class RemoteStore(Store):
         self._prefix = shown.removesuffix(self.root.lstrip("/")) if is_suffix else f"{self.protocol}://"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteStore, (self._url,), {"_stamps": self._stamps}
+        return RemoteStore, (self._url,), {"_versions": self._versions}
 
     def snapshot(self) -> "RemoteStore":
         """A client of S3 is slow to make, so snapshots share one, and list past its cache."""
@@ -75,7 +75,7 @@ class RemoteStore(Store):
         for name, entry in self._list(folder).items():
             listing[name] = None if entry["type"] == "directory" else entry["size"]
             if listing[name] is not None:
-                self._stamps.setdefault(posixpath.join(folder, name), _stamp(entry))
+                self._versions.setdefault(posixpath.join(folder, name), _version(entry))
         return listing
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
@@ -108,7 +108,7 @@ class RemoteStore(Store):
         from s3fs.utils import FileExpired
 
         with self.files.open(path, "rb", cache_type="none") as file:
-            self._compare(path, _stamp(file.details))
+            self._compare(path, _version(file.details))
             file.seek(offset)
             try:
                 data: bytes = file.read(length)
@@ -119,10 +119,10 @@ class RemoteStore(Store):
     def _read(self, path: str, offset: int, length: int) -> bytes:
         # The others open a buffered file for each request, which would read megabytes ahead and throw them away.
         settings: dict[str, object] = {} if self.files.async_impl else {"cache_type": "none"}
-        if stamp := self._stamps.get(path):
+        if version := self._versions.get(path):
             if _EXTRAS.get(self.protocol) == "gcs":
-                settings["generation"] = stamp.version
-            if length < stamp.size:
+                settings["generation"] = version.tag
+            if length < version.size:
                 self._read_in_parts.add(path)
         data: bytes = self.files.cat_file(path, start=offset, end=offset + length, **settings)
         return data
@@ -134,7 +134,7 @@ class RemoteStore(Store):
             for path in paths:
                 if not Place(now, path).is_file():
                     raise self._changed(path, "vanished")
-                self._compare(path, now._stamps[path])
+                self._compare(path, now._versions[path])
 
     def _failure(self, path: str, error: Exception) -> CheckpointError:
         return CheckpointError(

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from fsdp_convert.errors import CheckpointError
 
-BAND_BYTES = 2 << 20  # small enough that checksum, cast and write all find a band in the CPU's cache
+BLOCK_BYTES = 2 << 20  # small enough that checksum, cast and write all find a block in the CPU's cache
 Listing = dict[str, int | None]  # a file's size, or None for a folder
 _MOVED = "If training still runs, it is rewriting or rotating this checkpoint: copy it away first, or wait."
 _FEWEST_OPEN = 4  # files that a store may keep open, however many the other stores do
@@ -25,11 +25,11 @@ _THREADS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class FileVersion:
     """Tells one version of a file from the next."""
 
     size: int
-    version: object  # an ETag, a generation or an exact time
+    tag: object  # an ETag, a generation or an exact time
     modified: float | None = field(default=None, compare=False)
     changed: int | None = field(default=None, compare=False)  # ctime, which also moves when a file is deleted
 
@@ -37,11 +37,11 @@ class Stamp:
 class Store(ABC):
     """Files as they were when they were first listed. Reading one that has changed since is an error."""
 
-    band_bytes = BAND_BYTES
+    block_bytes = BLOCK_BYTES
 
     def __init__(self) -> None:
         self._listings: dict[str, Listing] = {}
-        self._stamps: dict[str, Stamp] = {}
+        self._versions: dict[str, FileVersion] = {}
         self._read_in_parts: set[str] = set()  # only these files can give a mix of two versions
 
     def listing(self, folder: str) -> Listing:
@@ -64,9 +64,9 @@ class Store(ABC):
         """Where other libraries can open this path, if anywhere."""
         return None
 
-    def stamp(self, path: str) -> Stamp | None:
+    def version(self, path: str) -> FileVersion | None:
         self.listing(posixpath.dirname(path))
-        return self._stamps.get(path)
+        return self._versions.get(path)
 
     def snapshot(self) -> "Store":
         """A store of the same files that has its own listings, stamps and descriptors."""
@@ -85,8 +85,8 @@ class Store(ABC):
     def close_files(self) -> None:  # noqa: B027
         """Close the files that are open. A later read opens them again."""
 
-    def _compare(self, path: str, stamp: Stamp) -> None:
-        if self._stamps.setdefault(path, stamp) != stamp:
+    def _compare(self, path: str, version: FileVersion) -> None:
+        if self._versions.setdefault(path, version) != version:
             raise self._changed(path)
 
     def _changed(self, path: str, how: str = "changed") -> CheckpointError:
@@ -118,8 +118,8 @@ class _Descriptor:
 _DESCRIPTORS: WeakSet[_Descriptor] = WeakSet()  # of all stores, since the limit on open files is the process's
 
 
-def local_stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_mtime, status.st_ctime_ns)
+def local_version(status: os.stat_result) -> FileVersion:
+    return FileVersion(status.st_size, status.st_mtime_ns, status.st_mtime, status.st_ctime_ns)
 
 
 class LocalStore(Store):
@@ -134,7 +134,7 @@ class LocalStore(Store):
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), {"_stamps": self._stamps}
+        return type(self), (), {"_versions": self._versions}
 
     def snapshot(self) -> Store:
         return type(self)()
@@ -174,7 +174,7 @@ class LocalStore(Store):
                     listing[entry.name] = None
                 elif entry.is_file():
                     listing[entry.name] = entry.stat().st_size
-                    self._stamps.setdefault(os.fspath(entry), local_stamp(entry.stat()))
+                    self._versions.setdefault(os.fspath(entry), local_version(entry.stat()))
             except OSError:
                 continue  # a broken link, or a file that just vanished: both are absent
         return listing
@@ -191,10 +191,10 @@ class LocalStore(Store):
             length = sum(map(len, buffers))
             if os.preadv(file.number, buffers, offset) < length:
                 self._finish_short_read(file, path, offset, buffers)
-            if length < self._stamps[path].size:
+            if length < self._versions[path].size:
                 self._read_in_parts.add(path)
             else:
-                self._compare(path, local_stamp(os.fstat(file.number)))
+                self._compare(path, local_version(os.fstat(file.number)))
         except FileNotFoundError as error:
             raise self._changed(path, "vanished") from error
         except OSError as error:
@@ -214,7 +214,7 @@ class LocalStore(Store):
 
     def _open_file(self, path: str) -> _Descriptor:
         file = _Descriptor(os.open(path, os.O_RDONLY))
-        self._compare(path, local_stamp(os.fstat(file.number)))
+        self._compare(path, local_version(os.fstat(file.number)))
         return file
 
     def _keep_open(self, path: str) -> _Descriptor:
@@ -228,7 +228,7 @@ class LocalStore(Store):
     def check_unchanged(self) -> None:
         for path in list(self._read_in_parts):
             with suppress(FileNotFoundError):  # what was read from a deleted file is still right
-                self._compare(path, local_stamp(Path(path).stat()))
+                self._compare(path, local_version(Path(path).stat()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,11 +288,11 @@ class Place:
     @property
     def modified(self) -> float | None:
         """When the file was last written, in seconds since the epoch. None for a folder, or if it is not known."""
-        return stamp.modified if (stamp := self.stamp) else None
+        return version.modified if (version := self.version) else None
 
     @property
-    def stamp(self) -> Stamp | None:
-        return self.store.stamp(self.path)
+    def version(self) -> FileVersion | None:
+        return self.store.version(self.path)
 
     @property
     def size(self) -> int:

@@ -62,7 +62,7 @@ def is_row_major(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return all(size == 1 or stride == wanted for size, stride, wanted in zip(sizes, strides, row_major(sizes)))
 
 
-def bands(shape: Shape, limit: int, cuts: Sequence[int] = ()) -> Iterator[Box]:
+def blocks(shape: Shape, limit: int, cuts: Sequence[int] = ()) -> Iterator[Box]:
     """Consecutive contiguous boxes of at most `limit` elements, which end on one of the rows `cuts` if they can."""
     if 0 in shape:
         return
@@ -73,7 +73,7 @@ def bands(shape: Shape, limit: int, cuts: Sequence[int] = ()) -> Iterator[Box]:
     step = limit // math.prod(rest)
     if step == 0:
         for row in range(rows):
-            for inner in bands(rest, limit):
+            for inner in blocks(rest, limit):
                 yield Box((row, *inner.starts), (1, *inner.sizes))
         return
     start, zeros = 0, (0,) * len(rest)

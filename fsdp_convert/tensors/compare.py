@@ -24,12 +24,12 @@ def same_values(first: Lazy, second: Lazy) -> bool:
         if signature is not None and signature == second.signature():
             return True
     # The sample comes first, because it tells most tensors apart at the cost of one small read.
-    return all(_are_equal(first.read(box), second.read(box)) for box in [*_sample(first), *first.bands()])
+    return all(_are_equal(first.read(box), second.read(box)) for box in [*_sample(first), *first.blocks()])
 
 
 def is_copy(copy: Lazy, original: Lazy) -> bool:
     """Whether every value is the original's, either exactly or after a load in bfloat16 or float16."""
-    return _is_copy_within(copy, original, [*_sample(copy), *copy.bands()])
+    return _is_copy_within(copy, original, [*_sample(copy), *copy.blocks()])
 
 
 def sample_differs(copy: Lazy, original: Lazy) -> bool:
@@ -38,7 +38,7 @@ def sample_differs(copy: Lazy, original: Lazy) -> bool:
 
 
 def _sample(tensor: Lazy) -> list[Box]:
-    return [sample_box(Box.whole(tensor.shape), _SAMPLE_NUMEL)] if tensor.numel > _SAMPLE_NUMEL else [*tensor.bands()]
+    return [sample_box(Box.whole(tensor.shape), _SAMPLE_NUMEL)] if tensor.numel > _SAMPLE_NUMEL else [*tensor.blocks()]
 
 
 def _is_copy_within(copy: Lazy, original: Lazy, boxes: Iterable[Box]) -> bool:

@@ -16,7 +16,7 @@ from fsdp_convert.tensors.views import narrow
 
 
 class _Prepared(Lazy):
-    """A node whose bands share something that is worked out once and kept until release."""
+    """A node whose blocks share something that is worked out once and kept until release."""
 
     def __init__(self) -> None:
         self._kept: torch.Tensor | None = None
@@ -53,8 +53,8 @@ class LowRank(_Prepared):
         self.shape, self.dtype = weight.shape, weight.dtype
 
     @property
-    def band_numel(self) -> int:
-        return self.sources[0].band_numel
+    def block_numel(self) -> int:
+        return self.sources[0].block_numel
 
     @property
     def cuts(self) -> Sequence[int]:
@@ -76,8 +76,8 @@ class LowRank(_Prepared):
     def fill(self, box: Box, out: torch.Tensor) -> None:
         *experts, rows, columns = box.slices
         left, right = self.prepared()[tuple(experts)].split(list(self.shape[-2:]), dim=-2)
-        band = self.sources[0].read(box, torch.float32)
-        add_product = band.baddbmm_ if experts else band.addmm_
+        block = self.sources[0].read(box, torch.float32)
+        add_product = block.baddbmm_ if experts else block.addmm_
         out.copy_(add_product(left[..., rows, :], right[..., columns, :].mT, alpha=self.scale))
 
 
@@ -93,7 +93,7 @@ class Rescaled(_Prepared):
     def prepare(self) -> torch.Tensor:
         matrix, lengths = self.sources
         squares = torch.zeros(self.shape[self.dim], dtype=torch.float64)
-        for box in matrix.bands():
+        for box in matrix.blocks():
             squares[box.slices[self.dim]] += matrix.read(box, torch.float32).square_().sum(1 - self.dim)
         return (lengths.read(dtype=torch.float64).flatten() / squares.sqrt()).float()
 
@@ -102,7 +102,7 @@ class Rescaled(_Prepared):
         out.copy_(self.sources[0].read(box, torch.float32).mul_(factors))
 
 
-class Opaque(_Prepared):
+class Materialised(_Prepared):
     """One result of an ATen operator that has no streaming form. Its inputs are read whole."""
 
     def __init__(self, operator: str, arguments: Any, index: int, shape: Shape, dtype: torch.dtype) -> None:
@@ -131,8 +131,8 @@ class Mean(Lazy):
         self.factors = [weight / max(weights) for weight in weights]
 
     @property
-    def band_numel(self) -> int:
-        return super().band_numel // 2  # the sum and the next term are held at once
+    def block_numel(self) -> int:
+        return super().block_numel // 2  # the sum and the next term are held at once
 
     @property
     def cuts(self) -> Sequence[int]:
@@ -145,6 +145,6 @@ class Mean(Lazy):
     def fill(self, box: Box, out: torch.Tensor) -> None:
         wide = torch.promote_types(self.dtype, torch.float32)
         terms = ((source.read(box, wide), factor) for source, factor in zip(self.sources, self.factors))
-        # Not `add_(alpha=)`, which may fuse the product in part of a band, so that values would depend on the box.
+        # Not `add_(alpha=)`, which may fuse the product in part of a block, so that values would depend on the box.
         total = reduce(torch.Tensor.add_, (term if factor == 1 else term.mul_(factor) for term, factor in terms))
         out.copy_(total.div_(sum(self.factors)))

@@ -58,9 +58,9 @@ def is_lossy(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A CPU tensor for a band.
+    """A CPU tensor for a block.
 
-    torch asks glibc for aligned memory. Each thread then keeps the slivers that are cut off, so freed bands cannot be
+    torch asks glibc for aligned memory. Each thread then keeps the slivers that are cut off, so freed blocks cannot be
     joined or used again, and the heap grows with the number of threads.
     """
     if (size := prod(shape) * dtype.itemsize) < _LARGE_BYTES:

@@ -7,8 +7,8 @@ from math import prod
 
 import torch
 
-from fsdp_convert.storage.store import BAND_BYTES
-from fsdp_convert.tensors.boxes import Box, Shape, bands
+from fsdp_convert.storage.store import BLOCK_BYTES
+from fsdp_convert.tensors.boxes import Box, Shape, blocks
 from fsdp_convert.tensors.dtypes import empty
 
 
@@ -44,17 +44,17 @@ class Lazy(ABC):
         return self.numel * self.dtype.itemsize
 
     @property
-    def band_numel(self) -> int:
+    def block_numel(self) -> int:
         """How many elements are best read at once."""
-        return max((source.band_numel for source in self.sources), default=BAND_BYTES // 4)
+        return max((source.block_numel for source in self.sources), default=BLOCK_BYTES // 4)
 
     @property
     def cuts(self) -> Sequence[int]:
         """The rows at which stored chunks begin, where that is known."""
         return ()
 
-    def bands(self) -> Iterator[Box]:
-        return bands(self.shape, self.band_numel, self.cuts)
+    def blocks(self) -> Iterator[Box]:
+        return blocks(self.shape, self.block_numel, self.cuts)
 
     def read(self, box: Box | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         box = Box.whole(self.shape) if box is None else box
@@ -77,7 +77,7 @@ class Lazy(ABC):
             node.release()
 
 
-class Held(Lazy):
+class InMemory(Lazy):
     """A tensor that is already in memory, possibly in a wider dtype than the one that it stands for."""
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:

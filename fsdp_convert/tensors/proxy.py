@@ -9,8 +9,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fsdp_convert.tensors import views
-from fsdp_convert.tensors.computed import Opaque
-from fsdp_convert.tensors.lazy import Held, Lazy, cast
+from fsdp_convert.tensors.computed import Materialised
+from fsdp_convert.tensors.lazy import InMemory, Lazy, cast
 
 
 def _slice(tensor: Lazy, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
@@ -55,7 +55,7 @@ _FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full"}
 
 
 def as_lazy(tensor: torch.Tensor) -> Lazy:
-    return tensor.lazy if isinstance(tensor, Proxy) else Held(tensor)
+    return tensor.lazy if isinstance(tensor, Proxy) else InMemory(tensor)
 
 
 def _on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -121,7 +121,9 @@ class Proxy(torch.Tensor):
             raise NotImplementedError(f"{operator} changes a tensor in place, which cannot be streamed")
         results, structure = tree_flatten(_on_meta(operator, args, kwargs))
         arguments = tree_map_only(torch.Tensor, as_lazy, (args, kwargs))
-        nodes = [Opaque(str(operator), arguments, n, tuple(out.shape), out.dtype) for n, out in enumerate(results)]
+        nodes = [
+            Materialised(str(operator), arguments, n, tuple(out.shape), out.dtype) for n, out in enumerate(results)
+        ]
         return tree_unflatten([cls(node) for node in nodes], structure)
 
 

@@ -15,8 +15,8 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
-from fsdp_convert.storage.store import BAND_BYTES, Place
-from fsdp_convert.tensors.boxes import Box, Indices, Shape, bands, dot, is_row_major, reach, row_major, tiles
+from fsdp_convert.storage.store import BLOCK_BYTES, Place
+from fsdp_convert.tensors.boxes import Box, Indices, Shape, blocks, dot, is_row_major, reach, row_major, tiles
 from fsdp_convert.tensors.dtypes import FLOATS, empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.thresholds import ZEROED_BLOCK
@@ -58,7 +58,7 @@ class Storage:
         at = total = 0
         for offset, length, checksum in [*sorted(passed, key=lambda part: (part[0], -part[1])), (self.size, 0, 0)]:
             while at < offset:
-                block = self.place.read(self.start + at, min(offset - at, self.place.store.band_bytes))
+                block = self.place.read(self.start + at, min(offset - at, self.place.store.block_bytes))
                 total, at = crc32(block, total), at + len(block)
             if offset == at:
                 total, at = crc32_combine(total, checksum, length), at + length
@@ -78,7 +78,7 @@ class Extent(NamedTuple):
 class Chunks:
     """Where the chunks of one tensor are, by their position in the file format's own list."""
 
-    band_bytes = BAND_BYTES
+    block_bytes = BLOCK_BYTES
 
     def file(self, index: int) -> Place:
         raise NotImplementedError
@@ -98,7 +98,7 @@ class Chunks:
         """
         return 0
 
-    def second_reading(self, tensor: "Stored") -> torch.Tensor | None:
+    def read_with_torch(self, tensor: "Stored") -> torch.Tensor | None:
         """The tensor as the format's own library reads it, if one does so safely and correctly."""
         return None
 
@@ -185,8 +185,8 @@ class Stored(Lazy):
         self._reset()
 
     @property
-    def band_numel(self) -> int:
-        return self.chunks.band_bytes // max(4, self.dtype.itemsize)
+    def block_numel(self) -> int:
+        return self.chunks.block_bytes // max(4, self.dtype.itemsize)
 
     @property
     def cuts(self) -> Sequence[int]:
@@ -227,7 +227,7 @@ class Stored(Lazy):
             if signature is not None and signature == self.chunks.signature(other, sizes):
                 continue
             extents = [self.chunks.locate(index, sizes) for index in (first, other)]
-            for box in bands(sizes, self.band_numel):
+            for box in blocks(sizes, self.block_numel):
                 pair = [empty(box.sizes, self.dtype) for _ in extents]
                 for extent, out in zip(extents, pair):
                     self._read(extent, box, out)
@@ -237,22 +237,22 @@ class Stored(Lazy):
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         direct = out.dtype == self.dtype and out.is_cpu and out.is_contiguous()
-        band = out if direct else empty(box.sizes, self.dtype)
+        block = out if direct else empty(box.sizes, self.dtype)
         if self._by_rows and box.sizes[1:] == self.shape[1:]:
-            self._fill_rows(box, band)
+            self._fill_rows(box, block)
         else:
             low = np.array(box.starts, dtype=np.int64)
             touched = ((self.starts < low + box.sizes) & (self.starts + self.sizes > low)).all(axis=1)
             for chunk in np.flatnonzero(touched).tolist():
-                self._fill_from(chunk, box, band)
+                self._fill_from(chunk, box, block)
         if not direct:
-            out.copy_(band)
+            out.copy_(block)
 
-    def _fill_rows(self, box: Box, band: torch.Tensor) -> None:
-        """Read whole rows. A band can hold hundreds of chunks, so this avoids a tensor operation for each."""
+    def _fill_rows(self, box: Box, block: torch.Tensor) -> None:
+        """Read whole rows. A block can hold hundreds of chunks, so this avoids a tensor operation for each."""
         top, bottom, rest = box.starts[0], box.starts[0] + box.sizes[0], self.shape[1:]
         first, last = np.searchsorted(self.starts[:, 0], (top + 1, bottom)).tolist()
-        chunk, memory, width = first - 1, raw_bytes(band), prod(rest) * self.dtype.itemsize
+        chunk, memory, width = first - 1, raw_bytes(block), prod(rest) * self.dtype.itemsize
         starts, sizes = self.starts[chunk:last, 0].tolist(), self.sizes[chunk:last, 0].tolist()
         for (rows, is_inside), run in groupby(zip(sizes, (top <= row <= bottom - n for row, n in zip(starts, sizes)))):
             end = chunk + len(list(run))
@@ -263,26 +263,26 @@ class Stored(Lazy):
                     self._whole.update(range(chunk, chunk + count))
                     chunk += count
                 if chunk < end:
-                    self._fill_from(chunk, box, band)
+                    self._fill_from(chunk, box, block)
                     chunk += 1
 
-    def _fill_from(self, chunk: int, box: Box, band: torch.Tensor) -> None:
+    def _fill_from(self, chunk: int, box: Box, block: torch.Tensor) -> None:
         stored = Box(tuple(self.starts[chunk].tolist()), tuple(self.sizes[chunk].tolist()))
         part = stored.overlap(box)
-        self._read(self.extent(chunk), part.within(stored.starts), band[part.within(box.starts).slices])
+        self._read(self.extent(chunk), part.within(stored.starts), block[part.within(box.starts).slices])
 
     def _read(self, extent: Extent, box: Box, out: torch.Tensor) -> None:
         _, offset, strides = extent
         start, span = (offset + dot(box.starts, strides)) * self.dtype.itemsize, reach(box.sizes, strides)
         if is_row_major(box.sizes, strides) and out.is_contiguous():
             self._read_bytes(extent, start, raw_bytes(out))
-        elif span <= self.band_numel:
+        elif span <= self.block_numel:
             flat = empty((span,), self.dtype)
             self._read_bytes(extent, start, raw_bytes(flat))
             out.copy_(flat.as_strided(box.sizes, strides))
         else:
             dim = max((dim for dim, size in enumerate(box.sizes) if size > 1), key=lambda dim: strides[dim])
-            step = min(max(1, self.band_numel // strides[dim]), box.sizes[dim] - 1)
+            step = min(max(1, self.block_numel // strides[dim]), box.sizes[dim] - 1)
             for at in range(0, box.sizes[dim], step):
                 size = min(step, box.sizes[dim] - at)
                 self._read(extent, box.along(dim, box.starts[dim] + at, size), out.narrow(dim, at, size))
@@ -341,7 +341,7 @@ def find_zeroed_block(file: Place, start: int, data: memoryview, itemsize: int, 
 def _count_zeros(file: Place, edge: int, is_start: bool) -> int:
     """How many zero bytes lie after `edge`, or before it."""
     count, room = 0, file.size - edge if is_start else edge
-    while size := min(room - count, max(2 * ZEROED_BLOCK, min(count, BAND_BYTES))):
+    while size := min(room - count, max(2 * ZEROED_BLOCK, min(count, BLOCK_BYTES))):
         data = file.read(edge + count, size) if is_start else file.read(edge - count - size, size)[::-1]
         rest = len(data.lstrip(b"\0"))
         count += size - rest

@@ -11,8 +11,8 @@ import torch
 from fsdp_convert.tensors.boxes import Box, Shape, dot, row_major, runs
 from fsdp_convert.tensors.lazy import Lazy, cast
 
-# A band of a transposed matrix takes a few columns from every stored row, so it pays to take many at once.
-_TRANSPOSED_BAND = 8 << 20
+# A block of a transposed matrix takes a few columns from every stored row, so it pays to take many at once.
+_TRANSPOSED_BLOCK = 8 << 20
 _FEW_PARTS = 4  # a cut across a join is made in each part, which is cheap only where they are few
 
 
@@ -71,9 +71,9 @@ class Permute(Lazy):
         self.inverse = sorted(range(len(order)), key=lambda dim: order[dim])
 
     @property
-    def band_numel(self) -> int:
+    def block_numel(self) -> int:
         moves_columns = self.inverse[-1] != len(self.shape) - 1
-        return max(super().band_numel, _TRANSPOSED_BAND if moves_columns else 0)
+        return max(super().block_numel, _TRANSPOSED_BLOCK if moves_columns else 0)
 
     def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
         part = self.sources[0].narrowed(self.order[dim], start, size)

@@ -16,7 +16,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def opened(path: Path, **options) -> tuple[Checkpoint, Notes]:
-    choice = Run().only_choice(path, SourceOptions(**options))
+    choice = Run().open_one_step(path, SourceOptions(**options))
     return choice.checkpoint(), choice.notes
 
 

@@ -85,7 +85,7 @@ def test_a_trainers_run_step_and_shards_all_open(tmp_path, kind):
         checkpoint, notes = opened(path)
         assert (checkpoint.name, checkpoint.writer) == (step.name, kind.partition(":")[0])
         assert (checkpoint.optimizer_size > 0) == ("last_save_in_hf" not in kind)
-        assert (checkpoint.records.config_folder() is not None) == (kind in ("NeMo Automodel", "LLaMA-Factory"))
+        assert (checkpoint.sidecars.config_folder() is not None) == (kind in ("NeMo Automodel", "LLaMA-Factory"))
         assert [note for note in notes if note.kind == "warning"] == []
         assert_same_tensors(read(path), weights(10))
     assert opened(run)[0].other_models == []
@@ -106,7 +106,7 @@ def test_a_module_with_the_name_of_training_state_is_kept(tmp_path, name):
     module = {"mean": torch.ones(3), "temperature": torch.tensor(2.0)}
     write_dcp({"net": weights(), name: module}, tmp_path / "nested")
     write_dcp({"kernel": torch.ones(2), name: torch.ones(3)}, tmp_path / "flat")
-    assert opened(tmp_path / "nested")[0].set_aside == opened(tmp_path / "flat")[0].set_aside == {}
+    assert opened(tmp_path / "nested")[0].skipped_keys == opened(tmp_path / "flat")[0].skipped_keys == {}
 
 
 def test_training_state_under_those_names_is_set_aside(tmp_path):
@@ -154,7 +154,7 @@ def test_a_moving_average_that_was_registered_with_accelerate_is_offered(tmp_pat
 def test_a_folder_with_no_step_in_its_name_opens_if_its_main_model_is_clear(tmp_path, files):
     folder = write(tmp_path / "saved", files)
     assert_same_tensors(read(folder), weights())
-    assert (opened(folder)[0].records.config_folder() is not None) == ("config.json" in files)
+    assert (opened(folder)[0].sidecars.config_folder() is not None) == ("config.json" in files)
 
 
 def test_two_models_of_equal_standing_are_refused_until_one_is_selected(tmp_path):
@@ -168,8 +168,8 @@ def test_another_models_config_and_optimizer_are_not_taken(tmp_path):
     files = {"actor/": weights(1), "critic/": weights(2), "critic/huggingface/config.json": CONFIG}
     step = write(tmp_path / "global_step_1", files | {"optim/": OPTIMIZER})
     actor, critic = opened(step)[0], opened(step / "critic" / "huggingface")[0]
-    assert (actor.records.config_folder(), bool(actor.optimizer)) == (None, True)
-    assert (critic.records.config_folder().name, bool(critic.optimizer)) == ("huggingface", False)
+    assert (actor.sidecars.config_folder(), bool(actor.optimizer)) == (None, True)
+    assert (critic.sidecars.config_folder().name, bool(critic.optimizer)) == ("huggingface", False)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_a_config_in_a_folder_beside_a_step_is_not_taken_for_its_own(tmp_path, f
 @pytest.mark.parametrize(("folders", "is_used"), [(["lora_adapter"], True), (["a/b"], True), (["a", "b"], False)])
 def test_the_only_adapter_config_in_a_step_is_used_wherever_it_lies(tmp_path, folders, is_used):
     step = write(write_step(tmp_path, 4), {f"{folder}/adapter_config.json": "{}" for folder in folders})
-    assert bool(opened(step)[0].records.adapter_config("default")) == is_used
+    assert bool(opened(step)[0].sidecars.adapter_config("default")) == is_used
     assert ("unused-adapter-config" in codes(fsdp_convert.inspect(step))) != is_used
 
 
@@ -240,5 +240,5 @@ def test_a_sentence_transformer_is_read_from_all_its_modules(tmp_path):
     ],
 )
 def test_the_base_is_taken_from_the_card_or_the_trainers_config(tmp_path, file, text, name):
-    named = opened(write_step(write(tmp_path, {file: text}), 4))[0].records.named_base()
+    named = opened(write_step(write(tmp_path, {file: text}), 4))[0].sidecars.named_base()
     assert (named and (named.name, named.place.local)) == (name and (name, tmp_path / file))

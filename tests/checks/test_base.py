@@ -13,7 +13,7 @@ from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.remote import RemoteStore
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.lazy import Held
+from fsdp_convert.tensors.lazy import InMemory
 from tests.checks.outputs import passed
 from tests.skeleton.bench import Bench, bert
 from tests.training import models
@@ -243,8 +243,8 @@ def _rearrangements(draw):
 
 @given(_rearrangements(), _rearrangements(), st.sampled_from([1, 3, 100]))
 def test_addresses_pair_each_stored_value_with_the_bases_for_the_same_weight(ours, theirs, gap):
-    stored = trained = Held(torch.arange(24.0).view(4, 6))
-    base = Held(torch.randn(4, 6))
+    stored = trained = InMemory(torch.arange(24.0).view(4, 6))
+    base = InMemory(torch.randn(4, 6))
     for step in ours:
         trained = step(trained)
     for step in theirs:

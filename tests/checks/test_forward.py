@@ -8,10 +8,10 @@ import transformers as tf
 
 from fsdp_convert.checks import streaming
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.libraries.architecture import Assembly
+from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from fsdp_convert.libraries.transformers.inputs import TEXT
-from fsdp_convert.tensors.lazy import Held
+from fsdp_convert.tensors.lazy import InMemory
 from tests.skeleton.bench import STACK, TOKENS, Bench, bert, gpt2, inputs_for, qwen2_vl, wav2vec2, whisper
 from tests.training import models
 
@@ -49,8 +49,8 @@ def everything_streams(monkeypatch):
 def test_a_streamed_model_computes_what_the_live_one_does(build):
     live = build().eval()
     architecture = TransformersModel(live.config.to_dict(), type(live).__name__, "base")
-    assembly = Assembly(architecture, {name: Held(tensor) for name, tensor in live.state_dict().items()})
-    streamed = streaming.streamed_model(assembly, CPU)
+    spec = ModelSpec(architecture, {name: InMemory(tensor) for name, tensor in live.state_dict().items()})
+    streamed = streaming.streamed_model(spec, CPU)
     with torch.no_grad():
         torch.testing.assert_close(streamed(**inputs_for(live)).logits, live(**inputs_for(live)).logits)
     assert all(isinstance(parameter, streaming.Streamed) for parameter in streamed.parameters())

@@ -94,7 +94,7 @@ def test_the_distance_of_a_rounded_output_is_that_of_its_files(tmp_path):
     live = bench.train()
     fsdp_convert.save_config(live, bench.checkpoint, witness=True)
     detail = passed(bench.convert(live, dtype="bfloat16"))["witness"]
-    inputs = Witness.from_bytes((bench.checkpoint / WITNESS_FILE).read_bytes()).probe.inputs
+    inputs = Witness.from_bytes((bench.checkpoint / WITNESS_FILE).read_bytes()).example.inputs
     wanted, found = (model(**inputs).logits for model in (live, type(live).from_pretrained(bench.output).float()))
     written, exact = (float(figure) / 100 for figure in re.findall(r"([\d.]+)%", detail))
     assert written == pytest.approx(((found - wanted).norm() / wanted.norm()).item(), rel=0.4)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fsdp_convert.distributed.group import Group
-from fsdp_convert.distributed.launch import lead
+from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.engine.devices import CPU, choose_device, common_device, run_on_device
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.reports import Notes
@@ -112,7 +112,7 @@ def test_a_gpu_that_trains_is_not_touched_where_nvml_can_tell(monkeypatch):
 
 def agree(free):
     pretend_gpus(pytest.MonkeyPatch(), free[int(os.environ["RANK"])])
-    return lead("checkpoint", True, lambda group: group.run(common_device, "auto", 5 * GB))[0]
+    return run_on_rank_zero("checkpoint", True, lambda group: group.run(common_device, "auto", 5 * GB))[0]
 
 
 @pytest.mark.parametrize(("free", "devices"), [((9 * GB, 9 * GB), "cuda:0 cuda:1"), ((9 * GB, GB), "cpu cpu")])

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from fsdp_convert.distributed import monitor
-from fsdp_convert.distributed.launch import lead
+from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.engine.reader import LazyReader
 from fsdp_convert.errors import ConversionError
 from fsdp_convert.storage.store import LocalStore
@@ -76,7 +76,7 @@ def test_a_terminated_rank_ends_the_job(case, tmp_path, rank):
 
 
 def die_while_the_first_works_alone(flag) -> None:
-    from fsdp_convert.libraries.example_input import Probe
+    from fsdp_convert.libraries.example_input import ExampleInput
 
     def endless(*_):
         flag.touch()
@@ -88,7 +88,7 @@ def die_while_the_first_works_alone(flag) -> None:
         flag.unlink()
         die()
 
-    Probe.run = endless
+    ExampleInput.run = endless
     if os.environ["RANK"] == "1":
         threading.Thread(target=wait_and_die).start()
 
@@ -117,7 +117,7 @@ def fail_beside_a_collective(group) -> None:
 def lead_a_stuck_task() -> None:
     monitor.GRACE_SECONDS = 0.5
     try:
-        lead("checkpoint", True, lambda group: group.run(fail_beside_a_collective))
+        run_on_rank_zero("checkpoint", True, lambda group: group.run(fail_beside_a_collective))
     except ConversionError as error:
         print(error, flush=True)
     os._exit(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fsdp_convert.distributed.launch import lead
+from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import Place
 from tests.distributed.launcher import launch
@@ -23,7 +23,7 @@ def on_two_nodes(tmp_path):
 
 
 def _lead(scenario):
-    lead("run", True, lambda group: scenario(group, Place(group.store, os.fspath(Path("run").absolute()))))
+    run_on_rank_zero("run", True, lambda group: scenario(group, Place(group.store, os.fspath(Path("run").absolute()))))
 
 
 def save(node, name, data=b"abcdef"):

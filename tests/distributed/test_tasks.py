@@ -4,7 +4,7 @@ import os
 import time
 
 from fsdp_convert.distributed.group import Group
-from fsdp_convert.distributed.launch import lead
+from fsdp_convert.distributed.launch import run_on_rank_zero
 from tests.distributed.launcher import launch
 
 RECEIVED = []
@@ -28,7 +28,7 @@ def take(group, part, suffix):
 
 
 def scatter_parts():
-    return lead("run", True, lambda group: group.scatter(take, [Part(name) for name in "abc"], "!"))[0]
+    return run_on_rank_zero("run", True, lambda group: group.scatter(take, [Part(name) for name in "abc"], "!"))[0]
 
 
 def test_a_rank_is_sent_only_its_own_part(tmp_path):
@@ -51,7 +51,7 @@ def count_progress(group):
 
 
 def lead_twice():
-    return [lead(os.curdir, True, count_progress)[0] for _ in range(2)]
+    return [run_on_rank_zero(os.curdir, True, count_progress)[0] for _ in range(2)]
 
 
 def test_the_first_rank_counts_the_progress_of_all_in_each_job(tmp_path):

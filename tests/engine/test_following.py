@@ -40,12 +40,12 @@ def convert(trained, tmp_path, monkeypatch):
 
 def on_writing(monkeypatch, name, action):
     """`action` gets the bytes of that tensor just before they are written, and returns those to write."""
-    write = files.SinkFile.write
+    write = files.FileWriter.write
 
     def changed(file, index, offset, data):
-        return write(file, index, offset, action(data) if file.sink.entries[index].name == name else data)
+        return write(file, index, offset, action(data) if file.tensor_file.entries[index].name == name else data)
 
-    monkeypatch.setattr(files.SinkFile, "write", changed)
+    monkeypatch.setattr(files.FileWriter, "write", changed)
 
 
 def forward_of(report):
@@ -70,8 +70,8 @@ def test_the_check_judges_the_bytes_in_the_file(convert, tmp_path, monkeypatch):
 
 
 def test_a_header_that_was_written_wrongly_is_not_published(convert, tmp_path, monkeypatch):
-    put = files.SinkFile._put
-    monkeypatch.setattr(files.SinkFile, "_put", lambda file, at, data: put(file, at, data if at else data[:-20]))
+    put = files.FileWriter._put
+    monkeypatch.setattr(files.FileWriter, "_put", lambda file, at, data: put(file, at, data if at else data[:-20]))
     with pytest.raises(fsdp_convert.OutputError, match=r"out/model\.safetensors"):
         convert()
     assert not list(tmp_path.iterdir())

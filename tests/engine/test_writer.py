@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import fsdp_convert
 from fsdp_convert.engine.writer import deal
-from fsdp_convert.plan.plan import Sink
+from fsdp_convert.plan.plan import TensorFile
 from tests.training.synthetic import write_dcp
 
 
@@ -50,7 +50,9 @@ def test_a_flipped_bit_in_any_band_is_refused(state, tmp_path, ranks, position):
 
 
 def test_files_are_dealt_by_bytes_each_to_one_rank():
-    sinks = [Sink(f"file-{number}", size, (), b"") for number, size in enumerate([9, 1, 1, 4, 4, 1])]
-    shares = deal(sinks, [0, 2])
-    assert sorted(sink.path for share in shares.values() for sink in share) == [sink.path for sink in sinks]
-    assert {rank: sum(sink.size for sink in share) for rank, share in shares.items()} == {0: 10, 2: 10}
+    tensor_files = [TensorFile(f"file-{number}", size, (), b"") for number, size in enumerate([9, 1, 1, 4, 4, 1])]
+    shares = deal(tensor_files, [0, 2])
+    assert sorted(tensor_file.path for share in shares.values() for tensor_file in share) == [
+        tensor_file.path for tensor_file in tensor_files
+    ]
+    assert {rank: sum(tensor_file.size for tensor_file in share) for rank, share in shares.items()} == {0: 10, 2: 10}

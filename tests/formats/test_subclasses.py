@@ -52,7 +52,7 @@ def test_a_float8_training_weight_gives_its_master_weight(tmp_path, monkeypatch,
         save(tmp_path, numbered((7, 4)), float8_weight, monkeypatch)
     assert_same_tensors(read(tmp_path), {"block.weight": numbered((7, 4))})
     tensor = opened(tmp_path)[0].contents.tensors["block.weight"]
-    assert tensor.chunks.second_reading(tensor) is None
+    assert tensor.chunks.read_with_torch(tensor) is None
 
 
 @SAVERS

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from fsdp_convert.checkpoint.skip_reasons import Fates
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors
 from fsdp_convert.errors import ModelError
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.key_mappings.renaming import apply_naming
-from fsdp_convert.tensors.lazy import Held
+from fsdp_convert.skeleton.key_mappings.renaming import apply_mapping
+from fsdp_convert.tensors.lazy import InMemory
 from tests.key_mappings.tables import numbered, renamed, values
 from tests.training.assertions import assert_same_tensors, codes
 
@@ -39,9 +39,11 @@ def test_a_module_with_a_trainer_s_names_beside_the_model_does_not_choose_a_tabl
 
 
 def test_a_config_without_a_model_type_leaves_the_names_alone():
-    tensors = {"down_blocks.0.conv.weight": Held(numbered(2, 2))}
+    tensors = {"down_blocks.0.conv.weight": InMemory(numbered(2, 2))}
     assert (
-        apply_naming(tensors, {"sample_size": 8}, {"down_blocks.0.conv.weight": (2, 2)}, None, Fates(), Notes())
+        apply_mapping(
+            tensors, {"sample_size": 8}, {"down_blocks.0.conv.weight": (2, 2)}, None, SkippedTensors(), Notes()
+        )
         == tensors
     )
 

@@ -9,7 +9,7 @@ import yaml
 import fsdp_convert
 from fsdp_convert.errors import ModelError, UsageError
 from fsdp_convert.skeleton.key_mappings.draft import suggest_names
-from fsdp_convert.tensors.lazy import Held
+from fsdp_convert.tensors.lazy import InMemory
 from tests.key_mappings.tables import numbered, renamed, values
 from tests.training import models
 from tests.training.assertions import assert_same_tensors, codes, tensors_on_disk
@@ -173,8 +173,8 @@ def test_the_draft_in_the_refusal_converts_the_checkpoint(tmp_path):
 
 def draft_for(state, model, has_weights=False) -> str | None:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    base = {name: Held(tensor) for name, tensor in model.state_dict().items()} if has_weights else {}
-    return suggest_names({key: Held(tensor) for key, tensor in state.items()}, shapes, base)
+    base = {name: InMemory(tensor) for name, tensor in model.state_dict().items()} if has_weights else {}
+    return suggest_names({key: InMemory(tensor) for key, tensor in state.items()}, shapes, base)
 
 
 def test_without_the_base_s_weights_every_row_is_blank_and_the_file_is_refused(tmp_path):

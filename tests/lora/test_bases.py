@@ -181,7 +181,7 @@ def test_one_adapter_for_each_expert_as_transformers_4_had_merges(start, name, h
     run.assert_adapter(run.convert(checkpoint))
 
 
-def _naming(run, name):
+def _key_mapping(run, name):
     checkpoint = run.save(config=True)
     edit_json(checkpoint / "adapter_config.json", base_model_name_or_path=str(name))
     return checkpoint
@@ -189,7 +189,7 @@ def _naming(run, name):
 
 def test_another_base_than_the_one_that_the_checkpoint_names_is_a_warning(start):
     run = start()
-    report = run.convert(_naming(run, run.base), base=_other_base(run), merge=True)
+    report = run.convert(_key_mapping(run, run.base), base=_other_base(run), merge=True)
     assert str(run.base) in note_text(report, "other-base-named", "warning")
 
 
@@ -197,12 +197,12 @@ def test_the_named_base_is_recognised_under_other_names(start):
     run = start()
     run.untrained().bfloat16().save_pretrained(narrow := run.new_folder("copy"))
     for name in (narrow, "someone/Base-bnb-4bit", "/gone/base/", "/gone/models--someone--base/snapshots/0123"):
-        assert not codes(run.convert(_naming(run, name))) & {"other-base-named", "base-assumed-same"}
+        assert not codes(run.convert(_key_mapping(run, name))) & {"other-base-named", "base-assumed-same"}
 
 
 def test_a_named_base_that_cannot_be_compared_is_an_assumption(start):
     run = start()
-    assert "base-assumed-same" in codes(run.convert(_naming(run, "someone/llama"), strict=True), "assumption")
+    assert "base-assumed-same" in codes(run.convert(_key_mapping(run, "someone/llama"), strict=True), "assumption")
 
 
 def test_the_base_is_taken_from_the_run_s_model_card(start):

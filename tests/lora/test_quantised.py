@@ -13,7 +13,7 @@ from fsdp_convert import ConversionError
 from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.storage.store import LocalStore
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.lazy import Held
+from fsdp_convert.tensors.lazy import InMemory
 from fsdp_convert.tensors.quantised import Dequantised, Fp4
 from tests.lora.runs import STYLES, Scenario, lora, train, written_config
 from tests.skeleton.bench import Bench, edit_json
@@ -139,7 +139,7 @@ def test_mxfp4_merges_as_transformers_dequantises_it(start):
 
 def test_any_box_of_a_dequantised_tensor_is_that_part_of_the_whole():
     packed, scales = torch.randint(256, (2, 5, 7), dtype=torch.uint8), torch.rand(2, 3, 4)
-    tensor = Dequantised(Fp4(Held(packed)), Held(scales), (1, 2, 4), torch.float32)
+    tensor = Dequantised(Fp4(InMemory(packed)), InMemory(scales), (1, 2, 4), torch.float32)
     for box in (Box((1, 1, 3), (1, 4, 8)), Box((0, 3, 1), (2, 2, 2)), Box((1, 4, 13), (1, 1, 1))):
         assert torch.equal(tensor.read(box), tensor.read()[box.slices])
 

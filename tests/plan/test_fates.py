@@ -6,7 +6,7 @@ import peft
 import pytest
 
 import fsdp_convert
-from fsdp_convert.checkpoint.skip_reasons import Reason
+from fsdp_convert.checkpoint.skip_reasons import SkipReason
 from fsdp_convert.libraries.transformers.architecture import TransformersModel
 from tests.libraries.training import moved
 from tests.skeleton.bench import Bench, edit_json
@@ -36,7 +36,7 @@ def test_no_plan_is_made_that_loses_a_tensor(bench, monkeypatch):
 
 
 def test_frozen_weights_that_equal_the_bases_are_no_loss(bench):
-    assert bench.convert(with_lora(bench), lora_alpha=6, strict=True).unused[EMBEDDING] == Reason.FROZEN.value
+    assert bench.convert(with_lora(bench), lora_alpha=6, strict=True).unused[EMBEDDING] == SkipReason.FROZEN.value
     assert fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base).only_in_checkpoint == []
 
 
@@ -45,7 +45,7 @@ def test_one_changed_value_at_the_end_of_a_frozen_weight_is_found(bench):
     live.get_input_embeddings().weight.data[-1, -1] += 0.5
     report = bench.convert(live, lora_alpha=6)
     assert "frozen-differ" in codes(report, "warning")
-    assert report.unused[EMBEDDING] == Reason.FROZEN_CHANGED.value
+    assert report.unused[EMBEDDING] == SkipReason.FROZEN_CHANGED.value
     with pytest.raises(fsdp_convert.VerificationError, match=r"embed_tokens|lm_head"):
         fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)
 
@@ -53,7 +53,7 @@ def test_one_changed_value_at_the_end_of_a_frozen_weight_is_found(bench):
 def test_frozen_weights_are_called_unchecked_where_the_base_has_none(bench):
     live = with_lora(bench)
     (bench.base / "model.safetensors").unlink()
-    assert bench.convert(live, lora_alpha=6).unused[EMBEDDING] == Reason.FROZEN_UNCHECKED.value
+    assert bench.convert(live, lora_alpha=6).unused[EMBEDDING] == SkipReason.FROZEN_UNCHECKED.value
 
 
 def test_verify_reads_the_files_that_a_loader_would_and_not_the_shards_beside_them(bench):

@@ -27,7 +27,7 @@ def convert(trained, output, **options):
 
 
 def test_a_bucket_gets_what_a_folder_gets_through_two_shards_of_disk(case, s3, bucket, tmp_path, monkeypatch):
-    trained, url, arrivals, on_disk = case("llama-full"), f"s3://{bucket}/a [1]/out", [], []
+    trained, url, poller, on_disk = case("llama-full"), f"s3://{bucket}/a [1]/out", [], []
     options = {"verify": "full", "strict": True, "max_shard_size": "6kB", "threads": 8}
     convert(trained, "local", **options)
     (spool := tmp_path / "spool").mkdir()
@@ -36,12 +36,12 @@ def test_a_bucket_gets_what_a_folder_gets_through_two_shards_of_disk(case, s3, b
     def watch(method, path):
         on_disk.append(len(list(spool.glob("*/*.safetensors"))))
         if method == "PUT" and ".fsdp-convert" not in path:
-            arrivals.append(Path(path).name)
+            poller.append(Path(path).name)
 
     s3.before = watch
     assert convert(trained, url + "/", **options).output == url
     assert s3.objects(bucket, "a [1]/out/") == snapshot(tmp_path / "local")
-    assert arrivals[-2:] == ["config.json", "conversion.json"] and max(on_disk) == 2
+    assert poller[-2:] == ["config.json", "conversion.json"] and max(on_disk) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "spool"] and not list(spool.glob("fsdp*"))
     assert convert(trained, url, skip_existing=True, **options).status == "skipped"
     with pytest.raises(OutputError, match="--overwrite"):

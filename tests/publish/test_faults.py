@@ -16,7 +16,7 @@ import torch
 
 import fsdp_convert
 from fsdp_convert import pipeline
-from fsdp_convert.engine.files import SinkFile
+from fsdp_convert.engine.files import FileWriter
 from fsdp_convert.errors import CheckpointError, OutputError
 from fsdp_convert.publish import folder as folders
 from tests.publish.faults import count_moments, in_own_process, signalled_at, snapshot
@@ -68,7 +68,7 @@ def _signal_while_writing(number: int) -> None:
         time.sleep(0.2)  # for the main thread to notice
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    SinkFile.write = signal_and_skip
+    FileWriter.write = signal_and_skip
 
 
 def _limit_file_size(size: int) -> None:
@@ -146,7 +146,7 @@ def _replace(trained):
 MOMENTS = {
     "planning": (pipeline, "wanted_skeleton"),
     "before writing": (pipeline, "write"),
-    "writing": (SinkFile, "write"),
+    "writing": (FileWriter, "write"),
     "publishing": (pipeline, "make_record"),
 }
 

@@ -48,7 +48,7 @@ def convert(trained, output, **options):
 def test_the_next_run_writes_only_the_rest_and_gives_the_same_bytes(cli, trained, tmp_path, number):
     interrupt(cli, trained, number)
     receipts = sorted(tmp_path.glob(".out.fsdp-convert/*/finished/*"))
-    spoilt, *sound = (receipt.parent.with_name("output") / receipt.stem for receipt in receipts)
+    spoilt, *sound = (done_marker.parent.with_name("output") / done_marker.stem for done_marker in receipts)
     spoilt.write_bytes(bytes(spoilt.stat().st_size))
     times = {path.name: path.stat().st_mtime_ns for path in sound}
     assert len(times) >= 2 and not (tmp_path / "out").exists()

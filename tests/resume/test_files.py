@@ -22,7 +22,7 @@ def live(tmp_path):
 
 def read_back(live):
     run, options = Run(), SourceOptions(base=live.folder / "base")
-    skeleton = run.skeleton(run.only_choice(live.checkpoint, options).checkpoint(), options, Notes())
+    skeleton = run.skeleton(run.open_one_step(live.checkpoint, options).checkpoint(), options, Notes())
     return check_resume(run.place(live.output), skeleton)
 
 

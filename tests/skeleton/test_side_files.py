@@ -45,11 +45,11 @@ def _chat_tokenizer():
 
 def test_the_base_s_small_files_are_carried_and_its_other_weights_are_not(tmp_path):
     bench = Bench(tmp_path).publish(models.llava())
-    carried = ["LICENSE.txt", "preprocessor_config.json", "processor_config.json"]
-    for name in [*carried, "model.gguf", "training_args.bin", "notes.py"]:
+    passthrough = ["LICENSE.txt", "preprocessor_config.json", "processor_config.json"]
+    for name in [*passthrough, "model.gguf", "training_args.bin", "notes.py"]:
         (bench.base / name).write_text("{}")
     bench.convert(bench.train())
-    copied = [*carried, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    copied = [*passthrough, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     written = ["config.json", "generation_config.json", "model.safetensors", "conversion.json"]
     assert {file.name for file in bench.output.iterdir()} == {*copied, *written}
     assert all((bench.output / name).read_bytes() == (bench.base / name).read_bytes() for name in copied)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsdp_convert.tensors.boxes import Box, bands, reach, runs, tiles
+from fsdp_convert.tensors.boxes import Box, blocks, reach, runs, tiles
 from tests.tensors.strategies import boxes, numbered, shapes, tilings
 
 pytestmark = pytest.mark.fuzz
@@ -25,7 +25,7 @@ def is_tiling(shape, pieces) -> bool:
 
 @given(shapes, st.integers(1, 60), st.sets(st.integers(0, 7)))
 def test_bands_hold_every_element_once_and_in_order(shape, limit, cuts):
-    found = list(bands(shape, limit, sorted(cuts)))
+    found = list(blocks(shape, limit, sorted(cuts)))
     assert elements(shape, found) == list(range(prod(shape)))
     assert all(0 < box.numel <= limit for box in found)
 

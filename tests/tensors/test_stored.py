@@ -46,11 +46,11 @@ def stored(file: Path, tensor: torch.Tensor, pieces: list[Box], order=None, marg
 
 @pytest.mark.fuzz
 @given(shapes, st.integers(0, 1), st.sampled_from([8, 64, 1 << 20]), st.data())
-def test_any_box_is_read_from_any_chunks(tmp_path_factory, shape, margin, band_bytes, data):
+def test_any_box_is_read_from_any_chunks(tmp_path_factory, shape, margin, block_bytes, data):
     real, pieces, box = numbered(shape), data.draw(tilings(shape)), data.draw(boxes(shape))
     order = data.draw(st.permutations(range(len(shape))))
     tensor = stored(tmp_path_factory.mktemp("stored") / "file", real, [*pieces, pieces[0]], order, margin)
-    tensor.chunks.band_bytes = band_bytes
+    tensor.chunks.block_bytes = block_bytes
     assert torch.equal(tensor.read(box), real[box.slices])
     assert torch.equal(tensor.read(dtype=torch.float64), real.double())
     assert tensor.release()["checksummed"] == sum(piece.numel > 0 for piece in pieces)

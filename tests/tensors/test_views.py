@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsdp_convert.tensors import views
-from fsdp_convert.tensors.lazy import Held, Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 from tests.tensors.strategies import boxes, numbered, shapes
 
 
@@ -35,7 +35,7 @@ def _apply(data, lazy: Lazy, real: torch.Tensor) -> tuple[Lazy, torch.Tensor]:
         order = data.draw(st.permutations(range(real.dim())))
         return views.permute(lazy, order), real.permute(order)
     other = -1 - real.narrow(dim, start, size - 1)
-    return views.concat([lazy, Held(other), lazy], dim), torch.cat([real, other, real], dim)
+    return views.concat([lazy, InMemory(other), lazy], dim), torch.cat([real, other, real], dim)
 
 
 @pytest.mark.fuzz
@@ -43,7 +43,7 @@ def _apply(data, lazy: Lazy, real: torch.Tensor) -> tuple[Lazy, torch.Tensor]:
 @given(shapes, st.data())
 def test_any_box_of_any_chain_of_views_equals_torchs(shape, data):
     real = numbered(shape)
-    lazy = Held(real)
+    lazy = InMemory(real)
     for _ in range(data.draw(st.integers(1, 5))):
         lazy, real = _apply(data, lazy, real)
     box = data.draw(boxes(lazy.shape))
@@ -52,7 +52,7 @@ def test_any_box_of_any_chain_of_views_equals_torchs(shape, data):
 
 
 def test_an_empty_tensor_can_be_reshaped():
-    assert views.reshape(Held(torch.empty(0, 4)), (2, 0)).read().shape == (2, 0)
+    assert views.reshape(InMemory(torch.empty(0, 4)), (2, 0)).read().shape == (2, 0)
 
 
 @pytest.mark.parametrize(
@@ -66,26 +66,26 @@ def test_an_empty_tensor_can_be_reshaped():
 )
 def test_a_view_that_does_not_fit_is_refused_at_once(view):
     with pytest.raises(ValueError, match="shape"):
-        view(Held(numbered((3, 4))))
+        view(InMemory(numbered((3, 4))))
 
 
 def test_a_piece_that_is_cut_back_out_of_fused_experts_draws_on_no_other():
-    gates, ups = ([Held(torch.randn(3, 2)) for _ in range(6)] for _ in range(2))
+    gates, ups = ([InMemory(torch.randn(3, 2)) for _ in range(6)] for _ in range(2))
     stacks = [views.concat([views.reshape(part, (1, 3, 2)) for part in parts]) for parts in (gates, ups)]
     fused = views.transpose(views.concat(stacks, 1), 1, 2)
     piece = views.select(views.narrow(fused, 2, 3, 3), 0, 4)
-    assert [node for node in piece.nodes() if isinstance(node, Held)] == [ups[4]]
+    assert [node for node in piece.nodes() if isinstance(node, InMemory)] == [ups[4]]
     assert torch.equal(piece.read(), ups[4].tensor.T)
 
 
 def test_an_expert_that_went_through_a_flattened_layout_draws_on_no_other():
     """PEFT stores the factors of all experts as one matrix, with the rank and the expert along one side."""
-    experts = [Held(torch.randn(3, 2)) for _ in range(6)]
+    experts = [InMemory(torch.randn(3, 2)) for _ in range(6)]
     stack = views.concat([views.reshape(part, (1, 3, 2)) for part in experts])
     matrix = views.transpose(views.reshape(views.permute(stack, (2, 0, 1)), (12, 3)))
     assert torch.equal(matrix.read(), stack.read().permute(2, 0, 1).flatten(0, 1).T)
     piece = views.select(views.permute(views.reshape(matrix, (3, 2, 6)), (2, 0, 1)), 0, 4)
-    assert [node for node in piece.nodes() if isinstance(node, Held)] == [experts[4]]
+    assert [node for node in piece.nodes() if isinstance(node, InMemory)] == [experts[4]]
     assert torch.equal(piece.read(), experts[4].tensor)
 
 
@@ -94,7 +94,7 @@ def test_an_expert_that_went_through_a_flattened_layout_draws_on_no_other():
 @given(shapes, st.data())
 def test_permutations_around_reshapes_equal_torchs(shape, data):
     real = numbered(shape)
-    lazy = Held(real)
+    lazy = InMemory(real)
     for _ in range(3):
         order = data.draw(st.permutations(range(real.dim())))
         lazy, real = views.permute(lazy, order), real.permute(order)

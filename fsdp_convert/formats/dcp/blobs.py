@@ -72,7 +72,7 @@ class Blobs(Chunks):
     def __init__(self, files: ShardFiles, name: str, dtype: torch.dtype, table: Indices) -> None:
         """`table` has a row for each chunk: its file's number, its offset and its length."""
         self.files, self.name, self.dtype, self.table = files, name, dtype, table
-        self.band_bytes = files.places[0].store.band_bytes if files.places else Chunks.band_bytes
+        self.block_bytes = files.places[0].store.block_bytes if files.places else Chunks.block_bytes
 
     def file(self, index: int) -> Place:
         return self.files.places[int(self.table[index, 0])]
@@ -140,7 +140,7 @@ class Blobs(Chunks):
                 "Copy the whole folder again."
             )
 
-    def second_reading(self, tensor: Stored) -> torch.Tensor | None:
+    def read_with_torch(self, tensor: Stored) -> torch.Tensor | None:
         """Stock `dcp.load`, given metadata that was parsed safely. It loads each chunk with `weights_only`."""
         import torch.distributed.checkpoint as dcp
         from torch.distributed.checkpoint import metadata as stock

@@ -22,7 +22,7 @@ from fsdp_convert.formats.damage import (
 )
 from fsdp_convert.formats.dcp.blobs import Blobs, ShardFiles
 from fsdp_convert.formats.dcp.records import BlobColumns, Numbers, read_metadata
-from fsdp_convert.formats.unpickle import Inert, collector_paused
+from fsdp_convert.formats.unpickle import Stub, collector_paused
 from fsdp_convert.messages import size_text
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices, Shape
@@ -53,8 +53,8 @@ class Index:
     def add(self, place: Place, *, scan: bool = True) -> None:
         """`scan=False` unpickles every record, which is slow but serves as the scanner's reference."""
         root, self.digest = read_metadata(place, self.columns, self.digest, scan=scan)
-        if not isinstance(root, Inert) or "state_dict_metadata" not in root.fields:
-            held = f"an object of {root}" if isinstance(root, Inert) else f"a {type(root).__name__}"
+        if not isinstance(root, Stub) or "state_dict_metadata" not in root.fields:
+            held = f"an object of {root}" if isinstance(root, Stub) else f"a {type(root).__name__}"
             raise ValueError(f"it holds {held}, not a checkpoint's index")
         names, boxes = self._list_chunks(root.fields["state_dict_metadata"], place)
         self._join(names, boxes, self.columns.table(root.state.pop("storage_data")))
@@ -80,7 +80,7 @@ class Index:
             counts.append(len(boxes) - listed)
         return np.repeat(np.array(names, dtype=np.int64), counts), np.array(boxes, dtype=np.int64)
 
-    def _describe(self, key: str, entry: Inert, place: Place) -> None:
+    def _describe(self, key: str, entry: Stub, place: Place) -> None:
         if entry.is_foreign and "chunks" not in entry.fields:
             raise unsupported(place, key, str(entry))
         properties = entry.state["properties"].state
@@ -91,7 +91,7 @@ class Index:
         if self.tensors.setdefault(key, description) != description:
             raise ValueError(f"the shape or dtype of {key} differs between ranks")
 
-    def _box_number(self, chunk: Inert) -> int:
+    def _box_number(self, chunk: Stub) -> int:
         starts, sizes = integers(chunk.state["offsets"]), integers(chunk.state["sizes"])
         if 0 in sizes:
             return _EMPTY

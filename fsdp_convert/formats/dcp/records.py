@@ -15,7 +15,7 @@ import numpy as np
 
 from fsdp_convert.formats.contents import integers, text
 from fsdp_convert.formats.damage import Unsupported
-from fsdp_convert.formats.unpickle import Inert, UnknownReference, Unpickler
+from fsdp_convert.formats.unpickle import Stub, UnknownReference, Unpickler
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices
 
@@ -119,7 +119,7 @@ class _Misfit(Exception):
 class _Fragments(dict[bytes, Any]):
     """What each distinct form of one part of a record means."""
 
-    def __init__(self, memo: dict[int, Any], template: bytes, fields: str, meaning: Callable[[Inert], Any]) -> None:
+    def __init__(self, memo: dict[int, Any], template: bytes, fields: str, meaning: Callable[[Stub], Any]) -> None:
         """`template` completes a fragment to an object, whose attributes' names must match the expression `fields`."""
         self._memo, self._template, self._fields, self._meaning = memo, template, re.compile(fields), meaning
         self._memo_sizes: dict[bytes, int] = {}
@@ -168,7 +168,7 @@ class _Scanner:
     def scan(self, data: bytes, at: int) -> int:
         """Read the run of records at `at`, if the unpickler has just paused before one, and return where it ends."""
         last = self._unpickler.stack[-1] if self._unpickler.stack else None
-        if not isinstance(last, Inert) or last.kind not in self._unpickler.pause_after:
+        if not isinstance(last, Stub) or last.kind not in self._unpickler.pause_after:
             return at
         scan = self._scan_blobs if last.kind == "_StorageInfo" else self._scan_chunks
         try:

@@ -20,8 +20,8 @@ from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.building import building, check_limits
 from fsdp_convert.libraries.differences import brief, differences
 from fsdp_convert.libraries.diffusers.inputs import EXAMPLE_INPUTS
-from fsdp_convert.libraries.example_input import Probe
-from fsdp_convert.libraries.state import Placed, place_by_name
+from fsdp_convert.libraries.example_input import ExampleInput
+from fsdp_convert.libraries.state import LoadResult, match_by_name
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
@@ -67,13 +67,13 @@ class DiffusersModel(Architecture):
     def stays_float32(self, name: str, dtype: torch.dtype) -> bool:
         return any(part in name.split(".") for part in getattr(self.module, "_keep_in_fp32_modules", None) or ())
 
-    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_saved(self, tensors: dict[str, Lazy]) -> LoadResult:
         """The loader renames the attention layers of old autoencoders."""
         keys = {key: key for key in tensors}
         if fix_keys := getattr(self.module, "_fix_state_dict_keys_on_load", None):
             fix_keys(keys)
-        placed = place_by_name({name: tensors[key] for name, key in keys.items()}, self.shapes)
-        return replace(placed, renamed_from={name: keys[name] for name in placed.tensors})
+        loaded = match_by_name({name: tensors[key] for name, key in keys.items()}, self.shapes)
+        return replace(loaded, renamed_from={name: keys[name] for name in loaded.tensors})
 
     def resized(self: Own, shapes: dict[str, Shape], notes: Notes) -> Own:
         """Training for inpainting or control adds channels to the first or the last layer."""
@@ -95,10 +95,10 @@ class DiffusersModel(Architecture):
         typed = f", torch_dtype={dtype}" if dtype else ""
         return [f"model = diffusers.{self.class_name}.from_pretrained({source}{more}{typed})"]
 
-    def example_inputs(self, tokenizer_file: Place) -> Probe | None:
+    def example_inputs(self, tokenizer_file: Place) -> ExampleInput | None:
         row = EXAMPLE_INPUTS.get(self.class_name)
         inputs = row(self.settings) if row else None
-        return Probe(inputs) if inputs else None
+        return ExampleInput(inputs) if inputs else None
 
 
 def _as_json(value: Any) -> Any:
@@ -132,7 +132,7 @@ def _with_channels(architecture: Own, before: int, after: int, shapes: dict[str,
 def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[DiffusersModel]:
     """A config names its class, so there is one candidate. What the checkpoint's own config changed is taken over."""
     start = DiffusersModel(base.plain_config, options.model_class or base.named_class or "", base.origin, is_named=True)
-    folder = checkpoint.records.config_folder()
+    folder = checkpoint.sidecars.config_folder()
     own = read_json(folder / "config.json") if folder and not base.is_own_config else {}
     if not own.get("_class_name"):
         yield start

@@ -11,7 +11,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, takes_inputs_first, whole_state
 from fsdp_convert.tensors.computed import LowRank, Rescaled
-from fsdp_convert.tensors.lazy import Held, Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 from fsdp_convert.tensors.views import concat, narrow, permute, reshape, transpose
 
 _CONVOLUTIONS = (lora.layer.Conv1d, lora.layer.Conv2d, lora.layer.Conv3d)
@@ -83,7 +83,7 @@ def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], wei
             raise ModelError(f"The adapter adds a bias to {module[:-1]}, which has none to merge it into. Use --peft.")
         row = (1, bias.numel)
         weights[f"{module}bias"] = reshape(
-            LowRank(reshape(bias, row), Held(torch.ones(1, 1)), reshape(shift, row), scale), bias.shape
+            LowRank(reshape(bias, row), InMemory(torch.ones(1, 1)), reshape(shift, row), scale), bias.shape
         )
 
 
@@ -93,4 +93,4 @@ def weights_after_peft_merge(model: PeftModel, stored: dict[str, Lazy]) -> dict[
         state = model.merge_and_unload().state_dict()
     except Exception as error:
         raise ModelError(f"PEFT cannot merge this adapter ({error}). Use --peft to keep it as an adapter.") from error
-    return {name: Held(value, stored[name].dtype if name in stored else None) for name, value in state.items()}
+    return {name: InMemory(value, stored[name].dtype if name in stored else None) for name, value in state.items()}

@@ -17,10 +17,10 @@ from fsdp_convert.checkpoint.base import named_class
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json, Own
 from fsdp_convert.libraries.building import building, check_limits, quietly
-from fsdp_convert.libraries.example_input import Probe
+from fsdp_convert.libraries.example_input import ExampleInput
 from fsdp_convert.libraries.releases import installed, may_need_newer, needs_newer
-from fsdp_convert.libraries.state import Placed, Ties
-from fsdp_convert.libraries.transformers import inputs as probe
+from fsdp_convert.libraries.state import LoadResult, Ties
+from fsdp_convert.libraries.transformers import inputs as example
 from fsdp_convert.libraries.transformers.config import (
     final_config,
     untied,
@@ -240,24 +240,24 @@ class TransformersModel(Architecture):
     def _renamer(self) -> loader.Renamer:
         return loader.Renamer(self.model)
 
-    def place_saved(self, tensors: dict[str, Lazy]) -> Placed:
+    def match_saved(self, tensors: dict[str, Lazy]) -> LoadResult:
         return loader.load_as_saved(self.model, tensors)
 
-    def place_state(self, tensors: dict[str, Lazy]) -> Placed:
-        placed = super().place_state(tensors)
+    def match_state(self, tensors: dict[str, Lazy]) -> LoadResult:
+        loaded = super().match_state(tensors)
         for key, name in _LATER_NAMES.items():
-            if key in placed.unplaced and name in self.shapes and name not in placed.tensors:
-                placed.tensors[name], placed.renamed_from[name] = placed.unplaced.pop(key), key
-        return placed
+            if key in loaded.unmatched and name in self.shapes and name not in loaded.tensors:
+                loaded.tensors[name], loaded.renamed_from[name] = loaded.unmatched.pop(key), key
+        return loaded
 
     def memory_name(self, key: str) -> tuple[str, bool]:
         name, converter = self._renamer(key)
         return name, converter is not None
 
-    def name_for_disk(self, tensors: dict[str, Lazy], base: Placed) -> dict[str, Lazy]:
+    def name_for_disk(self, tensors: dict[str, Lazy], base: LoadResult) -> dict[str, Lazy]:
         return loader.name_for_disk(self.model, tensors, base, self._has_other_head(tensors, base))
 
-    def _has_other_head(self, tensors: dict[str, Lazy], base: Placed) -> bool:
+    def _has_other_head(self, tensors: dict[str, Lazy], base: LoadResult) -> bool:
         """True if the base was saved from a class with another head, so that its names have the wrong prefix."""
         prefix = f"{self.model.base_model_prefix}."
         is_headless = any(name == prefix + key for name, key in base.renamed_from.items())
@@ -282,11 +282,11 @@ class TransformersModel(Architecture):
         typed = f", {loader.DTYPE_KEYWORD}={dtype_name(dtype)!r}" if dtype else ""
         return [f"model = transformers.{reader}.from_pretrained({source}{more}{typed}{trust})"]
 
-    def example_inputs(self, tokenizer_file: Place) -> Probe:
-        return probe.example_inputs(self.model, tokenizer_file)
+    def example_inputs(self, tokenizer_file: Place) -> ExampleInput:
+        return example.example_inputs(self.model, tokenizer_file)
 
-    def image_inputs(self) -> list[Probe]:
-        return probe.image_inputs(self.model)
+    def image_inputs(self) -> list[ExampleInput]:
+        return example.image_inputs(self.model)
 
     @property
     def generates(self) -> bool:

@@ -65,7 +65,7 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
     """
     revision = base.hub.commit if base.hub else None
     start, own = TransformersModel(base.plain_config, "", base.origin, options.trust_remote_code, revision=revision), {}
-    if (folder := checkpoint.records.config_folder()) and not base.is_own_config:
+    if (folder := checkpoint.sidecars.config_folder()) and not base.is_own_config:
         own = unquantised(read_json(folder / "config.json"))
         start = adopt_own_config(start, own, notes)
     family, ending = _family(start), _task_ending(saved_adapter_config(checkpoint, options))

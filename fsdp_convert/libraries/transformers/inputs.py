@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fsdp_convert.libraries.example_input import Probe, noise
+from fsdp_convert.libraries.example_input import ExampleInput, noise
 from fsdp_convert.storage.store import Place
 
 TEXT = (
@@ -67,41 +67,41 @@ def _limits(model: Any, most_tokens: int) -> tuple[int, int]:
     return getattr(text, "vocab_size", None) or 2, min(most_tokens, max(4, positions - 2))
 
 
-def example_inputs(model: Any, tokenizer_file: Place) -> Probe:
+def example_inputs(model: Any, tokenizer_file: Place) -> ExampleInput:
     """`model` is the skeleton without any adapter."""
     vocabulary, length = _limits(model, _MOST_TOKENS)
     real = _token_ids(tokenizer_file)[:length]
     if len(real) > 1 and max(real) < vocabulary:
-        return _probe(model, real, is_text=True)
-    return _probe(model, [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(length, 8))], is_text=False)
+        return _example(model, real, is_text=True)
+    return _example(model, [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(length, 8))], is_text=False)
 
 
-def witness_probe(model: Any) -> Probe:
+def witness_input(model: Any) -> ExampleInput:
     """An input that is long enough for RoPE settings to matter, and needs no tokenizer.
 
     Special tokens lie at either end of a vocabulary, so it takes none from there.
     """
     vocabulary, length = _limits(model, _WITNESS_TOKENS)
     ordinary = range(vocabulary // 8, vocabulary // 2)
-    return _probe(model, random.Random(0).choices(ordinary, k=length), is_text=False)
+    return _example(model, random.Random(0).choices(ordinary, k=length), is_text=False)
 
 
-def _probe(model: Any, tokens: list[int], *, is_text: bool) -> Probe:
+def _example(model: Any, tokens: list[int], *, is_text: bool) -> ExampleInput:
     text, ids = model.config.get_text_config(), torch.tensor([tokens])
     inputs = _main_inputs(model, ids)
     accepted = inspect.signature(model.forward).parameters
     settings = {"use_cache": False} if model.can_generate() and {"use_cache", "kwargs"} & accepted.keys() else {}
     if not model.config.is_encoder_decoder:
         is_text_alone = is_text and model.can_generate() and inputs.keys() == {"input_ids"}
-        return Probe(inputs | settings, ids[0, 1:] if is_text_alone else None)
+        return ExampleInput(inputs | settings, ids[0, 1:] if is_text_alone else None)
     if not type(model).__name__.endswith("ForSequenceClassification"):
         inputs["decoder_input_ids"] = ids[:, :8]
     elif isinstance(eos := getattr(text, "eos_token_id", None), int):
         ids[0, -1] = eos  # where an encoder-decoder reads its classes
-    return Probe(inputs | settings)
+    return ExampleInput(inputs | settings)
 
 
-def image_inputs(model: Any) -> list[Probe]:
+def image_inputs(model: Any) -> list[ExampleInput]:
     """Calls of `get_image_features`, in the forms that vision towers take. Empty if there is no tower."""
     vision = getattr(model.config, "vision_config", None)
     if vision is None or not hasattr(model, "get_image_features") or model.main_input_name == "pixel_values":
@@ -110,7 +110,7 @@ def image_inputs(model: Any) -> list[Probe]:
     arguments = inspect.signature(model.get_image_features).parameters.values()
     known = vars(vision) | vars(model.config)
     settings = {item.name: known[item.name] for item in arguments if item.name in known and item.default is item.empty}
-    return [Probe(settings | image, method="get_image_features") for image in _images(model, vision)]
+    return [ExampleInput(settings | image, method="get_image_features") for image in _images(model, vision)]
 
 
 def _images(model: Any, vision: Any) -> list[dict[str, torch.Tensor]]:

@@ -14,7 +14,7 @@ from transformers import modeling_utils
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.differences import differences
 from fsdp_convert.libraries.releases import installed, release_of
-from fsdp_convert.libraries.state import Placed, Ties, alias_groups, shapes_of
+from fsdp_convert.libraries.state import LoadResult, Ties, alias_groups, shapes_of
 from fsdp_convert.tensors.lazy import Lazy
 
 DTYPE_KEYWORD = "dtype" if installed("transformers") >= (4, 56) else "torch_dtype"
@@ -101,16 +101,16 @@ class Renamer:
         return next((spelling for spelling in spellings if spelling in self.expected), name), None
 
 
-def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
+def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> LoadResult:
     """Place tensors as `from_pretrained` does."""
-    rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
+    rename, loaded = Renamer(model), LoadResult(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
     for key, tensor in tensors.items():
         name, _ = rename(key)
-        if name in rename.expected and name not in placed.tensors:
-            placed.tensors[name], placed.renamed_from[name] = tensor, key
+        if name in rename.expected and name not in loaded.tensors:
+            loaded.tensors[name], loaded.renamed_from[name] = tensor, key
         else:
-            placed.unplaced[key] = tensor
-    return placed
+            loaded.unmatched[key] = tensor
+    return loaded
 
 
 def _saved_names(model: Any) -> dict[str, str]:
@@ -119,7 +119,7 @@ def _saved_names(model: Any) -> dict[str, str]:
     return {name: model._fix_state_dict_key_on_save(_move(name, back))[0] for name in shapes_of(model)}
 
 
-def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed, has_other_head: bool) -> dict[str, Lazy]:
+def name_for_disk(model: Any, tensors: dict[str, Lazy], base: LoadResult, has_other_head: bool) -> dict[str, Lazy]:
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     names = {} if base.tensors and base.is_direct else _saved_names(model)
     if not has_other_head:

@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
-from fsdp_convert.libraries.state import Placed, Ties, alias_groups, shapes_of
+from fsdp_convert.libraries.state import LoadResult, Ties, alias_groups, shapes_of
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors import views
 from fsdp_convert.tensors.lazy import Lazy
@@ -70,17 +70,17 @@ class Renamer:
         return [item for item in self.transforms if id(item) in used]
 
 
-def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
+def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> LoadResult:
     """Place tensors as `from_pretrained` does."""
-    rename, placed = Renamer(model), Placed(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
+    rename, loaded = Renamer(model), LoadResult(stored_shapes={key: tensor.shape for key, tensor in tensors.items()})
     by_pattern = {pattern: item for item in rename.converters for pattern in item.source_patterns}
     groups: dict[str, tuple[Any, list[str]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
         name, pattern = rename(key)
-        if name not in rename.expected or name in placed.tensors:
-            placed.unplaced[key] = tensors[key]
+        if name not in rename.expected or name in loaded.tensors:
+            loaded.unmatched[key] = tensors[key]
         elif pattern is None:
-            placed.tensors[name], placed.renamed_from[name] = tensors[key], key
+            loaded.tensors[name], loaded.renamed_from[name] = tensors[key], key
         else:
             if name not in groups:
                 groups[name] = (copy.deepcopy(by_pattern[pattern]), [])
@@ -91,15 +91,15 @@ def load_as_saved(model: Any, tensors: dict[str, Lazy]) -> Placed:
             with torch.no_grad():
                 results = converter.convert(first, model=model, config=model.config)
         except Exception as error:  # not raised, since the caller may only be trying this class
-            placed.failures.append(f"{some(keys, 2)} into {first} ({cause(error)})")
-            placed.unplaced |= {key: tensors[key] for key in keys}
+            loaded.failures.append(f"{some(keys, 2)} into {first} ({cause(error)})")
+            loaded.unmatched |= {key: tensors[key] for key in keys}
             continue
         results = results[0] if isinstance(results, tuple) else results  # 5.0 returns its errors too
         for name, result in results.items():
-            placed.tensors[name] = as_lazy(result[0] if isinstance(result, list) else result)
-            placed.converted_from[name] = keys
-    placed.transforms = rename.used_by(tensors)
-    return placed
+            loaded.tensors[name] = as_lazy(result[0] if isinstance(result, list) else result)
+            loaded.converted_from[name] = keys
+    loaded.transforms = rename.used_by(tensors)
+    return loaded
 
 
 def _revert(model: Any, tensors: dict[str, Lazy], transforms: list[Any] | None) -> dict[str, Lazy]:
@@ -121,7 +121,7 @@ def _oriented(tensor: Lazy, stored: tuple[int, ...] | None) -> Lazy:
     return tensor
 
 
-def name_for_disk(model: Any, tensors: dict[str, Lazy], base: Placed, has_other_head: bool) -> dict[str, Lazy]:
+def name_for_disk(model: Any, tensors: dict[str, Lazy], base: LoadResult, has_other_head: bool) -> dict[str, Lazy]:
     """Name tensors as the base's files do, and as `save_pretrained` would where those do not tell."""
     if not base.tensors:
         return _revert(model, tensors, None)

@@ -48,7 +48,7 @@ class SentenceModel(TransformersModel):
 
 def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[TransformersModel]:
     """transformers' candidates, with the pipeline around those that it could have been built on."""
-    own = checkpoint.records.find(_MODULES)
+    own = checkpoint.sidecars.find(_MODULES)
     listing = own or base.repo / _MODULES
     offered = candidates.offer(checkpoint, base, options, notes)
     if inner := _transformer_keys(checkpoint.tensors):

@@ -32,7 +32,7 @@ class _Kind(NamedTuple):
 
 class _Pair(NamedTuple):
     closeness: float  # the cosine with the base's tensor if that is high, or else zero
-    fit: float  # how alike the shapes and the names are
+    match: float  # how alike the shapes and the names are
     stored: _Kind
     wanted: _Kind
     is_transposed: bool
@@ -41,9 +41,9 @@ class _Pair(NamedTuple):
 def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: Mapping[str, Lazy]) -> str | None:
     """The refusal for tensors that have the model's shapes under other names, or None. `base` is named as `shapes`."""
     known = _already_named(tensors, shapes)
-    placed = set(known.values())
+    loaded = set(known.values())
     stored = _kinds({key: tensor.shape for key, tensor in tensors.items() if key not in known})
-    wanted = _kinds({name: shape for name, shape in shapes.items() if name not in placed})
+    wanted = _kinds({name: shape for name, shape in shapes.items() if name not in loaded})
     if len(stored) > MAX_KINDS or len(wanted) > MAX_KINDS:
         return None
     possible = list(_possible_pairs(stored, wanted, tensors, base))
@@ -58,10 +58,10 @@ def suggest_names(tensors: dict[str, Lazy], shapes: Mapping[str, Shape], base: M
     examples = ", ".join(kind.first for kind in stored[:2])
     is_unlike = bool(base) and not any(pair.closeness for pair in pairs)
     unlike = " None is close to the base's values, so training began from scratch or from another model." * is_unlike
-    doubt = " Check --base first." * (matrices[2] < min(matrices[:2]) or is_unlike)
+    advice = " Check --base first." * (matrices[2] < min(matrices[:2]) or is_unlike)
     return (
         f"The checkpoint's tensors have the model's shapes under other names ({examples}), as a trainer with its own "
-        f"model code writes them.{unlike}{doubt} "
+        f"model code writes them.{unlike}{advice} "
         "Pass --names FILE to say which is which, or --raw to consolidate them under "
         "their own names. Here is a first draft of that file. A row is blank where the base's values do not show its "
         "name. Fill those in from the trainer's model code: shapes cannot tell q from o, or show that a trainer orders "
@@ -115,8 +115,8 @@ def _possible_pairs(
                     rows = min(theirs.shape[0], own.shape[is_transposed])
                     both = values(tensors[own.first], is_transposed, rows), values(original, False, rows)
                     closeness = cosine(*both) or 0.0
-                fit = SequenceMatcher(None, own.pattern, theirs.pattern).ratio() - penalty
-                yield _Pair(closeness if closeness > _CLOSE else 0.0, fit, own, theirs, is_transposed)
+                match = SequenceMatcher(None, own.pattern, theirs.pattern).ratio() - penalty
+                yield _Pair(closeness if closeness > _CLOSE else 0.0, match, own, theirs, is_transposed)
 
 
 def _orientations(own: _Kind, theirs: _Kind) -> Iterator[tuple[bool, int]]:
@@ -132,7 +132,7 @@ def _orientations(own: _Kind, theirs: _Kind) -> Iterator[tuple[bool, int]]:
 
 def _best_pairs(possible: list[_Pair]) -> list[_Pair]:
     pairs, stored, wanted = [], set(), set()
-    for pair in sorted(possible, key=lambda pair: (round(pair.closeness, 3), pair.fit), reverse=True):
+    for pair in sorted(possible, key=lambda pair: (round(pair.closeness, 3), pair.match), reverse=True):
         if pair.stored not in stored and pair.wanted not in wanted:
             pairs.append(pair)
             stored.add(pair.stored)

@@ -1,4 +1,4 @@
-"""A `Naming`: a table from a trainer's names to the model's. Built-in tables and `--names` files are both this."""
+"""A `KeyMapping`: a table from a trainer's names to the model's. Built-in tables and `--names` files are both this."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fsdp_convert.errors import ModelError
 from fsdp_convert.skeleton.key_mappings.patterns import Pattern, Reading, layer_of, prefixes_of, readings
-from fsdp_convert.skeleton.key_mappings.transforms import Step, Target, setting
+from fsdp_convert.skeleton.key_mappings.transforms import TargetModel, Transform, setting
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +15,7 @@ class Row:
     where: str  # its file and line
     sources: tuple[Pattern, ...]  # several, if a step joins them
     targets: tuple[Pattern, ...]  # several, if a step splits; none, if the tensor is left out
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Transform, ...] = ()
 
 
 class Match(NamedTuple):
@@ -61,7 +61,7 @@ class Family:
     then: tuple[str, ...] = ()  # built-in tables to apply to the result
     warning: str | None = None
 
-    def suits(self, target: Target) -> bool:
+    def suits(self, target: TargetModel) -> bool:
         return (
             (not self.model_types or target.model_type in self.model_types)
             and (self.model_has is None or any(self.model_has.match(name) is not None for name in target.names))
@@ -70,7 +70,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Naming:
+class KeyMapping:
     name: str  # the trainer's, or the file's
     rows: tuple[Row, ...] = ()
     signs: tuple[Pattern, ...] = ()  # names that only this trainer has
@@ -78,7 +78,7 @@ class Naming:
     then: tuple[str, ...] = ()
     treat_as: str | None = None  # the model type by which families are chosen, in place of the base's
 
-    def family(self, target: Target) -> Family:
+    def family(self, target: TargetModel) -> Family:
         """The first family that suits the model. Shapes cannot show a wrong row order, so none is ever guessed."""
         if family := next((family for family in self.families if family.suits(target)), None):
             return family

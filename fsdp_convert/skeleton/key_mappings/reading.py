@@ -12,9 +12,9 @@ import yaml
 
 from fsdp_convert.errors import UsageError
 from fsdp_convert.messages import counted, size_text, some
-from fsdp_convert.skeleton.key_mappings.mapping import Family, Naming, Row
+from fsdp_convert.skeleton.key_mappings.mapping import Family, KeyMapping, Row
 from fsdp_convert.skeleton.key_mappings.patterns import Pattern
-from fsdp_convert.skeleton.key_mappings.transforms import OPERATIONS, Step
+from fsdp_convert.skeleton.key_mappings.transforms import OPERATIONS, Transform
 
 MAX_BYTES = 1_000_000
 MAX_PATTERNS = 500  # every stored name may be tried against each
@@ -38,11 +38,11 @@ class _Loader(yaml.BaseLoader):
 
 
 @cache
-def built_in(name: str) -> Naming:
-    return read_naming(TABLES[name])
+def built_in(name: str) -> KeyMapping:
+    return read_mapping(TABLES[name])
 
 
-def read_naming(path: Path) -> Naming:
+def read_mapping(path: Path) -> KeyMapping:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -51,7 +51,7 @@ def read_naming(path: Path) -> Naming:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is larger than {size_text(MAX_BYTES)}. Write {{n}} for the parts that repeat.")
     try:
-        return _naming(yaml.load(data, Loader=_Loader), path)
+        return _key_mapping(yaml.load(data, Loader=_Loader), path)
     except RecursionError as error:
         raise UsageError(f"{path} is nested too deeply to be a table of names.") from error
     except yaml.YAMLError as error:
@@ -60,7 +60,7 @@ def read_naming(path: Path) -> Naming:
         raise UsageError(f"{path}: {error}.") from error
 
 
-def _naming(document: Any, path: Path) -> Naming:
+def _key_mapping(document: Any, path: Path) -> KeyMapping:
     if document is None:
         raise ValueError("it is empty. It needs `names:`, and under that lines of the form `stored: model's`")
     fields = _fields(document, "names", "then", "treat_as", "trainer", "signs", "families")
@@ -69,7 +69,7 @@ def _naming(document: Any, path: Path) -> Naming:
     keys = [key for table in (fields, *families) for key in _mapping(table.get("names", {}))]
     if sum(not set(name).isdisjoint("{(") for key in keys for name in key.split("+")) > MAX_PATTERNS:
         raise ValueError(f"a table may have {MAX_PATTERNS} names with placeholders")
-    return Naming(
+    return KeyMapping(
         name=_text(fields.get("trainer", str(path))),
         rows=_rows(fields, path),
         signs=tuple(map(Pattern, _texts(fields, "signs"))),
@@ -124,13 +124,13 @@ def _row(key: str, value: Any, where: str) -> Row:
     return Row(where, sources, targets, steps)
 
 
-def _step(text: str) -> Step:
+def _step(text: str) -> Transform:
     found = _STEP.fullmatch(text)
     name, dim = found.groups() if found else (text, None)
     operation = OPERATIONS[_known(name, OPERATIONS, "step")]
     if dim and not operation.takes_dim:
         raise ValueError(f"{name} takes no dimension")
-    return Step(name, int(dim or 0))
+    return Transform(name, int(dim or 0))
 
 
 def _tables(fields: dict[str, Any]) -> tuple[str, ...]:

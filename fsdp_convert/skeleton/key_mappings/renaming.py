@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fsdp_convert.checkpoint.skip_reasons import Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import SkippedTensors, SkipReason
 from fsdp_convert.checkpoint.training_state import may_be_state
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import StrPath
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.key_mappings.mapping import Match, Naming, Row, Rows
+from fsdp_convert.skeleton.key_mappings.mapping import KeyMapping, Match, Row, Rows
 from fsdp_convert.skeleton.key_mappings.patterns import layer_of, numbers_in, one_of_each_kind
-from fsdp_convert.skeleton.key_mappings.reading import TABLES, built_in, read_naming
-from fsdp_convert.skeleton.key_mappings.transforms import OPERATIONS, Target, setting
+from fsdp_convert.skeleton.key_mappings.reading import TABLES, built_in, read_mapping
+from fsdp_convert.skeleton.key_mappings.transforms import OPERATIONS, TargetModel, setting
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -49,25 +49,25 @@ def _by_name(pairs: Iterable[tuple[str, Named]]) -> dict[str, Named]:
 class Renaming:
     """Applies tables for one model, and records what they did."""
 
-    target: Target
+    target: TargetModel
     notes: Notes
     left_out: list[str] = field(default_factory=list)  # the stored keys that a row maps to null
     moved_layers: set[str] = field(default_factory=set)  # the stored layers that the model calls otherwise
     used_rows: set[Row] = field(default_factory=set)
 
-    def apply(self, naming: Naming, prefixes: list[str], tensors: dict[str, Named]) -> dict[str, Named]:
+    def apply(self, mapping: KeyMapping, prefixes: list[str], tensors: dict[str, Named]) -> dict[str, Named]:
         """Apply a table, and then the tables that it names, to the model under each prefix."""
-        family, longest_first = naming.family(self.target), sorted(prefixes, key=len, reverse=True)
+        family, longest_first = mapping.family(self.target), sorted(prefixes, key=len, reverse=True)
         if family.warning:
             self.notes.add("warning", "untested-family", family.warning)
         models: dict[str | None, dict[str, Named]] = defaultdict(dict)
         for name, named in tensors.items():
             models[next((prefix for prefix in longest_first if name.startswith(prefix)), None)][name] = named
-        rows, results = Rows([*family.rows, *naming.rows]), []
+        rows, results = Rows([*family.rows, *mapping.rows]), []
         for prefix, model in models.items():
             if prefix is not None:
                 model = _by_name(self._renamed(model, rows, prefix))
-                for table in (*family.then, *naming.then):
+                for table in (*family.then, *mapping.then):
                     model = self.apply(built_in(table), [prefix], model)
             results += list(model.items())
         return _by_name(results)
@@ -104,7 +104,7 @@ def _numbers(match: Match) -> tuple[int, ...]:
     return numbers_in(".".join(match.values.values()))
 
 
-def _convert(members: list[_Member], target: Target) -> Iterator[tuple[str, Lazy]]:
+def _convert(members: list[_Member], target: TargetModel) -> Iterator[tuple[str, Lazy]]:
     """The model's tensors that one row makes of the stored tensors that it gathers."""
     row, _, values, reading = members[0].match
     tensors, positions = [member.named.tensor for member in members], [member.match.position for member in members]
@@ -126,13 +126,13 @@ def _convert(members: list[_Member], target: Target) -> Iterator[tuple[str, Lazy
         yield name.removesuffix(reading.ending) + reading.part, tensor
 
 
-def _run(tensors: list[Lazy], row: Row, target: Target) -> list[Lazy]:
+def _run(tensors: list[Lazy], row: Row, target: TargetModel) -> list[Lazy]:
     for step in row.steps:
         tensors = step.apply(tensors, len(row.targets), target)
     return tensors
 
 
-def _adapter_parts(tensors: list[Lazy], row: Row, part: str, target: Target) -> list[Lazy]:
+def _adapter_parts(tensors: list[Lazy], row: Row, part: str, target: TargetModel) -> list[Lazy]:
     """LoRA's B has the weight's rows, and so takes its steps. The pieces of a split weight all share its A."""
     if not row.steps:
         return tensors
@@ -144,12 +144,12 @@ def _adapter_parts(tensors: list[Lazy], row: Row, part: str, target: Target) -> 
     raise ValueError("LoRA is converted only where a weight's rows are split or reordered. Merge it in the trainer")
 
 
-def apply_naming(
+def apply_mapping(
     tensors: dict[str, Lazy],
     settings: Any,
     shapes: Mapping[str, Shape],
     file: StrPath | None,
-    skipped: Fates,
+    skipped: SkippedTensors,
     notes: Notes,
 ) -> dict[str, Lazy]:
     """Give stored tensors the model's names and layouts: by the user's table, and the rest by their trainer's.
@@ -157,10 +157,10 @@ def apply_naming(
     `settings` is the model's parsed config, `shapes` its state dict's, and `file` the user's --names. Each tensor
     is either the source of a result or skipped. One that no table names keeps its name.
     """
-    own = None if file is None else read_naming(Path(file))
+    own = None if file is None else read_mapping(Path(file))
     text_settings = setting(settings, "text_config") or settings
     model_type = (own and own.treat_as) or setting(text_settings, "model_type")
-    target = Target(text_settings, one_of_each_kind(shapes), model_type)
+    target = TargetModel(text_settings, one_of_each_kind(shapes), model_type)
     renaming = Renaming(target, notes)
     named = {key: Named(tensor, key) for key, tensor in tensors.items()}
     if own:
@@ -168,7 +168,7 @@ def apply_naming(
         _report_unused_rows(own, renaming)
     named = _apply_built_in(named, renaming)
     _refuse_unknown([key for key, item in named.items() if not item.is_renamed], renaming)
-    skipped.add((tensors[key] for key in renaming.left_out), Reason.NOT_SELECTED)
+    skipped.add((tensors[key] for key in renaming.left_out), SkipReason.NOT_SELECTED)
     places = {key: place for place, key in enumerate(tensors)}
     in_stored_order = sorted(named, key=lambda name: places[named[name].key])
     return {name: named[name].tensor for name in in_stored_order}
@@ -178,33 +178,33 @@ def _apply_built_in(tensors: dict[str, Named], renaming: Renaming) -> dict[str, 
     """Apply the table of the trainer whose signs are found, if any, to the tensors that are not renamed yet."""
     rest, target = {key: named for key, named in tensors.items() if not named.is_renamed}, renaming.target
     kinds = one_of_each_kind(rest)
-    for naming in map(built_in, TABLES):
+    for mapping in map(built_in, TABLES):
         # A model that has a trainer's names itself, as InternLM2 has torchtitan's, needs no renaming.
-        if not naming.signs or not (prefixes := naming.prefixes(kinds)) or naming.prefixes(target.names):
+        if not mapping.signs or not (prefixes := mapping.prefixes(kinds)) or mapping.prefixes(target.names):
             continue
         is_side_module = 2 * sum(key.startswith(tuple(prefixes)) for key in rest) < len(rest)
-        if is_side_module and not any(family.suits(target) for family in naming.families):
+        if is_side_module and not any(family.suits(target) for family in mapping.families):
             continue
         done = [(name, named) for name, named in tensors.items() if named.is_renamed]
         renaming.notes.add(
-            "note", "names-mapped", f"converted from {naming.name}'s names and layout for {target.model_type}"
+            "note", "names-mapped", f"converted from {mapping.name}'s names and layout for {target.model_type}"
         )
-        return _by_name([*done, *renaming.apply(naming, prefixes, rest).items()])
+        return _by_name([*done, *renaming.apply(mapping, prefixes, rest).items()])
     return tensors
 
 
-def _report_unused_rows(naming: Naming, renaming: Renaming) -> None:
-    family = naming.family(renaming.target)
-    rows = [*family.rows, *naming.rows]
-    for table in (*family.then, *naming.then):
+def _report_unused_rows(mapping: KeyMapping, renaming: Renaming) -> None:
+    family = mapping.family(renaming.target)
+    rows = [*family.rows, *mapping.rows]
+    for table in (*family.then, *mapping.then):
         if renaming.used_rows.isdisjoint(built_in(table).all_rows()):
             renaming.notes.add(
-                "warning", "unused-table", f"{naming.name} asks for {table}, which matches no tensor and did nothing"
+                "warning", "unused-table", f"{mapping.name} asks for {table}, which matches no tensor and did nothing"
             )
     if unused := [row.sources[0].text for row in rows if row not in renaming.used_rows]:
         # A row with steps that misses its tensors can leave them with the right names and the wrong layout.
         matters = len(unused) == len(rows) or any(row.steps and row not in renaming.used_rows for row in rows)
-        text = f"no tensor matches {counted(len(unused), 'row')} of {naming.name}: {some(unused)}"
+        text = f"no tensor matches {counted(len(unused), 'row')} of {mapping.name}: {some(unused)}"
         renaming.notes.add("warning" if matters else "note", "unused-rows", text)
 
 

@@ -12,7 +12,7 @@ MAX_PARTS = 4096
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetModel:
     """What a table may ask about the model that it converts to."""
 
     settings: Any  # the parsed config: an object in transformers, a mapping in diffusers
@@ -47,7 +47,7 @@ class Given(NamedTuple):
 
     dim: int  # as written in brackets after its name
     parts: int  # how many names the row has for its results
-    model: Target
+    model: TargetModel
 
 
 def _unflatten(tensor: Lazy, dim: int, *sizes: int) -> Lazy:
@@ -115,7 +115,7 @@ def _deinterleave_rope(tensors: list[Lazy], given: Given) -> list[Lazy]:
     return [_flatten(views.transpose(tensor, 1, 2), 0, 3) for tensor in pairs]
 
 
-def _cut_qkv(tensors: list[Lazy], model: Target, blocks: int) -> list[Lazy]:
+def _cut_qkv(tensors: list[Lazy], model: TargetModel, blocks: int) -> list[Lazy]:
     """The rows are `blocks` equal blocks, each with its query heads, then its key heads, then its value heads."""
     heads, shared, size = model.heads, model.key_value_heads, model.head_size
     if [tensor.shape[0] for tensor in tensors] != [(heads + 2 * shared) * size]:
@@ -159,11 +159,11 @@ OPERATIONS = {
 }
 
 
-class Step(NamedTuple):
+class Transform(NamedTuple):
     name: str
     dim: int = 0
 
-    def apply(self, tensors: list[Lazy], parts: int, model: Target) -> list[Lazy]:
+    def apply(self, tensors: list[Lazy], parts: int, model: TargetModel) -> list[Lazy]:
         try:
             return OPERATIONS[self.name].run(tensors, Given(self.dim, parts, model))
         except (IndexError, ZeroDivisionError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
 from fsdp_convert.checkpoint.lora_settings import find_lora_settings
-from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
@@ -15,7 +15,7 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_names, prompt_tensors, require_inferable
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, compare_with_base, read_adapter, unsaved_names
-from fsdp_convert.skeleton.matching import Fit
+from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.weights import check_shapes
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -61,26 +61,29 @@ class Adapter:
 
 
 def recover_adapter(
-    fit: Fit, fates: Fates, notes: Notes, *, is_resized: bool, drops_frozen: bool, needs_alpha: bool
+    match: ModelMatch, skipped: SkippedTensors, notes: Notes, *, is_resized: bool, drops_frozen: bool, needs_alpha: bool
 ) -> Adapter:
-    """Work out the adapter's file from the stored tensors, and add the fates of those that it leaves out."""
-    trained = fit.trained
+    """Work out the adapter's file from the stored tensors, and add the skip reasons of those that it leaves out."""
+    trained = match.trained
     key, name = _choose_adapter(
-        prompt_names(fit) if fit.is_prompt else sorted(fit.sorted.lora), trained, fit.options.adapter_name, notes
+        prompt_names(match) if match.is_prompt else sorted(match.sorted.lora),
+        trained,
+        match.options.adapter_name,
+        notes,
     )
-    modules, is_alone = fit.sorted.lora.get(key, {}), len(fit.sorted.lora) < 2
-    settings = find_lora_settings(fit.checkpoint.records, name, modules, fit.options, notes, is_alone=is_alone)
-    stored = read_adapter(fit, key, name, trained, is_resized)
-    check_shapes(fit, stored.held | stored.copies)
+    modules, is_alone = match.sorted.lora.get(key, {}), len(match.sorted.lora) < 2
+    settings = find_lora_settings(match.checkpoint.sidecars, name, modules, match.options, notes, is_alone=is_alone)
+    stored = read_adapter(match, key, name, trained, is_resized)
+    check_shapes(match, stored.held | stored.copies)
     if not settings.is_whole_config:
         require_inferable(stored)
     if needs_alpha:
-        settings.require_alpha(fit.checkpoint.place)
+        settings.require_alpha(match.checkpoint.place)
     stored = compare_with_base(stored, settings.fields.get("bias", "none"), whole=drops_frozen)
-    prompt = prompt_tensors(fit, name, settings.fields, fates) if fit.is_prompt else {}
+    prompt = prompt_tensors(match, name, settings.fields, skipped) if match.is_prompt else {}
     config, tensors, model = fit_adapter_file(stored, settings, prompt)
     weights, lost = _base_weights(stored, model)
-    _add_fates(stored, key, fates)
+    _add_skipped(stored, key, skipped)
 
     start = _initialiser(config)
     changes_base = any(kind.fullmatch(start) for kind in (_REPEATABLE, _APPROXIMATE, _DATA_DRIVEN))
@@ -93,7 +96,7 @@ def recover_adapter(
         )
     changed = _report_base(stored, start, drops_frozen, notes)
     _report_losses(stored, lost, start if needs_initialiser else "", notes)
-    base_name = None if fit.base.is_own_config else fit.base.name
+    base_name = None if match.base.is_own_config else match.base.name
     return Adapter(
         name=name,
         config=config | {"base_model_name_or_path": base_name, "inference_mode": True},
@@ -103,7 +106,7 @@ def recover_adapter(
         changed=changed,
         lost=lost,
         needs_initialiser=needs_initialiser,
-        unexpected=fit.unexpected if settings.is_lora or fit.is_prompt else {},
+        unexpected=match.unexpected if settings.is_lora or match.is_prompt else {},
     )
 
 
@@ -133,35 +136,36 @@ def _initialiser(config: dict[str, Any]) -> str:
 
 def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, Lazy], list[str]]:
     """The checkpoint's tensors, else the base's; and the parameters that neither has."""
-    fit, copied, shapes = stored.fit, set(copied_names(model)), stored.fit.architecture.shapes
+    match, copied, shapes = stored.match, set(copied_names(model)), stored.match.architecture.shapes
     # Trainer saves a trained copy under its original's name.
     originals = {name: t for name, t in stored.held.items() if name not in copied or name in stored.copies}
-    base = {name: t for name, t in fit.from_base.tensors.items() if t.shape == shapes[name]}
-    weights = with_aliases(base, fit.architecture.ties) | with_aliases(originals, fit.architecture.ties)
-    return weights, [name for name in fit.architecture.parameters if name not in weights and name not in copied]
+    base = {name: t for name, t in match.from_base.tensors.items() if t.shape == shapes[name]}
+    weights = with_aliases(base, match.architecture.ties) | with_aliases(originals, match.architecture.ties)
+    return weights, [name for name in match.architecture.parameters if name not in weights and name not in copied]
 
 
-def _add_fates(stored: StoredAdapter, key: str, fates: Fates) -> None:
+def _add_skipped(stored: StoredAdapter, key: str, skipped: SkippedTensors) -> None:
     """`key` is the adapter's name in the checkpoint's keys."""
-    fit, changed = stored.fit, set(stored.changed)
-    for name, modules in fit.sorted.lora.items():
+    match, changed = stored.match, set(stored.changed)
+    for name, modules in match.sorted.lora.items():
         tensors = [tensor for parts in modules.values() for tensor in parts.values()]
         # Of its own tensors, PEFT's file leaves out only a tied head's copy of the trainable tokens.
-        fates.add(tensors, Reason.DUPLICATE if name == key else Fate(Reason.OTHER_ADAPTER, name))
-    for name, copies in fit.sorted.copies.items():
-        fates.add(
-            copies.values(), Reason.DUPLICATE if name in (stored.name, UNNAMED) else Fate(Reason.OTHER_ADAPTER, name)
+        skipped.add(tensors, SkipReason.DUPLICATE if name == key else Skip(SkipReason.OTHER_ADAPTER, name))
+    for name, copies in match.sorted.copies.items():
+        skipped.add(
+            copies.values(),
+            SkipReason.DUPLICATE if name in (stored.name, UNNAMED) else Skip(SkipReason.OTHER_ADAPTER, name),
         )
-    fates.add(fit.sorted.spare, Reason.DUPLICATE)
-    fates.add((fit.placed.tensors[name] for name in stored.packed), Reason.QUANTISED)
+    skipped.add(match.sorted.spare, SkipReason.DUPLICATE)
+    skipped.add((match.loaded.tensors[name] for name in stored.packed), SkipReason.QUANTISED)
     for name, tensor in stored.held.items():
-        reason = Reason.FROZEN_CHANGED if name in changed else Reason.FROZEN_UNCHECKED
-        fates.add([tensor], Reason.FROZEN if name in stored.same else reason)
+        reason = SkipReason.FROZEN_CHANGED if name in changed else SkipReason.FROZEN_UNCHECKED
+        skipped.add([tensor], SkipReason.FROZEN if name in stored.same else reason)
 
 
 def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: Notes) -> list[str]:
     """Say how far the base is known to be the adapter's, and return the frozen weights in which it is not."""
-    base, changed = stored.fit.base, stored.changed
+    base, changed = stored.match.base, stored.changed
     if stored.packed:
         notes.add(
             "note", "frozen-quantised", "the frozen weights in the checkpoint are quantised, so the base's are used"
@@ -204,7 +208,7 @@ def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: N
 
 def _report_losses(stored: StoredAdapter, lost: list[str], start: str, notes: Notes) -> None:
     """What the live model had and no file holds. `start` is an initialiser that has to be run again, if any."""
-    if lost and stored.fit.base.tensors:
+    if lost and stored.match.base.tensors:
         notes.add(
             "warning",
             "new-weights-unsaved",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name
 from fsdp_convert.checkpoint.lora_settings import LoraSettings
-from fsdp_convert.checkpoint.skip_reasons import Fate, Fates, Reason
+from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.peft.configs import inferred_configs, rank_of, whole_modules
@@ -26,9 +26,9 @@ from fsdp_convert.libraries.releases import may_need_newer
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
-from fsdp_convert.skeleton.matching import Fit
+from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.tensors.compare import same_values
-from fsdp_convert.tensors.lazy import Held, Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 
 
 def fit_adapter_file(
@@ -42,7 +42,7 @@ def fit_adapter_file(
     failures = []
     for config in configs:
         try:
-            model = wrap(stored.fit.architecture.build(), config)
+            model = wrap(stored.match.architecture.build(), config)
             tensors = (prompt or _own_tensors(stored, settings, model)) | _model_tensors(stored, model)
             faults = load_adapter(model, tensors).faults()
             if uncopied := sorted(stored.copies.keys() - copied_names(model)):
@@ -59,13 +59,13 @@ def fit_adapter_file(
 def _saved_configs(stored: StoredAdapter, config: Json) -> Iterator[Json]:
     yield config
     if stored.was_renamed and stored.layers:
-        for inferred in inferred_configs(stored.fit.architecture, stored.layers, set(), set()):
+        for inferred in inferred_configs(stored.match.architecture, stored.layers, set(), set()):
             yield config | {"target_modules": inferred["target_modules"]}
 
 
 def require_inferable(stored: StoredAdapter) -> None:
     """Raise if the checkpoint holds something whose meaning only a saved config can give."""
-    if stored.fit.is_prompt:
+    if stored.match.is_prompt:
         what = "a PEFT prompt, and only its config tells prompt, prefix and P-tuning apart"
     elif not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
         what = "a PEFT method other than LoRA"
@@ -76,19 +76,20 @@ def require_inferable(stored: StoredAdapter) -> None:
     else:
         return
     raise ModelError(
-        f"The checkpoint holds {what} ({some(stored.fit.unexpected or stored.fit.tensors, 2)}). Pass --adapter-config "
-        "with the adapter_config.json of the training run (`peft_config.save_pretrained(folder)` writes one)."
+        f"The checkpoint holds {what} ({some(stored.match.unexpected or stored.match.tensors, 2)}). Pass "
+        "--adapter-config with the adapter_config.json of the training run "
+        "(`peft_config.save_pretrained(folder)` writes one)."
     )
 
 
 def _inferred(stored: StoredAdapter, settings: LoraSettings) -> Iterator[Json]:
     adapted = [plain_name(module) for module in stored.modules]
-    copied = whole_modules(stored.fit.architecture.module, _copied_tensors(stored), adapted)
+    copied = whole_modules(stored.match.architecture.module, _copied_tensors(stored), adapted)
     biases = {name for name in stored.saved_with_adapter if name.endswith("bias") and not _is_inside(name, copied)}
     told = {key: value for key, value in settings.fields.items() if key != "r"}
-    for config in inferred_configs(stored.fit.architecture, stored.layers, copied, biases):
+    for config in inferred_configs(stored.match.architecture, stored.layers, copied, biases):
         yield (config := config | told)
-        if config["task_type"] and stored.fit.base.tensors and not stored.fit.missing:
+        if config["task_type"] and stored.match.base.tensors and not stored.match.missing:
             yield config | {"task_type": None}  # a task makes PEFT expect a trained head, and this one is the base's
 
 
@@ -108,10 +109,10 @@ def _copied_tensors(stored: StoredAdapter) -> set[str]:
 
 def _merely_resized(stored: StoredAdapter) -> set[str]:
     """PEFT saves both embeddings of a resized model, trained or not. Tied ones that differ can only be copies."""
-    pair = {name for name in stored.fit.architecture.embeddings if name is not None and name in stored.held}
+    pair = {name for name in stored.match.architecture.embeddings if name is not None and name in stored.held}
     if not stored.is_resized or len(pair) < 2:
         return set()
-    are_tied = any(pair <= set(group) for group in stored.fit.architecture.ties)
+    are_tied = any(pair <= set(group) for group in stored.match.architecture.ties)
     return set() if are_tied and not same_values(*(stored.held[name] for name in pair)) else pair
 
 
@@ -126,13 +127,13 @@ def _own_tensors(stored: StoredAdapter, settings: LoraSettings, model: PeftModel
     }
     if settings.is_lora:
         return tensors
-    fit = stored.fit
-    own = {PEFT_PREFIX + key: t for key, t in fit.tensors.items() if plain_name(key) in fit.unexpected}
-    outer = fit.prefix.removesuffix(PEFT_PREFIX)
-    own |= {key.removeprefix(outer): t for key, t in fit.outside.items()}  # what layers share, as in VeRA
+    match = stored.match
+    own = {PEFT_PREFIX + key: t for key, t in match.tensors.items() if plain_name(key) in match.unexpected}
+    outer = match.prefix.removesuffix(PEFT_PREFIX)
+    own |= {key.removeprefix(outer): t for key, t in match.outside.items()}  # what layers share, as in VeRA
     # The adapter's name, where the keys have one, follows the method's own attribute, as in `ia3_l.default`.
     found = (re.search(rf"\.{method_prefix(model)}\w*\.(?!weight$|bias$)([^.]+)", key) for key in own)
-    names = {match[1] for match in found if match}
+    names = {found_name[1] for found_name in found if found_name}
     if not names:
         return tensors | own
     segment = re.compile(rf"\.{re.escape(names.pop() if len(names) == 1 else stored.name)}(?=\.|$)")
@@ -141,13 +142,13 @@ def _own_tensors(stored: StoredAdapter, settings: LoraSettings, model: PeftModel
 
 def _model_tensors(stored: StoredAdapter, model: PeftModel) -> dict[str, Lazy]:
     """The model's own tensors that the base cannot supply: the trained copies, then the others to be saved."""
-    fit, copied, trained = stored.fit, set(copied_names(model)), stored.held | stored.copies
+    match, copied, trained = stored.match, set(copied_names(model)), stored.held | stored.copies
     tensors = {root_of(model) + name: t for name, t in trained.items() if name in copied}
     originals = {
         name: stored.held[name] for name in stored.saved_with_adapter if name not in copied or name in stored.copies
     }
-    base, keys = with_aliases(fit.from_base.tensors, fit.architecture.ties), frozen_keys(model)
-    for name, tensor in with_aliases(originals, fit.architecture.ties).items():
+    base, keys = with_aliases(match.from_base.tensors, match.architecture.ties), frozen_keys(model)
+    for name, tensor in with_aliases(originals, match.architecture.ties).items():
         # A head that is tied to a copied embedding keeps the original, which the base lacks if it was resized.
         is_needed = name in stored.saved_with_adapter or (name in base and base[name].shape != tensor.shape)
         if is_needed and name not in copied:
@@ -156,10 +157,10 @@ def _model_tensors(stored: StoredAdapter, model: PeftModel) -> dict[str, Lazy]:
 
 
 def _contradiction(stored: StoredAdapter, settings: LoraSettings, faults: str) -> ModelError:
-    fit, config = stored.fit, settings.fields
+    match, config = stored.match, settings.fields
     if not settings.is_whole_config:
         return ModelError(
-            f"The adapter does not fit {fit.architecture.class_name} from {fit.base.name}: {faults}. "
+            f"The adapter does not fit {match.architecture.class_name} from {match.base.name}: {faults}. "
             f"Pass the model that it was trained on as --base, or its --adapter-config.{may_need_newer('peft')}"
         )
     if settings.is_lora and stored.layers:
@@ -175,36 +176,36 @@ def _contradiction(stored: StoredAdapter, settings: LoraSettings, faults: str) -
     )
 
 
-def _beside_model(fit: Fit) -> dict[str, Lazy]:
-    root = fit.prefix.removesuffix(PROMPT_PREFIX)
-    return {key.removeprefix(root): tensor for key, tensor in fit.outside.items() if key.startswith(root)}
+def _beside_model(match: ModelMatch) -> dict[str, Lazy]:
+    root = match.prefix.removesuffix(PROMPT_PREFIX)
+    return {key.removeprefix(root): tensor for key, tensor in match.outside.items() if key.startswith(root)}
 
 
-def _encoders(fit: Fit) -> dict[str, dict[str, Lazy]]:
+def _encoders(match: ModelMatch) -> dict[str, dict[str, Lazy]]:
     """The weights of each adapter's prompt encoder. Trainer saves none, but only the prompt that one gives."""
     encoders: dict[str, dict[str, Lazy]] = {}
-    for key, tensor in _beside_model(fit).items():
+    for key, tensor in _beside_model(match).items():
         if key.startswith("prompt_encoder."):
             _, adapter, name = key.split(".", 2)
             encoders.setdefault(adapter, {})[name] = tensor
     return encoders
 
 
-def prompt_names(fit: Fit) -> list[str]:
-    return sorted(_encoders(fit))
+def prompt_names(match: ModelMatch) -> list[str]:
+    return sorted(_encoders(match))
 
 
-def prompt_tensors(fit: Fit, name: str, config: Json, fates: Fates) -> dict[str, Lazy]:
+def prompt_tensors(match: ModelMatch, name: str, config: Json, skipped: SkippedTensors) -> dict[str, Lazy]:
     """The prompt as PEFT's file holds it."""
-    stored, encoders = _beside_model(fit), _encoders(fit)
+    stored, encoders = _beside_model(match), _encoders(match)
     if not encoders:
         return stored
     for other in encoders.keys() - {name}:
-        fates.add(encoders[other].values(), Fate(Reason.OTHER_ADAPTER, other))
-    fates.add((tensor for key, tensor in stored.items() if key.startswith("word_embeddings.")), Reason.DUPLICATE)
+        skipped.add(encoders[other].values(), Skip(SkipReason.OTHER_ADAPTER, other))
+    skipped.add((tensor for key, tensor in stored.items() if key.startswith("word_embeddings.")), SkipReason.DUPLICATE)
     weights = dict(encoders[name])
     tasks = {key: weights.pop(key) for key in list(weights) if key.startswith("prefix_task_")}
     if weights.keys() == {"embedding.weight"}:
         return {"prompt_embeddings": weights["embedding.weight"], **tasks}
-    fates.add(weights.values(), Reason.PROMPT_ENCODER)
-    return {"prompt_embeddings": Held(encode_prompt(fit.architecture.build(), config, weights))}
+    skipped.add(weights.values(), SkipReason.PROMPT_ENCODER)
+    return {"prompt_embeddings": InMemory(encode_prompt(match.architecture.build(), config, weights))}

@@ -8,7 +8,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.formats.damage import Unsupported
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
-from fsdp_convert.skeleton.matching import Fit
+from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.skipping import holds_codes
 from fsdp_convert.skeleton.weights import refuse_flat
 from fsdp_convert.storage.store import parallel_map
@@ -24,7 +24,7 @@ _SAMPLE = 4096
 class StoredAdapter:
     """Names are those that the model has in memory, without PEFT."""
 
-    fit: Fit
+    match: ModelMatch
     name: str  # as it was called in training
     trained: list[str] | None  # the optimizer's parameters, under PEFT's names, if they are known
     modules: dict[str, Parts]  # those with LoRA or trainable tokens
@@ -46,28 +46,28 @@ class StoredAdapter:
         return {module: parts for module, parts in self.modules.items() if not is_tokens_only(parts)}
 
 
-def read_adapter(fit: Fit, key: str, name: str, trained: list[str] | None, is_resized: bool) -> StoredAdapter:
+def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | None, is_resized: bool) -> StoredAdapter:
     """`key` is the adapter's name in the checkpoint's keys, which Trainer leaves empty."""
-    found, known = fit.sorted, fit.architecture.modules
+    found, known = match.sorted, match.architecture.modules
     as_stored, modules = found.lora.get(key, {}), {}
     for module, parts in as_stored.items():
         _check_parts(module, parts)
-        modules[module if plain_name(module) in known else _current_name(fit, module)] = parts
+        modules[module if plain_name(module) in known else _current_name(match, module)] = parts
     _check_none_lost(as_stored, name, trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
-    only_copied = _in_memory(fit, {name: t for name, t in all_copies.items() if name not in found.plain})
-    packed, covered = _packed_names(fit), set(with_aliases(fit.placed.tensors, fit.architecture.ties))
-    covered |= {fit.architecture.memory_name(plain)[0] for plain in map(packed_weight, fit.state) if plain}
+    only_copied = _in_memory(match, {name: t for name, t in all_copies.items() if name not in found.plain})
+    packed, covered = _packed_names(match), set(with_aliases(match.loaded.tensors, match.architecture.ties))
+    covered |= {match.architecture.memory_name(plain)[0] for plain in map(packed_weight, match.state) if plain}
     return StoredAdapter(
-        fit=fit,
+        match=match,
         name=name,
         trained=trained,
         modules=modules,
         was_renamed=modules.keys() != as_stored.keys(),
-        copies=_in_memory(fit, found.copies.get(UNNAMED, {}) | found.copies.get(name, {})),
-        held={name: t for name, t in fit.placed.tensors.items() if name not in packed and name not in only_copied},
+        copies=_in_memory(match, found.copies.get(UNNAMED, {}) | found.copies.get(name, {})),
+        held={name: t for name, t in match.loaded.tensors.items() if name not in packed and name not in only_copied},
         packed=packed,
-        holds_base=all(name in covered for name in fit.architecture.parameters),
+        holds_base=all(name in covered for name in match.architecture.parameters),
         is_resized=is_resized,
     )
 
@@ -89,36 +89,36 @@ def _check_none_lost(saved: dict[str, Parts], name: str, trained: list[str]) -> 
         )
 
 
-def _current_name(fit: Fit, module: str) -> str:
+def _current_name(match: ModelMatch, module: str) -> str:
     """An expert of transformers 4 keeps its old name, by which PEFT's loader fuses it with the others."""
-    name, is_converted = fit.architecture.memory_name(f"{module}.weight")
-    if name not in fit.architecture.shapes:
+    name, is_converted = match.architecture.memory_name(f"{module}.weight")
+    if name not in match.architecture.shapes:
         raise ModelError(
-            f"The checkpoint adapts {module}, which {fit.architecture.class_name} from {fit.base.name} does not have. "
-            f"Pass the model that the adapter was trained on as --base.{fit.architecture.upgrade_advice}"
+            f"The checkpoint adapts {module}, which {match.architecture.class_name} from {match.base.name} does not "
+            f"have. Pass the model that the adapter was trained on as --base.{match.architecture.upgrade_advice}"
         )
     return module if is_converted else name.removesuffix(".weight")
 
 
-def _in_memory(fit: Fit, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
-    shapes = fit.architecture.shapes
-    named = {key if key in shapes else fit.architecture.memory_name(key)[0]: t for key, t in tensors.items()}
+def _in_memory(match: ModelMatch, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+    shapes = match.architecture.shapes
+    named = {key if key in shapes else match.architecture.memory_name(key)[0]: t for key, t in tensors.items()}
     return {name: tensor for name, tensor in named.items() if name in shapes}
 
 
-def _packed_names(fit: Fit) -> set[str]:
+def _packed_names(match: ModelMatch) -> set[str]:
     """The weights that hold quantised codes. FSDP needs one dtype, so codes may be labelled as floats."""
-    expected = fit.architecture.shapes
+    expected = match.architecture.shapes
 
     def is_packed(name: str, tensor: Lazy) -> bool:
         is_column = tensor.shape[1:] == (1,) and tensor.shape != expected[name]  # as bitsandbytes packs 4 bits
-        is_scaled = f"{name}_scale_inv" in fit.state or f"{name}_scale" in fit.state
+        is_scaled = f"{name}_scale_inv" in match.state or f"{name}_scale" in match.state
         return tensor.dtype not in FLOATS or is_column or (is_scaled and holds_codes(tensor))
 
     return {
         name
-        for name, tensor in fit.placed.tensors.items()
-        if len(expected[name]) >= 2 and name in fit.architecture.parameters and is_packed(name, tensor)
+        for name, tensor in match.loaded.tensors.items()
+        if len(expected[name]) >= 2 and name in match.architecture.parameters and is_packed(name, tensor)
     }
 
 
@@ -126,11 +126,11 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     """A sample can show that a tensor differs, but never that it is the same. `whole` compares all that is at hand."""
     if not stored.holds_base:
         return replace(stored, saved_with_adapter=set(stored.held))  # PEFT saved each for a reason
-    base = with_aliases(stored.fit.from_base.tensors, stored.fit.architecture.ties)
+    base = with_aliases(stored.match.from_base.tensors, stored.match.architecture.ties)
     new = _new_names(stored, base)
     trained = {plain_name(name) for name in stored.trained or []} & stored.held.keys()
     names = sorted((stored.held.keys() - new - trained) & base.keys())
-    is_at_hand = stored.fit.base.is_downloaded
+    is_at_hand = stored.match.base.is_downloaded
     names = names if is_at_hand else _few(names)
     in_full = {name for name in names if (whole and is_at_hand) or stored.held[name].numel <= _SAMPLE}
     verdicts = parallel_map(lambda name: _agree(stored.held[name], base[name], name in in_full), names)
@@ -144,15 +144,15 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
 
 def unsaved_names(stored: StoredAdapter) -> list[str]:
     """Parameters that were unfrozen by hand, which Trainer's adapter-only save leaves out."""
-    saved = with_aliases(stored.fit.placed.tensors, stored.fit.architecture.ties)
+    saved = with_aliases(stored.match.loaded.tensors, stored.match.architecture.ties)
     names = (plain_name(key) for key in stored.trained or [] if not lora_part(key) and ".original_module." not in key)
-    return [name for name in names if name in stored.fit.architecture.shapes and name not in saved]
+    return [name for name in names if name in stored.match.architecture.shapes and name not in saved]
 
 
 def _new_names(stored: StoredAdapter, base: dict[str, Lazy]) -> set[str]:
     if base:
         return {name for name, t in stored.held.items() if name not in base or base[name].shape != t.shape}
-    return {name for name in stored.held if stored.is_resized and name in stored.fit.architecture.embeddings}
+    return {name for name in stored.held if stored.is_resized and name in stored.match.architecture.embeddings}
 
 
 def _trained_biases(stored: StoredAdapter, mode: str, changed: list[str]) -> set[str]:

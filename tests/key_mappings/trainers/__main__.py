@@ -1,4 +1,4 @@
-"""Make the archives that `test_real_saves.py` reads: `python -m tests.key_mappings.trainers PACKAGES OUTPUT [RELEASE...]`.
+"""Make the archives for `test_real_saves.py`: `python -m tests.key_mappings.trainers PACKAGES OUTPUT [RELEASE...]`.
 
 Each release is installed into a folder of its own under PACKAGES, without its dependencies.
 """

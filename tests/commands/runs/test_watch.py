@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 import fsdp_convert
-from fsdp_convert.commands import polling as arrivals
+from fsdp_convert.commands import polling as poller
 from fsdp_convert.commands import watch
 from tests.checkpoint.reading import weights, write_step
 from tests.checks.outputs import edit_json
@@ -34,8 +34,8 @@ from tests.training.synthetic import write_dcp
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(arrivals, "QUIET_SECONDS", 0.1)
-    monkeypatch.setattr(arrivals, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(poller, "QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(poller, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(watch, "POLL_SECONDS", 0.02)
 
 
@@ -228,7 +228,7 @@ def test_a_step_that_fails_until_its_config_arrives_is_no_failure(run, cli, monk
 
 def test_a_deleted_step_is_given_up_before_it_fills_the_disk(tmp_path, monkeypatch):
     def save_on_a_full_disk():
-        monkeypatch.setattr(arrivals, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(total=9, free=1)))
+        monkeypatch.setattr(poller, "shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(total=9, free=1)))
         rotate_away(write_step(tmp_path / "run", 2))
         wait_for(lambda: not open_files(tmp_path / "run/checkpoint-2"))
 
