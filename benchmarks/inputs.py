@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.shapes import LLAMA_70B, MODEL, PYTHIA, TINY_EXPERTS, TINY_QWEN3
-from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_shards
+from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_index, write_shards
 
 
 def skeleton(shape: str) -> transformers.PreTrainedModel:
@@ -104,11 +104,13 @@ def steps(model: transformers.PreTrainedModel, ranks: int, folder: Path, first: 
 
 
 def long_run(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
-    """10,000 checkpoints, whose shards are hard links to the first one's."""
-    checkpoint(model, ranks, folder)
+    """10,000 checkpoints, each with its own index. Their shards are hard links to the first one's."""
+    metadata = write_shards(folder / MODEL, _model_state(_weights(model)), ranks)
+    _save_trainer_state(folder, 1)
     for step in range(2, 10_001):
         copy = folder.with_name(f"checkpoint-{step}")
-        shutil.copytree(folder / MODEL, copy / MODEL, copy_function=os.link)
+        shutil.copytree(folder / MODEL, copy / MODEL, copy_function=os.link, ignore=shutil.ignore_patterns(".metadata"))
+        write_index(copy / MODEL, metadata)
         _save_trainer_state(copy, step)
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import re
+import uuid
 import zlib
 from collections.abc import Iterator
 from functools import cache, partial
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
     MetadataIndex,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -58,7 +60,7 @@ def chunk_of(shape: torch.Size, rank: int, ranks: int) -> ChunkStorageMetadata |
     return ChunkStorageMetadata(torch.Size([rank * rows] + [0] * (len(shape) - 1)), torch.Size([count, *shape[1:]]))
 
 
-def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse: bool = False) -> None:
+def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse: bool = False) -> Metadata:
     """Shard the meta tensors of `state`, filled with step 1's values. Rank 0 stores the others as they are.
 
     With `sparse`, the files are holes but for what `inspect` reads: the framing of each file's first and last chunk,
@@ -81,6 +83,13 @@ def write_shards(folder: Path, state: dict[KeyPath, Any], ranks: int, *, sparse:
                 entries[name].chunks.append(chunk)
             places[index] = place
     metadata = Metadata(entries, planner_data=dict(zip(values, state)), storage_data=places, version="1.0.0")
+    write_index(folder, metadata)
+    return metadata
+
+
+def write_index(folder: Path, metadata: Metadata) -> None:
+    """As in a real save, the index ends with its folder's path and a new id."""
+    metadata.storage_meta = StorageMeta(checkpoint_id=folder, save_id=str(uuid.uuid4()))
     with (folder / ".metadata").open("wb") as file:
         pickle.dump(metadata, file)
 

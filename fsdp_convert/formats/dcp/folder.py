@@ -1,7 +1,11 @@
 """A DCP folder: its `.metadata`, or one such file for each rank, checked against its shard files."""
 
+import hashlib
 import re
-from functools import cache, partial
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from pickletools import genops
 from typing import Any
 
 import numpy as np
@@ -122,6 +126,10 @@ class Index:
         for row, (starts, sizes) in zip(self._box_table, self._boxes):
             row[: 1 + 2 * len(sizes)] = (-1,) if starts is None else (len(sizes), *starts, *sizes)
 
+    @property
+    def is_sound(self) -> bool:
+        return not any(isinstance(description, Exception) for description in self.tensors.values())
+
     def rows(self, key: str) -> slice:
         name = self.columns.names[key]
         return slice(self._first_rows[name], self._first_rows[name + 1])
@@ -154,14 +162,48 @@ def is_dcp(folder: Place) -> bool:
 
 def read_dcp(folder: Place) -> Contents:
     """Describe a checkpoint from its index. A tensor that the index describes unsoundly becomes `Unreadable`."""
-    places, index = _indexes(folder), Index(folder)
+    places = _indexes(folder)
     _check_index_size(folder, places)
-    with collector_paused():
-        for place in places:
-            with parsing(place):
-                index.add(place)
-        with parsing(places[0]):
-            return _contents(folder, index, places)
+    with collector_paused(), parsing(places[0]):
+        index, digest = _read_index(folder, places)
+        return _contents(folder, index, digest, places)
+
+
+@dataclass(frozen=True)
+class _IndexFile:
+    """A `.metadata` file. Two are equal if they differ only in the path and the ids with which torch ends each."""
+
+    place: Place = field(compare=False)
+    records: bytes
+    ending: tuple[Any, ...]  # the opcodes from `storage_meta` on, without their strings
+
+
+@lru_cache(maxsize=1)
+def _shared_index(file: _IndexFile) -> Index:
+    """A run's steps are all cut alike, so one step's index serves the next."""
+    return _parse(file.place.parent, [file.place])
+
+
+def _read_index(folder: Place, places: list[Place]) -> tuple[Index, str]:
+    """The index, and the digest of its files."""
+    if len(places) == 1 and places[0].size <= _SMALL_METADATA_BYTES:
+        records, _, ending = (data := places[0].read()).rpartition(b"\x8c\x0cstorage_meta")
+        with suppress(ValueError):  # the ending is damaged, which the parser will say
+            opcodes = tuple((op.code, None if isinstance(arg, str) else arg) for op, arg, _ in genops(ending))
+            # The error of an unsound tensor names the file that it was found in.
+            if records and (index := _shared_index(_IndexFile(places[0], records, opcodes))).is_sound:
+                return index, hashlib.sha256(data).hexdigest()
+    index = _parse(folder, places)
+    return index, index.digest
+
+
+def _parse(folder: Place, places: list[Place]) -> Index:
+    index = Index(folder)
+    for place in places:
+        with parsing(place):
+            index.add(place)
+    index.finish()
+    return index
 
 
 def _rank(name: str) -> int | None:
@@ -206,12 +248,11 @@ def _bytes_under(folder: Place) -> int:
     return sum(size or 0 for place in places for size in place.entries.values())
 
 
-def _contents(folder: Place, index: Index, indexes: list[Place]) -> Contents:
+def _contents(folder: Place, index: Index, digest: str, indexes: list[Place]) -> Contents:
     names = list(index.columns.files)
     files = ShardFiles([inside(folder, name, indexes[0]) for name in names], index.columns.is_compressed)
     if absent := sorted((_rank(place.name) or 0, place.name) for place in files.places if not place.is_file()):
         raise missing_files(folder, [name for _, name in absent], len(names), [rank for rank, _ in absent])
-    index.finish()
     _check_lengths(files.places, index.blobs)
     _check_filled(files.places)
     if len(rows := index.tensor_blobs()):
@@ -224,7 +265,7 @@ def _contents(folder: Place, index: Index, indexes: list[Place]) -> Contents:
         folder,
         "DCP" + " (zstd)" * files.compressed + " (safetensors)" * bool(files.is_safetensors),
         world_size=1 + max((_rank(name) or 0 for name in [*folder.files(), *names]), default=0),
-        digest=index.digest,
+        digest=digest,
         index_files=indexes,
         shard_files=sorted(files.places, key=lambda place: (_rank(place.name) or 0, place.name)),
         paths=index.paths,
