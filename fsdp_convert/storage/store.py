@@ -244,7 +244,7 @@ class Place:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path)
+        return self.path.rpartition("/")[2]
 
     @property
     def parent(self) -> "Place":
@@ -279,7 +279,7 @@ class Place:
         return sorted(name for name, size in self.entries.items() if size is None)
 
     def is_file(self) -> bool:
-        return self.parent.entries.get(self.name) is not None
+        return self.store.listing(posixpath.dirname(self.path)).get(self.name) is not None
 
     def snapshot(self) -> "Place":
         """The same place, with its files as they are now."""
@@ -296,7 +296,7 @@ class Place:
 
     @property
     def size(self) -> int:
-        return self.parent.entries.get(self.name) or 0
+        return self.store.listing(posixpath.dirname(self.path)).get(self.name) or 0
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         buffer = bytearray(self.size - offset if length is None else length)

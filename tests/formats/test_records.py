@@ -1,5 +1,6 @@
 """The scanner of `.metadata` records gives what the plain unpickler and torch's own classes give."""
 
+import hashlib
 import pickle
 from unittest import mock
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint import metadata as stock
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from fsdp_convert import CheckpointError
 from fsdp_convert.formats.dcp import read_dcp, records
 from fsdp_convert.formats.dcp.folder import Index
 from fsdp_convert.formats.unpickle import Unpickler
@@ -130,3 +132,21 @@ def test_equal_tilings_are_shared_and_a_pickled_tensor_carries_only_its_own_chun
         return len(data)
 
     assert pickled_size(2) == pickled_size(20)
+
+
+def test_steps_with_one_index_are_parsed_once_and_each_is_judged_by_its_own_files(tmp_path, monkeypatch):
+    for step in range(4):
+        write_dcp({"shared_weight": torch.full((6, 2), step)}, tmp_path / f"step-{step}", 2)
+    made = []
+    monkeypatch.setattr(records, "Unpickler", lambda: made.append(Unpickler()) or made[-1])
+    first = read_dcp(place(tmp_path / "step-0"))
+    made.clear()
+    second = read_dcp(place(tmp_path / "step-1"))
+    assert not made
+    assert first.digest != second.digest == hashlib.sha256((tmp_path / "step-1/.metadata").read_bytes()).hexdigest()
+    assert torch.equal(second.tensors["shared_weight"].read(), torch.full((6, 2), 1))
+
+    for name in ("step-2/__1_0.distcp", "step-3/.metadata"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-3])
+        with pytest.raises(CheckpointError, match=name):
+            read_dcp(place((tmp_path / name).parent))
