@@ -14,7 +14,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.storage.store import Place, parallel_map
+from fsdp_convert.storage.store import parallel_map
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.sampling import grouped, standardized, tensor_kind, varied_order
@@ -82,21 +82,22 @@ def _check_sizes(tensors: dict[str, Lazy]) -> None:
     factors = varied_order(tensor for tensor in stored if isinstance(tensor, Stored))
     if len(factors) < 2 or all(len(t.cuts) == 1 and t.file(0) == factors[0].file(0) for t in factors):
         return
-    is_one_stage, sizes = _share_layers(factors), list[tuple[Stored, Place, float]]()
+    is_one_stage, means, peaks = _share_layers(factors), list[Distance](), list[Distance]()
     for tensor in factors[:_MOST_FACTORS]:
-        if len(sizes) < _MOST_CHUNKS and (is_one_stage or len(tensor.cuts) > 1):
-            values = _whole(tensor).abs()
-            means = (float(values[box.slices].mean()) for box in tensor.boxes())
-            sizes += [(tensor, tensor.file(chunk), mean) for chunk, mean in enumerate(means) if mean]
-    ups = [(tensor, file, tensor_kind(tensor.name), size) for tensor, file, size in sizes if "lora_B" in tensor.name]
-    refuse_outliers([Distance(file, t if len(t.cuts) > 1 else kind, kind, size) for t, file, kind, size in ups], _START)
+        is_whole, kind, is_up = len(tensor.cuts) == 1, tensor_kind(tensor.name), "lora_B" in tensor.name
+        if len(means) >= _MOST_CHUNKS or not (is_one_stage if is_whole else is_up):
+            continue
+        values = _whole(tensor).abs()
+        for chunk, box in enumerate(tensor.boxes() if is_up else ()):
+            if mean := float(values[box.slices].mean()):
+                means.append(Distance(tensor.file(chunk), kind if is_whole else tensor, kind, mean))
+        if is_whole and (peak := float(values.max())):
+            peaks.append(Distance(tensor.file(0), (is_up, tensor.shape[1]), kind, peak))
+    refuse_outliers(means, _START)
     # A small adapter has too few tensors of each kind, so the kinds of both factors are compared with each other too.
-    by_kind = grouped(sizes, lambda size: (size[1], tensor_kind(size[0].name), size[0].shape[1]))
-    means_by_kind = [
-        Distance(file, ("lora_B" in kind, columns), kind, fmean(size for _, _, size in own))
-        for (file, kind, columns), own in by_kind.items()
-    ]
-    refuse_outliers(means_by_kind if is_one_stage else [], _START)
+    # They go by their largest values, since Adam bounds how far a value moves in a step, whatever its gradient.
+    by_kind = grouped(peaks, lambda peak: (peak.file, peak.peers, peak.kind))
+    refuse_outliers([Distance(*key, fmean(peak.value for peak in own)) for key, own in by_kind.items()], _START)
 
 
 def _share_layers(factors: list[Stored]) -> bool:

@@ -86,30 +86,50 @@ def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
     """The logarithm of each file's distance over the other files', for the files in which it is surely not zero.
 
     In a sound run one kind of matrix can differ by rank, as a fused query, key and value does. Another step differs
-    in all kinds. The noise is estimated from how the ratios scatter within each file.
+    in all kinds.
     """
     by_file = grouped((pair for same in groups for pair in _log_ratios(same)), lambda pair: pair[0].file)
     means = {file: fmean(ratio for _, ratio in own) for file, own in by_file.items()}
-    residuals = [ratio - means[file] for file, own in by_file.items() for _, ratio in own]
-    if (freedom := len(residuals) - len(groups) - len(by_file) + 1) < 1 or not groups:
-        return {}
-    # The mean absolute residual is swayed less by one odd matrix than the mean square is.
-    variance = math.pi / 2 * fmean(map(abs, residuals)) ** 2 * len(residuals) / (len(residuals) - len(by_file))
-    found = {}
+    pooled_noise, found = _noise_within_files(by_file, len(groups)), {}
     for file, own in by_file.items():
         sign = math.copysign(1, mean := means[file])
         kinds = sorted(sign * fmean(r for _, r in same) for same in grouped(own, lambda pair: pair[0].kind).values())
         weakest = kinds[int(len(kinds) * (1 - thresholds.AGREEING_KINDS))]
-        is_large = len(kinds) > 1 and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO)
-        chance = _chance(mean / math.sqrt(max(variance, _TINY) / len(own)), freedom)
-        if is_large and chance * len(by_file) < thresholds.CHANCE:
-            found[file] = mean
+        if len(kinds) > 1 and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO):
+            noises = (noise for noise in (pooled_noise, _noise_without(file, groups)) if noise.freedom > 0)
+            if any(noise.chance(mean, len(own)) * len(by_file) < thresholds.CHANCE for noise in noises):
+                found[file] = mean
     return found
 
 
-def _chance(t: float, freedom: int) -> float:
-    """The two-sided tail of Student's t, by way of the normal deviate that is about equally unlikely."""
-    return math.erfc(math.sqrt((freedom - 0.5) * math.log1p(t**2 / freedom) / 2))
+class _Noise(NamedTuple):
+    """How much the logarithm of one ratio scatters in a sound file."""
+
+    variance: float
+    freedom: int
+
+    def chance(self, mean: float, count: int) -> float:
+        """The two-sided tail of Student's t, by way of the normal deviate that is about equally unlikely."""
+        t_squared = mean**2 * count / max(self.variance, _TINY)
+        return math.erfc(math.sqrt((self.freedom - 0.5) * math.log1p(t_squared / self.freedom) / 2))
+
+
+def _noise_within_files(by_file: dict[Place, list[tuple[Distance, float]]], group_count: int) -> _Noise:
+    """From the ratios' scatter about each file's mean, which two files are enough for."""
+    means = {file: fmean(ratio for _, ratio in own) for file, own in by_file.items()}
+    residuals = [abs(ratio - means[file]) for file, own in by_file.items() for _, ratio in own]
+    if (freedom := len(residuals) - group_count - len(by_file) + 1) < 1 or not group_count:
+        return _Noise(0.0, 0)
+    # The mean absolute residual is swayed less by one odd matrix than the mean square is.
+    return _Noise(math.pi / 2 * fmean(residuals) ** 2 * len(residuals) / (len(residuals) - len(by_file)), freedom)
+
+
+def _noise_without(file: Place, groups: list[list[Distance]]) -> _Noise:
+    """From how well the other files agree. Among a few files, a foreign one would inflate the scatter of all."""
+    logs = [[math.log(max(d.value, _TINY)) for d in same if d.file != file] for same in groups]
+    freedom = sum(len(same) - 1 for same in logs)
+    squares = sum((log - mean) ** 2 for same, mean in zip(logs, map(fmean, logs)) for log in same)
+    return _Noise(1.5 * squares / max(freedom, 1), freedom)  # the median of two others adds half as much again
 
 
 def _log_ratios(same: list[Distance]) -> list[tuple[Distance, float]]:

@@ -172,6 +172,24 @@ def test_the_size_of_lora_b_shows_an_adapters_shard_of_another_step(tmp_path, cu
     _assert_only_rank_2_is_refused(bench, lora_alpha=8)
 
 
+def test_the_largest_values_show_a_foreign_shard_in_an_adapter_of_few_tensors(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(**EVEN))
+    state = {name: t for name, t in _adapter(bench).items() if "q_proj" in name or "v_proj" in name}
+    state = {
+        name: 0.02 * t.sign() if "lora_B" in name else t for name, t in state.items()
+    }  # as after Adam's first step
+    turns = {f"model.{name}": turn for turn, name in enumerate(state)}
+
+    def in_turn(key, shape, world_size):
+        return [(turns[key] % 3, [0] * len(shape), shape)]
+
+    files = _save(bench, state, cut=in_turn)
+    assert _convert(bench, lora_alpha=8, strict=True, dry_run=True).status == "planned"
+    later = {name: t + t.std() * torch.randn_like(t) for name, t in state.items()}
+    _take_rank_2_from(later, files, tmp_path, cut=in_turn)
+    _assert_only_rank_2_is_refused(bench, lora_alpha=8)
+
+
 def test_doras_magnitudes_identify_its_base(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(**EVEN))
     _save(bench, _adapter(bench, use_dora=True))
