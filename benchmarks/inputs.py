@@ -1,9 +1,12 @@
 """Generate one input: `python -m benchmarks.inputs KIND SHAPE RANKS FOLDER [OTHER_INPUT]`."""
 
 import gc
+import json
 import os
 import shutil
 import sys
+from collections import defaultdict
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.shapes import LLAMA_70B, MODEL, PYTHIA, TINY_EXPERTS, TINY_QWEN3
 from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_index, write_shards
+
+_BASE_FILE_BYTES = 2 * 10**9  # each file is built in memory
 
 
 def skeleton(shape: str) -> transformers.PreTrainedModel:
@@ -77,12 +82,19 @@ def base(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
     """The bf16 model that the checkpoints start from, under the names that it has on the Hub."""
     config(model, ranks, folder)
     head = "embed_out" if model.config.model_type == "gpt_neox" else "lm_head"
-    made, weights = {}, {}
-    for name, tensor in _weights(model).items():
+    weights, made, files = _weights(model), {}, {}
+    parts = defaultdict(list)
+    for name, end in zip(weights, accumulate(2 * tensor.numel() for tensor in weights.values())):
+        parts[end // _BASE_FILE_BYTES].append(name)
         if role(name) not in made:
-            made[role(name)] = values_of(f"model.{name}", tensor.shape, step=0).bfloat16()
-        weights[name.replace("lm_head", head)] = made[role(name)].clone()
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+            made[role(name)] = values_of(f"model.{name}", weights[name].shape, step=0).bfloat16()
+    for number, names in enumerate(parts.values(), 1):
+        file = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
+        tensors = {name.replace("lm_head", head): made[role(name)].clone() for name in names}
+        save_file(tensors, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+    if len(parts) > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def checkpoint(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:

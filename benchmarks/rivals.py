@@ -3,8 +3,12 @@
 Each imports only what it needs, since start-up is part of its time.
 """
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+_BLOCK_BYTES = 2 << 20
 
 
 def torch_save(shards: str, out: str) -> None:
@@ -33,5 +37,29 @@ def peft_merge(adapter: str, base: str, out: str) -> None:
     PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out)
 
 
+def bare(shards: str, out: str) -> None:
+    """The limit that the disk sets: read every shard file, and meanwhile write half as many bytes."""
+    files = sorted(Path(shards).glob("*.distcp"))
+    Path(out).mkdir()
+
+    def read() -> None:
+        buffer = bytearray(_BLOCK_BYTES)
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    def write() -> None:
+        block = os.urandom(_BLOCK_BYTES)
+        with Path(out, "bytes").open("wb", buffering=0) as file:
+            for _ in range(sum(path.stat().st_size for path in files) // 2 // _BLOCK_BYTES):
+                file.write(block)
+            os.fsync(file.fileno())
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in [pool.submit(read), pool.submit(write)]:
+            done.result()
+
+
 if __name__ == "__main__":
-    {rival.__name__: rival for rival in (torch_save, by_hand, peft_merge)}[sys.argv[1]](*sys.argv[2:])
+    {rival.__name__: rival for rival in (torch_save, by_hand, peft_merge, bare)}[sys.argv[1]](*sys.argv[2:])

@@ -16,7 +16,8 @@ from benchmarks.scenarios import SCENARIOS, Scenario
 from benchmarks.shapes import SMALLER
 from benchmarks.workspace import Workspace
 
-COLD_SCENARIOS = ("convert", "merge")  # the others measure memory, start-up or per-chunk work
+# The other scenarios run only warm, since they measure memory, start-up or per-chunk work.
+CACHES = {"cold": ["cold"], "convert": ["warm", "cold"], "merge": ["warm", "cold"]}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -26,9 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--shrink", type=int, choices=[1, 4, 16, 32], default=1, help="divides the tiny shapes' experts and ranks")
     add("--rounds", type=int, default=3, help="runs of each contender")
     add("--slow-rounds", type=int, default=1, help="at most this many for the slow rivals; 0 leaves them out")
-    add("--cold-rounds", type=int, default=1, help="at most this many with a cold cache")
+    add("--cold-rounds", type=int, default=1, help="at most this many cold, where warm ones are run too")
     add("--only", type=_names(SCENARIOS), default=",".join(SCENARIOS), help="scenarios")
-    add("--cache", type=_names(["warm", "cold"]), default="warm,cold", help=f"cold: {', '.join(COLD_SCENARIOS)} only")
+    add("--cache", type=_names(["warm", "cold"]), default="warm,cold", help=f"cold: {', '.join(CACHES)} only")
     add("--dir", type=Path, default=tempfile.gettempdir(), help="a folder on the disk to measure")
     add("--keep-inputs", action="store_true", help="leave the inputs there for the next run")
     add("--generate-only", action="store_true", help="write the inputs, leave them there, and measure nothing")
@@ -84,11 +85,11 @@ def main() -> int:
     failed = False
     try:
         for name in options.only:
-            caches = [cache for cache in options.cache if cache == "warm" or name in COLD_SCENARIOS]
-            if not caches:
-                print(f"{name} is skipped: it runs only with a warm cache", file=sys.stderr)
+            known = CACHES.get(name, ["warm"])
+            if not (caches := [cache for cache in options.cache if cache in known]):
+                print(f"{name} is skipped: it runs only with a {known[0]} cache", file=sys.stderr)
             for cache in caches:
-                rounds = options.rounds if cache == "warm" else min(options.rounds, options.cold_rounds)
+                rounds = options.rounds if cache == known[0] else min(options.rounds, options.cold_rounds)
                 with SCENARIOS[name](work) as scenario:
                     result = run_scenario(scenario, cache, work.output, rounds, options.slow_rounds)
                 results.save(options.results, name, cache, result)

@@ -5,11 +5,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.measure import ENVIRONMENT, ROOT, Contender
-from benchmarks.shapes import MODEL, SMALLER, moe_tensor_count
+from benchmarks.shapes import LARGER, MODEL, SMALLER, moe_tensor_count
 from benchmarks.workspace import Workspace
 
 OURS = [sys.executable, "-m", "fsdp_convert"]
@@ -49,6 +49,21 @@ def _ours(
 def _accelerate(work: Workspace, source: Path) -> Contender:
     command = [Path(sys.executable).with_name("accelerate"), "merge-weights", source / MODEL, work.output]
     return Contender("accelerate", "`accelerate merge-weights` (fp32 only)", command, [source], slow=True)
+
+
+def cold(work: Workspace) -> Iterator[Scenario]:
+    shape = LARGER[work.shape]
+    source, base = work.input("checkpoint", shape), work.input("base", shape)
+    ours = _ours(work, "ours", "fsdp-convert to bf16, default verification", [], shape)
+    bare = [*RIVAL, "bare", source / MODEL, work.output]
+    yield Scenario(
+        f"{shape}, fp32 shards from 8 ranks",
+        [
+            Contender("bare", "reading the shards while writing half as many bytes", bare, [source, base]),
+            replace(ours, reads=[source, base]),
+        ],
+        [Target("ours", "seconds", 1.15, "bare"), Target("ours", "peak_gb", 0.7)],
+    )
 
 
 def convert(work: Workspace) -> Iterator[Scenario]:
@@ -247,7 +262,7 @@ def s3(work: Workspace) -> Iterator[Scenario]:
 
 
 _ALL = (
-    *(convert, memory, ranks, tensors, experts, expert_merge, chunks),
+    *(cold, convert, memory, ranks, tensors, experts, expert_merge, chunks),
     *(inspect, many_steps, merge, adapter, average, resume, s3),
 )
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}

@@ -1,16 +1,20 @@
 """The sizes of the models that are benchmarked."""
 
+from itertools import pairwise
+
 MODEL = "pytorch_model_fsdp_0"  # the folder in which Trainer saves a model's shards
 
 # hidden size, layers, heads
 PYTHIA = {
+    "pythia-6.9b": (4096, 32, 32),
     "pythia-2.8b": (2560, 32, 32),
     "pythia-410m": (1024, 24, 16),
     "pythia-70m": (512, 6, 8),
     "pythia-14m": (128, 6, 4),
 }
-# Each has a fifth to a seventh of the parameters of the one before it.
-SMALLER = dict(zip(PYTHIA, list(PYTHIA)[1:]))
+# The second of each pair has a fifth to a seventh of the first one's parameters.
+SMALLER = dict(pairwise(list(PYTHIA)[1:]))
+LARGER = {smaller: larger for larger, smaller in pairwise(PYTHIA)}
 
 LLAMA_70B = {
     "vocab_size": 128256,
