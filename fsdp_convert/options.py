@@ -12,6 +12,7 @@ from fsdp_convert.reports import Notes, Report
 
 StrPath = str | os.PathLike[str]
 DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
+Rounding = Literal["auto", "nearest", "stochastic"]
 LEVELS = ("tensors", "forward", "full")
 SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base")
 
@@ -65,6 +66,11 @@ _DTYPE = Option(
     "auto|keep|bf16|fp16|fp32",
     default="auto",
     choices=("auto", "keep", *_SHORT_DTYPES.values(), *_SHORT_DTYPES),
+)
+_ROUNDING = Option(
+    "auto is stochastic for a merge, which keeps a small update.",
+    default="auto",
+    choices=("auto", "nearest", "stochastic"),
 )
 
 
@@ -186,6 +192,7 @@ class CheckOptions(SourceOptions):
 class LoadOptions(CheckOptions):
     merge: bool = _declare(_MERGE)
     dtype: DType = _declare(_DTYPE)
+    rounding: Rounding = _declare(_ROUNDING)
     distributed: bool | None = _option(None)  # by default, whether torchrun started this process
 
 
@@ -233,6 +240,7 @@ class ConvertOptions(OutputOptions):
     merge: bool = _declare(_MERGE)
     raw: bool = _declare(_RAW)
     dtype: DType = _declare(_DTYPE)
+    rounding: Rounding = _declare(_ROUNDING)
     max_shard_size: int | str = _option("Of each weights file.  [default: 5GB]", "SIZE", default="5GB")
     verify: Literal["tensors", "forward", "full"] | None = _option(
         "How far.  [default: forward; tensors for an adapter]", choices=LEVELS, affects="checks"

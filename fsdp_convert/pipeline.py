@@ -76,7 +76,21 @@ def convert(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) 
         if destination.is_up_to_date(identity):
             return skipped(opened, destination)
         skeleton = wanted_skeleton(checkpoint, options, opened.notes, run)
-        return produce(make_plan(skeleton, options), identity, destination, verify_output, options, run)
+        return produce(plan_for(destination, skeleton, options), identity, destination, verify_output, options, run)
+
+
+def plan_for(destination: Destination, skeleton: Skeleton, options: ConvertOptions) -> Plan:
+    """An existing merge whose record names no rounding was rounded to nearest, and --skip-existing may keep it."""
+    plan, record = make_plan(skeleton, options), destination.existing
+    may_keep = record is not None and record.rounding is None and options.rounding == "auto" and not options.overwrite
+    if not may_keep or plan.rounding != "stochastic":
+        return plan
+    destination.notes.add(
+        "note",
+        "kept-nearest",
+        "the existing merge was rounded to nearest, which loses part of a small update. --overwrite replaces it",
+    )
+    return make_plan(skeleton, replace(options, rounding="nearest"))
 
 
 def skipped(opened: OpenedStep, destination: Destination) -> Report:
@@ -158,7 +172,8 @@ def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report
         model_class=skeleton.architecture.class_name or None,
         base=None if skeleton.base.is_own_config else skeleton.base.name,
         dtype=dtype_name(plan.dtype) if plan.dtype else None,
-        rounded=plan.is_rounded,
+        rounded=plan.rounding is not None,
+        rounding=plan.rounding,
         size=plan.size,
         files=plan.file_sizes(),
         unused={key: str(skip) for key, skip in plan.unused.items()},

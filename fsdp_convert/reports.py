@@ -80,6 +80,7 @@ class Report(BaseReport):
     base: str | None = None
     dtype: str | None = None
     rounded: bool = False
+    rounding: str | None = None  # nearest or stochastic
     size: int = 0
     files: dict[str, int] = field(default_factory=dict)  # each with its size
     unused: dict[str, str] = field(default_factory=dict)  # stored tensors that were not written, and why

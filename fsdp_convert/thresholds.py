@@ -12,6 +12,10 @@ MATCH_SIGMAS = 4.5  # by which a correlation must exceed chance, which matters f
 UNLIKE_SHARE = 0.9  # of a file's sample, for the whole file to be unlike the base
 UNLIKE_KINDS = 4  # of matrix in such a file; pruning or a new initialisation can explain fewer
 
+# The number of values that stochastic rounding sent to their further neighbour, against the expected number
+ROUNDING_SIGMAS = 6.0
+ROUNDING_BIAS = 0.02  # allowed on top, for a tool whose noise is coarser, or that rounded the update first
+
 # Without the base
 DISTINCT_VALUES = 8  # with fewer in their sample, two chunks can be equal by design
 ZEROED_BLOCK = 4096  # bytes; file systems lose whole blocks of this size or a multiple of it

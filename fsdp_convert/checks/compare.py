@@ -1,4 +1,4 @@
-"""Comparing written tensors with the checkpoint's, and both with the base's, a block at a time."""
+"""Comparing written tensors with the checkpoint's, a block at a time."""
 
 import math
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fsdp_convert import thresholds
 from fsdp_convert.checks.running import assigning_blame
 from fsdp_convert.checks.streaming import require_memory
 from fsdp_convert.distributed.group import Group
@@ -14,12 +15,13 @@ from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.example_input import CannotRun
 from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
-from fsdp_convert.reports import Check, Notes
+from fsdp_convert.reports import Check
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.compare import Change
-from fsdp_convert.tensors.computed import LowRank, Rescaled
-from fsdp_convert.tensors.dtypes import FLOATS, dtype_name, raw_bytes
+from fsdp_convert.tensors.compare import is_copy
+from fsdp_convert.tensors.computed import Rescaled, is_merged
+from fsdp_convert.tensors.dtypes import FLOATS, HALVES, dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import InMemory, Lazy
+from fsdp_convert.tensors.rounding import grid_steps
 from fsdp_convert.tensors.stored import Stored, leaves
 
 
@@ -29,17 +31,6 @@ class Findings:
     count: int = 0
     is_merge: bool = False
     rounded_to: torch.dtype | None = None
-    # These are over the tensors that the base has too.
-    update: Change = field(default_factory=Change)  # from the base to the checkpoint
-    error: Change = field(default_factory=Change)  # from the checkpoint to the output
-    has_moved: bool = False  # the output is more than the base, rounded
-
-    def add(self, other: "Findings") -> None:
-        """Take in the measurements of other tensors."""
-        self.rounded_to = self.rounded_to or other.rounded_to
-        self.update += other.update
-        self.has_moved |= other.has_moved
-        self.error += other.error
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
         if self.faults:
@@ -52,29 +43,33 @@ class Findings:
         rounding = f", once rounded to {dtype_name(self.rounded_to)}" if self.rounded_to else ""
         return Check("values", "passed", f"{counted(self.count, 'tensor')} equal to the checkpoint's{rounding}")
 
-    def report_update(self, notes: Notes) -> Check:
-        base, update, error = self.update.start, self.update.moved, self.error.moved
-        if not base:
-            return Check("update", "not applicable", "there are no base weights to measure the update from")
-        if not self.has_moved:
-            reason = "rounding removed the whole update; --dtype float32 keeps it" if update else "nothing was trained"
-            notes.add("warning", "equals-base", f"the output equals the base: {reason}")
-        detail = f"training moved the weights by {_percent(update, base)} of their norm"
-        if error and update and self.rounded_to:
-            detail += f"; the cast's error is {_percent(error, update)} of that update"
-            if self.has_moved and error > update / 4:
-                notes.add(
-                    "warning",
-                    "update-rounded-away",
-                    f"rounding to {dtype_name(self.rounded_to)} swamps the update: its error is "
-                    f"{_percent(error, update)} of what training changed. --dtype float32 keeps it",
-                )
-        return Check("update", "passed", detail)
+
+@dataclass(frozen=True)
+class _FarValues:
+    """How many values went to the further of their two neighbours, and how many stochastic rounding sends there.
+
+    Under half a step, the further neighbour lies in the update's direction. So this is the projection of the written
+    change on the update, in steps: no merge gives none of it, and twice the alpha gives twice as much.
+    """
+
+    found: float = 0.0
+    expected: float = 0.0
+    variance: float = 0.0
+
+    def __add__(self, other: "_FarValues") -> "_FarValues":
+        return _FarValues(self.found + other.found, self.expected + other.expected, self.variance + other.variance)
+
+    def is_plausible(self, tensors: int = 1) -> bool:
+        """Bernstein's bound, which also holds for a few values. A tensor is counted only if it has one such value."""
+        sigmas = thresholds.ROUNDING_SIGMAS
+        by_chance = sigmas * math.sqrt(self.variance) + sigmas**2 / 3 + tensors
+        return abs(self.found - self.expected) <= by_chance + thresholds.ROUNDING_BIAS * self.expected
 
 
-def _percent(squares: float, of: float) -> str:
-    share = 100 * math.sqrt(squares / of)
-    return f"{share:,.0f}%" if share >= 10 else f"{share:.2g}%"
+class _Outcome(NamedTuple):
+    fault: str | None = None
+    rounded_to: torch.dtype | None = None
+    far: _FarValues | None = None  # if it was not rounded to nearest
 
 
 class _Task(NamedTuple):
@@ -103,35 +98,35 @@ def compare(
             faults[name] = "of another type"
         elif (tensor, source) not in tasks:
             start, frozen = (_like(source, tensors, name) for tensors in (base, unmerged))
-            merge = _Merge(source, frozen) if unmerged is not None and _is_computed(source) else None
+            merge = _Merge(source, frozen) if source.dtype in FLOATS and is_merged(source) else None
             tasks[tensor, source] = _Task(name, tensor, source, start, merge)
     by_size = sorted(tasks.values(), key=lambda task: task.source.numel)
-    for found, sums in group.scatter(_compare_share, [by_size[rank :: group.size] for rank in range(group.size)]):
-        faults |= found
-        result.add(sums)
+    shares = group.scatter(_compare_share, [by_size[rank :: group.size] for rank in range(group.size)])
+    outcomes = {name: outcome for share in shares for name, outcome in share.items()}
+    faults |= {name: outcome.fault for name, outcome in outcomes.items() if outcome.fault}
+    far = {name: outcome.far for name, outcome in outcomes.items() if outcome.far}
+    if not sum(far.values(), _FarValues()).is_plausible(len(far)):  # together they show a smaller bias than each alone
+        faults |= dict.fromkeys(far, "different")
     for name in filter(faults.__contains__, expected):
         result.faults.setdefault(faults[name], []).append(name)
     result.count = len(tasks)
+    result.rounded_to = next((outcome.rounded_to for outcome in outcomes.values() if outcome.rounded_to), None)
     return result
 
 
-def _compare_share(group: Group, tasks: list[_Task]) -> tuple[dict[str, str], Findings]:
-    """What is wrong with each faulty tensor, and the sums over all."""
-    faults, sums = {}, Findings()
+def _compare_share(group: Group, tasks: list[_Task]) -> dict[str, _Outcome]:
+    outcomes = {}
     for task in tasks:
         group.check()
-        if fault := _compare_one(task.written, task.source, task.start, task.merge, sums):
-            faults[task.name] = fault
-    return faults, sums
+        outcomes[task.name] = _compare_one(task)
+        for read in (task.source, task.written):
+            read.release_all()
+    return outcomes
 
 
 def _like(source: Lazy, tensors: dict[str, Lazy] | None, name: str) -> Lazy | None:
     other = (tensors or {}).get(name)
     return other if other and other.shape == source.shape and source.dtype in FLOATS else None
-
-
-def _is_computed(source: Lazy) -> bool:
-    return source.dtype in FLOATS and any(isinstance(node, LowRank | InMemory) for node in source.nodes())
 
 
 class _Merge:
@@ -141,40 +136,61 @@ class _Merge:
         self.frozen = frozen
         self.is_sum = not any(isinstance(node, Rescaled | InMemory) for node in merged.nodes())
 
-    def allows(self, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:
-        """Whether `found` is the rounding of a value that `exact` could become, were the merge made in its dtype."""
-        epsilon, slack = torch.finfo(found.dtype).eps, 1e-5 * exact.abs().max()
+    def slack(self, exact: torch.Tensor, box: Box, dtype: torch.dtype) -> torch.Tensor:
+        """How far each value could lie from `exact` before its last rounding, were the merge made in `dtype`."""
+        epsilon, slack = torch.finfo(dtype).eps, 1e-5 * exact.abs().max()
         if self.frozen:  # the weight and the update may each have been rounded before the sum
             before = self.frozen.read(box, exact.dtype)
-            slack = slack + (before - before.to(found.dtype)).abs() + 2 * epsilon * (exact - before).abs().max()
+            slack = slack + (before - before.to(dtype)).abs() + 2 * epsilon * (exact - before).abs().max()
         if not self.is_sum:  # DoRA rounds a norm and a product too
             slack = slack + 2 * epsilon * exact.abs()
-        return bool(((found >= (exact - slack).to(found.dtype)) & (found <= (exact + slack).to(found.dtype))).all())
+        return slack
 
 
-def _compare_one(tensor: Lazy, source: Lazy, start: Lazy | None, merge: _Merge | None, result: Findings) -> str | None:
-    wide = torch.float32 if source.dtype in FLOATS[:3] else source.dtype
-    is_same, is_finite, own = True, True, Findings()
-    for box in source.blocks():
-        exact, found = source.read(box, wide), tensor.read(box)
-        widened = found.to(wide)
-        if not torch.equal(widened, exact):
-            is_same &= merge.allows(found, exact, box) if merge else torch.equal(found, exact.to(found.dtype))
-            if found.dtype in FLOATS and found.itemsize < wide.itemsize:
-                is_finite &= not (found.isinf() & exact.isfinite()).any()
-                own.rounded_to = found.dtype
-            is_finite &= not found.isnan().any()
-        if start:
-            before = start.read(box, wide)
-            own.update.add(before, exact)
-            own.has_moved = own.has_moved or not torch.equal(found, before.to(found.dtype))
-            own.error.add(exact, widened)
-    for read in filter(None, (source, tensor, start)):
-        read.release_all()
-    result.add(own)
-    if not is_finite:
-        return "NaN or overflowed"
-    return None if is_same else "equal to the base, so untrained" if start and not own.has_moved else "different"
+def _compare_one(task: _Task) -> _Outcome:
+    """A tensor must be the checkpoint's, rounded to nearest throughout, or else stochastically."""
+    wide = torch.float32 if task.source.dtype in FLOATS[:3] else task.source.dtype
+    dtype, rounded_to = task.written.dtype, None
+    for box in task.source.blocks():
+        exact, found = task.source.read(box, wide), task.written.read(box)
+        if torch.equal(found.to(wide), exact):
+            continue
+        if dtype in FLOATS and dtype.itemsize < wide.itemsize:
+            rounded_to = dtype
+        if found.isnan().any() or (rounded_to and (found.isinf() & exact.isfinite()).any()):
+            return _Outcome("NaN or overflowed")
+        if not _is_nearest(task, found, exact, box):
+            break
+    else:
+        return _Outcome(None, rounded_to)
+    if dtype in HALVES and (far := _far_values(task)) and far.is_plausible():
+        return _Outcome(None, dtype, far)
+    is_untrained = task.start is not None and is_copy(task.written, task.start)
+    return _Outcome("equal to the base, so untrained" if is_untrained else "different")
+
+
+def _is_nearest(task: _Task, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:
+    if task.merge is None:
+        return torch.equal(found, exact.to(found.dtype))
+    slack = task.merge.slack(exact, box, found.dtype)
+    return bool(((found >= (exact - slack).to(found.dtype)) & (found <= (exact + slack).to(found.dtype))).all())
+
+
+def _far_values(task: _Task) -> _FarValues | None:
+    """None if some value is neither of the exact value's two neighbours."""
+    dtype, total = task.written.dtype, _FarValues()
+    limits = torch.finfo(dtype)
+    for box in task.source.blocks():
+        exact, found = task.source.read(box, torch.float32), task.written.read(box, torch.float32)
+        slack = task.merge.slack(exact, box, dtype) if task.merge else 0.0
+        steps, nearest = grid_steps(exact, limits.eps, limits.tiny), exact.to(dtype)
+        below, above = ((exact - slack) / steps).floor_() * steps, ((exact + slack) / steps).ceil_() * steps
+        is_neighbour = (below <= found) & (found <= above) & found.isfinite()
+        if not (is_neighbour | (found == exact)).all():
+            return None
+        chances = ((exact - nearest).abs_() / steps).nan_to_num_(0.0, 0.0)
+        total += _FarValues(float((found != nearest).sum()), float(chances.sum()), float((chances - chances**2).sum()))
+    return total
 
 
 def cross_check(tensors: Iterable[Lazy], group: Group) -> Check:

@@ -30,9 +30,10 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.plan.tokenizer import has_tokenizer
-from fsdp_convert.reports import Check
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
+from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 
@@ -158,15 +159,15 @@ class Verification:
             comparison = compare(output.spec.adapter_tensors, expected.adapter.tensors, self.group)
         else:
             base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
-            expected.base.fetch(base.values())
             unmerged = expected.unmerged.weights if expected.unmerged else None
+            expected.base.fetch(expected.weights.values())
             comparison = compare(output.spec.weights, expected.weights, self.group, base, unmerged)
+            _warn_if_untrained(output.spec.weights, base, expected.notes)
         self.is_rounded = comparison.rounded_to is not None
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         self._compare_others(output.folder, own)
         stored = [leaf for leaf in leaves(expected.trained.spec.tensors()) if leaf in own]
-        checks.append(cross_check(stored, self.group))
-        return checks if expected.adapter else [*checks, comparison.report_update(expected.notes)]
+        return [*checks, cross_check(stored, self.group)]
 
     def _compare_others(self, folder: Place, own: set[Lazy]) -> None:
         """Trained tensors that the class does not load. Other tools leave them out, which is a loss but no fault."""
@@ -181,6 +182,16 @@ class Verification:
             held = {name: tensor for name, tensor in wanted.items() if name in written}
             compare(written, held, self.group).require_equal(str(folder), str(expected.checkpoint.place))
             self.absent_extras += [name for name in wanted if name not in held]
+
+
+def _warn_if_untrained(written: dict[str, Lazy], base: dict[str, Lazy], notes: Notes) -> None:
+    pairs = [(tensor, base[name]) for name, tensor in written.items() if name in base]
+    if pairs and not any(sample_differs(*pair) for pair in pairs) and all(is_copy(*pair) for pair in pairs):
+        notes.add(
+            "warning",
+            "equals-base",
+            "the output equals the base: nothing was trained, or rounding to nearest removed the whole update",
+        )
 
 
 def _why_weights_are_unknown(skeleton: Skeleton) -> str | None:

@@ -118,12 +118,19 @@ def _output(report: Report) -> Lines:
         what = "adapter for" if report.kind == "adapter" else "model"
         lines.append((what, report.model_class + (f" from {report.base}" if report.base else "")))
     lines += _findings(report.notes, report.checks)
-    written = f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
-    if report.rounded:
-        exact = "keep" if report.source and report.source.dtype == "float32" else "float32"
-        written += f" (rounded; --dtype {exact} is exact)"
-    lines += [("would write", written), *_details(report)] if report.status == "planned" else [("wrote", written)]
+    is_planned = report.status == "planned"
+    lines += _block("would write" if is_planned else "wrote", [_written(report), *_rounding(report)])
+    lines += _details(report) if is_planned else []
     return lines + pushed + _block("continue with" if report.kind == "resume" else "load with", report.usage)
+
+
+def _written(report: Report) -> str:
+    return f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
+
+
+def _rounding(report: Report) -> list[str]:
+    exact = "keep" if report.source and report.source.dtype == "float64" else "float32"
+    return [f"{report.rounding} rounding (--dtype {exact} is exact)"] if report.rounding else []
 
 
 def _details(report: Report) -> Lines:
@@ -241,7 +248,7 @@ def step_summary(report: Report) -> str:
         outcome = f"{report.output} is up to date"
     else:
         verb = "would write" if report.status == "planned" else "wrote"
-        outcome = f"{verb} {report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
+        outcome = f"{verb} {_written(report)}"
     outcome += f"; pushed to {report.url}" if report.url else ""
     outcome += "".join(f"; {check.name} check not run" for check in report.checks if check.status == "not run")
     return _text([*_findings(report.notes, []), (report.source.name, outcome)])

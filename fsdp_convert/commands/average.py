@@ -10,16 +10,13 @@ from fsdp_convert.checks.levels import verify_output
 from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import AverageOptions, StrPath
-from fsdp_convert.pipeline import check_push, output_of, produce, pushed, skipped, wanted_skeleton
-from fsdp_convert.plan.model import make_plan
-from fsdp_convert.plan.plan import Plan
+from fsdp_convert.pipeline import check_push, output_of, plan_for, produce, pushed, skipped, wanted_skeleton
 from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Notes, Report
 from fsdp_convert.run import Run, describe
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton
-from fsdp_convert.tensors.dtypes import HALVES
 
 
 def average_checkpoints(paths: Sequence[StrPath], options: AverageOptions, run: Run) -> Report:
@@ -43,8 +40,7 @@ def _write(opened_steps: list[OpenedStep], weights: Sequence[float], options: Av
     identity = identify([opened.checkpoint() for opened in opened_steps], options, run.bases)
     if destination.is_up_to_date(identity):
         return skipped(opened_steps[-1], destination)
-    plan = make_plan(average_skeletons(_skeletons(opened_steps, options, run), weights), options)
-    _note_rounding(plan)
+    plan = plan_for(destination, average_skeletons(_skeletons(opened_steps, options, run), weights), options)
     return produce(plan, identity, destination, verify_output, options, run)
 
 
@@ -56,13 +52,6 @@ def _skeletons(opened_steps: list[OpenedStep], options: AverageOptions, run: Run
         wanted_skeleton(opened.checkpoint(), options if has or not any(have_adapters) else plain, opened.notes, run)
         for opened, has in zip(opened_steps, have_adapters)
     ]
-
-
-def _note_rounding(plan: Plan) -> None:
-    if plan.dtype in HALVES and not plan.is_rounded and len(plan.skeleton.sources) > 1:
-        plan.skeleton.notes.add(
-            "note", "mean-rounded", "the mean is rounded to 16 bits (--dtype float32 keeps it whole)"
-        )
 
 
 def _open_steps(path: StrPath, options: AverageOptions, run: Run) -> Iterator[OpenedStep]:

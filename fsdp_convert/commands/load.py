@@ -33,7 +33,7 @@ def load(path: StrPath, options: LoadOptions, group: Group) -> None:
             enforce_strict([*skeleton.notes, *ignored], [])
         for note in (*(note for note in skeleton.notes if note.kind == "warning"), *ignored):  # there is no report
             warnings.warn(_not_loaded(skeleton) if note.code == "extra-tensors" else note.text, stacklevel=2)
-        spec, adapter = replace(skeleton.spec, weights=cast_weights(skeleton, options.dtype)), skeleton.adapter
+        spec, adapter = replace(skeleton.spec, weights=cast_weights(skeleton, options)), skeleton.adapter
         skeleton.base.fetch(spec.tensors())
         initialise = adapter.needs_initialiser if adapter and adapter.why_not_streamed else None
         run.group.run(_keep_model, spec, options, generation, initialise)

@@ -1,11 +1,13 @@
 """The plan that writes a model or an adapter, in the form that its library loads."""
 
+from collections.abc import Iterable
+
 import torch
 
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, PEFT_CONFIG, PEFT_WEIGHTS, as_diffusers_lora
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.state import with_aliases
-from fsdp_convert.options import ConvertOptions
+from fsdp_convert.options import ConvertOptions, LoadOptions
 from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.plan import Plan, TensorFile
 from fsdp_convert.plan.safetensors_layout import extra_files, safetensors_file, sharded_files
@@ -13,8 +15,10 @@ from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.plan.usage import adapter_lines, model_lines
 from fsdp_convert.skeleton.skeleton import Skeleton
+from fsdp_convert.tensors.computed import Mean, is_merged
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, is_lossy, named_float
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
+from fsdp_convert.tensors.rounding import Noise, Rounded
 
 _BEYOND_VLLM = ("use_dora", "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern", "lora_bias")
 
@@ -35,18 +39,16 @@ def _without_aliases(skeleton: Skeleton, weights: dict[str, Lazy]) -> dict[str, 
 
 
 def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
-    architecture, weights = skeleton.architecture, cast_weights(skeleton, options.dtype)
+    architecture, weights = skeleton.architecture, cast_weights(skeleton, options)
     kept = _without_aliases(skeleton, weights)
     named = architecture.name_for_disk(kept, skeleton.from_base)
     parameters = set(named.values()) - {kept[name] for name in architecture.buffers & kept.keys()}
     for name, tensor in skeleton.passthrough.items():
-        named[name] = cast(tensor, output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unmatched[name].dtype))
+        wanted = output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unmatched[name].dtype)
+        named[name] = _rounded(name, tensor, wanted, options.rounding)
     tensor_files, index = sharded_files(named, architecture.weights_stem, options.shard_bytes(), parameters)
     dtype = main_dtype(kept.values())
     files = model_files(skeleton, options.tokenizer, dtype) | index
-    is_rounded = any(is_lossy(skeleton.weights[name].dtype, tensor.dtype) for name, tensor in kept.items())
-    if skeleton.unmerged and dtype in HALVES and not is_rounded:
-        skeleton.notes.add("note", "merge-rounded", "the merge is rounded to 16 bits (--dtype float32 is exact)")
     kind = "raw" if skeleton.is_raw else "model"
     return Plan(
         kind,
@@ -55,7 +57,7 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         files,
         skeleton.skipped,
         dtype,
-        is_rounded,
+        _rounding_used((skeleton.weights[name], tensor) for name, tensor in kept.items()),
         model_lines(skeleton),
     )
 
@@ -63,7 +65,10 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
 def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     assert skeleton.adapter is not None
     architecture, stored = skeleton.architecture, skeleton.adapter.tensors
-    tensors = cast_all(stored, options.dtype)
+    tensors = {
+        name: _rounded(name, tensor, output_dtype(tensor.dtype, options.dtype, None), options.rounding)
+        for name, tensor in stored.items()
+    }
     files: dict[str, bytes] = {}
     if architecture.has_diffusers_lora:
         tensor_file = _diffusers_file(skeleton, tensors)
@@ -74,9 +79,9 @@ def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         files |= TokenizerChoice(skeleton, options.tokenizer).choose(from_base=bool(chain)).files
         _note_serving(skeleton)
         _note_padding(skeleton)
-    is_rounded = any(is_lossy(stored[name].dtype, tensor.dtype) for name, tensor in tensors.items())
+    rounding = _rounding_used((stored[name], tensor) for name, tensor in tensors.items())
     tensor_files, dtype = (tensor_file, *extra_files(skeleton.extras.files)), main_dtype(tensors.values())
-    return Plan("adapter", skeleton, tensor_files, files, skeleton.skipped, dtype, is_rounded, adapter_lines(skeleton))
+    return Plan("adapter", skeleton, tensor_files, files, skeleton.skipped, dtype, rounding, adapter_lines(skeleton))
 
 
 def peft_files(skeleton: Skeleton, tensors: dict[str, Lazy]) -> tuple[TensorFile, dict[str, bytes]]:
@@ -142,23 +147,44 @@ def _named_dtype(config: Json) -> torch.dtype | None:
     return next(filter(None, found), None)
 
 
-def cast_weights(skeleton: Skeleton, choice: str) -> dict[str, Lazy]:
+def cast_weights(skeleton: Skeleton, options: ConvertOptions | LoadOptions) -> dict[str, Lazy]:
     """The model's tensors in their output dtypes. Tied names still share one object."""
-    architecture = skeleton.architecture
+    architecture, choice = skeleton.architecture, options.dtype
     base = with_aliases(skeleton.from_base.tensors, architecture.declared_ties)
     usual = main_dtype(base.values()) or main_dtype(skeleton.base.weights.unquantised.values())
     if usual is None and not skeleton.base.is_own_config:
         usual = _named_dtype(architecture.as_base(skeleton.base.config).config)
-    results: dict[Lazy, Lazy] = {}
+    dtypes: dict[Lazy, torch.dtype] = {}
     for name, tensor in skeleton.weights.items():
         like = base[name].dtype if name in base else usual if name in architecture.parameters else None
         dtype = output_dtype(tensor.dtype, choice, like)
         if (choice != "auto" or name not in base) and architecture.stays_float32(name, dtype):
             dtype = tensor.dtype
-        results.setdefault(tensor, cast(tensor, dtype))
+        dtypes.setdefault(tensor, dtype)
+    # The first in the alphabet, so that the noise does not depend on which of its tied names a trainer saved.
+    names = {skeleton.weights[name]: name for name in sorted(skeleton.weights, reverse=True)}
+    results = {tensor: _rounded(names[tensor], tensor, dtype, options.rounding) for tensor, dtype in dtypes.items()}
     return {name: results[tensor] for name, tensor in skeleton.weights.items()}
 
 
-def cast_all(tensors: dict[str, Lazy], choice: str) -> dict[str, Lazy]:
-    """For tensors that have no counterpart in a base."""
-    return {name: cast(tensor, output_dtype(tensor.dtype, choice, None)) for name, tensor in tensors.items()}
+def _rounded(name: str, tensor: Lazy, dtype: torch.dtype, rounding: str) -> Lazy:
+    """`auto` rounds master weights to nearest, since mixed-precision training computed with exactly those values."""
+    is_stochastic = rounding == "stochastic" or (rounding == "auto" and is_merged(tensor))
+    if is_stochastic and dtype in HALVES and _loses_bits(tensor, dtype):
+        return Rounded(tensor, dtype, Noise(name, tensor.shape))
+    return cast(tensor, dtype)
+
+
+def _loses_bits(tensor: Lazy, dtype: torch.dtype) -> bool:
+    """Merges and means are computed in float32, whatever their own dtype is."""
+    if dtype in HALVES and (is_merged(tensor) or any(isinstance(node, Mean) for node in tensor.nodes())):
+        return True
+    return is_lossy(tensor.dtype, dtype)
+
+
+def _rounding_used(pairs: Iterable[tuple[Lazy, Lazy]]) -> str | None:
+    """Each pair is an exact tensor and its cast."""
+    rounded = [written for exact, written in pairs if _loses_bits(exact, written.dtype)]
+    if any(isinstance(tensor, Rounded) for tensor in rounded):
+        return "stochastic"
+    return "nearest" if rounded else None

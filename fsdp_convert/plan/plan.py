@@ -44,7 +44,7 @@ class Plan:
     side_files: dict[str, bytes]
     skipped: SkippedTensors
     dtype: torch.dtype | None  # of most weights
-    is_rounded: bool = False
+    rounding: str | None = None  # nearest or stochastic; None if the output holds the exact values
     usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two paths
     unused: dict[str, Skip] = field(init=False)  # each stored tensor whose values the output does not hold
 

@@ -270,4 +270,5 @@ def make_record(
         library=skeleton.architecture.library,
         sources=identity.sources if len(identity.sources) > 1 else [],
         identity=identity.digest,
+        rounding=plan.rounding,
     )

@@ -42,6 +42,7 @@ class Record:
     usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two's names
     sources: list[dict[str, Any]] = field(default_factory=list)  # of an average: each as `source`, with its weight
     identity: str | None = None  # a digest of every input and option on which the files depend
+    rounding: str | None = None  # nearest or stochastic
 
     def to_bytes(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}

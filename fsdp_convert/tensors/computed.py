@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.tensors.boxes import Box, Shape
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 from fsdp_convert.tensors.views import narrow
 
 
@@ -148,3 +148,11 @@ class Mean(Lazy):
         # Not `add_(alpha=)`, which may fuse the product in part of a block, so that values would depend on the box.
         total = reduce(torch.Tensor.add_, (term if factor == 1 else term.mul_(factor) for term, factor in terms))
         out.copy_(total.div_(sum(self.factors)))
+
+
+def is_merged(tensor: Lazy) -> bool:
+    """Whether an adapter's merge went into it, be that streamed or made by PEFT in memory."""
+    return any(
+        isinstance(node, LowRank) or (isinstance(node, InMemory) and node.shape == tensor.shape)
+        for node in tensor.nodes()
+    )
