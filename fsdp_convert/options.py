@@ -61,6 +61,7 @@ _MERGE = Option("Take the full model, with the adapter merged in.", default=Fals
 _RAW = Option("Take the tensors under their stored names, with no base.", default=False, exclusive="form")
 _THREADS = Option("Reads in flight.  [default: as the storage needs]", "N", type=int, affects="nothing")
 _PROMPT = Option("Also print a short greedy continuation.", "TEXT", affects="checks")
+_TEXT = Option("Run the forward checks on the start of this text.", "FILE", affects="checks")
 _DTYPE = Option(
     "auto narrows float32 to the base's; keep is exact.",
     "auto|keep|bf16|fp16|fp32",
@@ -200,6 +201,7 @@ class LoadOptions(CheckOptions):
 class VerifyOptions(CheckOptions):
     against: StrPath | None = _option("Compare every tensor, and the logits, with this checkpoint.", "CKPT")
     prompt: str | None = _declare(_PROMPT)
+    text: StrPath | None = _declare(_TEXT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,6 +248,7 @@ class ConvertOptions(OutputOptions):
         "How far.  [default: forward; tensors for an adapter]", choices=LEVELS, affects="checks"
     )
     prompt: str | None = _declare(_PROMPT)
+    text: StrPath | None = _declare(_TEXT)
     push_to_hub: str | None = _option("Upload the verified output.", "REPO", affects="nothing")
     private: bool | None = _declare(PRIVATE)
     branch: str | None = _declare(BRANCH)
@@ -253,9 +256,9 @@ class ConvertOptions(OutputOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.shard_bytes()
-        if self.prompt and (self.raw or self.verify == "tensors"):
+        if (flags := given_flags(self, ("prompt", "text"))) and (self.raw or self.verify == "tensors"):
             other = "--raw" if self.raw else "--verify tensors"
-            raise UsageError(f"--prompt runs the model, which {other} does not. Drop one of them.")
+            raise UsageError(f"{flags}: the model must run for that, and under {other} it does not. Drop one of them.")
         if self.branch and not self.push_to_hub:
             raise UsageError("--branch names a branch of the repo given by --push-to-hub. Pass that too.")
 

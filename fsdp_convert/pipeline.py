@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
-from fsdp_convert.checks.levels import check_source, report_checksums, verify_output
-from fsdp_convert.distributed.group import Group
+from fsdp_convert.checks.levels import Verification, report_checksums, verify_output
 from fsdp_convert.engine.devices import check_device
 from fsdp_convert.engine.writer import reading_back, write
 from fsdp_convert.errors import ConversionError, MissingOption, ModelError
@@ -27,7 +26,7 @@ from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
 
 Options = TypeVar("Options", bound=OutputOptions)
-Verify = Callable[[Plan, Place, Group, Options], list[Check]]  # judges the files that were written for a plan
+Verify = Callable[[Plan, Place, Verification, Options], list[Check]]  # judges the files that were written
 
 
 def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
@@ -116,13 +115,14 @@ def produce(
     skeleton, group = plan.skeleton, run.group
     check_device(options.device, group)
     destination.protect_base(plan)
-    early = check_source(plan.skeleton, options.skip_check)
+    verification = Verification(skeleton, group, options)
+    early = verification.check_source()
     if options.strict:
         enforce_strict(skeleton.notes, early)
     if destination.existing:
         run.progress.stage(f"comparing with {destination}")
         if destination.holds(plan, identity):
-            return _keep(plan, destination, verify, options, run)
+            return _keep(plan, destination, verify, verification, options, run)
     if options.dry_run:
         destination.require_room(plan)
         return replace(_report(plan, destination, []), status="planned")
@@ -132,7 +132,7 @@ def produce(
         skeleton.base.fetch(plan.tensors())
         writing = write(plan, stage, group, options.threads, run.progress, read_once=options.verifies_in_one_pass)
         with writing as (folder, written):
-            found = verify(plan, folder, group, options)
+            found = verify(plan, folder, verification, options)
         checks = [report_checksums(skeleton, written.chunks["checksummed"]), *early, *found]
         if options.strict:
             enforce_strict(skeleton.notes, checks)
@@ -141,20 +141,27 @@ def produce(
     if written.reused:
         shards = counted(len(written.reused), "shard")
         destination.notes.add("note", "shards-reused", f"{shards} came from an interrupted run")
-    return _report(plan, destination, checks)
+    return replace(_report(plan, destination, checks), fidelity=verification.fidelity)
 
 
-def _keep(plan: Plan, destination: Destination, verify: Verify[Options], options: Options, run: Run) -> Report:
+def _keep(
+    plan: Plan,
+    destination: Destination,
+    verify: Verify[Options],
+    verification: Verification,
+    options: Options,
+    run: Run,
+) -> Report:
     """The existing output is right, and is not changed. It gets the checks that are now asked for, if it lacks some."""
     checks = []
     if destination.needs_checks() and not options.dry_run:
         with reading_back(destination.place, run.group, run.progress) as folder:
-            checks = verify(plan, folder, run.group, options)
+            checks = verify(plan, folder, verification, options)
             if record := read_record(folder):
                 checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
     if options.strict:
         enforce_strict(plan.skeleton.notes, checks)
-    return replace(_report(plan, destination, checks), status="skipped")
+    return replace(_report(plan, destination, checks), status="skipped", fidelity=verification.fidelity)
 
 
 def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report:

@@ -28,6 +28,16 @@ class Check:
     detail: str
 
 
+@dataclass(frozen=True)
+class Fidelity:
+    """How much of the fine-tune the written files keep. A figure is None where it was not measured."""
+
+    update_kept: float | None = None  # the written change's projection on training's change, from a sample
+    margin: float | None = None  # two standard errors of that
+    kl: float | None = None  # of the written files' next token from the checkpoint's, in nats for each token
+    top1: float | None = None  # the share of tokens at which both find the same one likeliest
+
+
 class Notes(list[Note]):
     """The notes of one output, in order and without repeats."""
 
@@ -81,6 +91,7 @@ class Report(BaseReport):
     dtype: str | None = None
     rounded: bool = False
     rounding: str | None = None  # nearest or stochastic
+    fidelity: Fidelity = Fidelity()
     size: int = 0
     files: dict[str, int] = field(default_factory=dict)  # each with its size
     unused: dict[str, str] = field(default_factory=dict)  # stored tensors that were not written, and why
@@ -129,6 +140,7 @@ class VerifyReport(BaseReport):
     source: Source | None = None
     checks: list[Check] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    fidelity: Fidelity = Fidelity()
     only_in_checkpoint: list[str] = field(default_factory=list)  # what deleting it would lose
     error: str | None = None  # only within `outputs`, since a single output that fails raises
     outputs: list["VerifyReport"] = field(default_factory=list)  # this and the rest are for a folder of outputs

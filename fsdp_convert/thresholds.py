@@ -15,6 +15,7 @@ UNLIKE_KINDS = 4  # of matrix in such a file; pruning or a new initialisation ca
 # The number of values that stochastic rounding sent to their further neighbour, against the expected number
 ROUNDING_SIGMAS = 6.0
 ROUNDING_BIAS = 0.02  # allowed on top, for a tool whose noise is coarser, or that rounded the update first
+MERGE_KEPT = 0.9  # a merge that keeps less of its update cannot stand in for the adapter
 
 # Without the base
 DISTINCT_VALUES = 8  # with fewer in their sample, two chunks can be equal by design

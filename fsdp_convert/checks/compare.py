@@ -17,12 +17,14 @@ from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Check
 from fsdp_convert.tensors.boxes import Box
-from fsdp_convert.tensors.compare import is_copy
+from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.computed import Rescaled, is_merged
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import InMemory, Lazy
 from fsdp_convert.tensors.rounding import grid_steps
 from fsdp_convert.tensors.stored import Stored, leaves
+
+_UNTRAINED = "equal to the base, so untrained"
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Findings:
     count: int = 0
     is_merge: bool = False
     rounded_to: torch.dtype | None = None
+    equals_base: bool = False  # in all the tensors that the base has too
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
         if self.faults:
@@ -107,6 +110,10 @@ def compare(
     far = {name: outcome.far for name, outcome in outcomes.items() if outcome.far}
     if not sum(far.values(), _FarValues()).is_plausible(len(far)):  # together they show a smaller bias than each alone
         faults |= dict.fromkeys(far, "different")
+    pairs = [(task.written, task.start) for task in tasks.values() if task.start]
+    if pairs and not any(sample_differs(*pair) for pair in pairs) and all(is_copy(*pair) for pair in pairs):
+        result.equals_base = True  # a merge's slack must not cover for an update that was never added
+        faults |= {task.name: _UNTRAINED for task in tasks.values() if not is_copy(task.written, task.source)}
     for name in filter(faults.__contains__, expected):
         result.faults.setdefault(faults[name], []).append(name)
     result.count = len(tasks)
@@ -166,7 +173,7 @@ def _compare_one(task: _Task) -> _Outcome:
     if dtype in HALVES and (far := _far_values(task)) and far.is_plausible():
         return _Outcome(None, dtype, far)
     is_untrained = task.start is not None and is_copy(task.written, task.start)
-    return _Outcome("equal to the base, so untrained" if is_untrained else "different")
+    return _Outcome(_UNTRAINED if is_untrained else "different")
 
 
 def _is_nearest(task: _Task, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:

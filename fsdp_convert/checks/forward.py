@@ -1,6 +1,7 @@
 """The checks that run the written files on a short input: alone, on a prompt, and beside the checkpoint's model."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,16 +13,17 @@ from fsdp_convert.checks.running import Runner, assigning_blame
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import CannotRun, ExampleInput
-from fsdp_convert.messages import some
-from fsdp_convert.reports import Check
+from fsdp_convert.messages import counted, some
+from fsdp_convert.reports import Check, Fidelity
 from fsdp_convert.skeleton.skeleton import Skeleton
 
 _PADDING = 3  # tokens
+_ROWS = 32  # of logits that are compared at once, since a long text's are hundreds of megabytes
 
 
 @dataclass(frozen=True)
 class _Result:
-    loss: float | None  # on the fixed text, for a language model
+    loss: float | None  # on the text, for a language model
     chance: float  # the loss of a uniform guess
     output: torch.Tensor  # the start of it
 
@@ -34,13 +36,13 @@ def check_forward(
     result = runner.run(spec, partial(_run, example))
     detail = "forward pass"
     if result.loss is not None:
-        detail += f", loss {result.loss:.2f} on a fixed text"
+        detail += f", loss {result.loss:.2f} on {example.text_tokens} tokens of text"
         if result.loss > thresholds.HIGH_LOSS * result.chance:  # no warning, since training can make a model forget
             expected.notes.add(
                 "note",
                 "high-loss",
-                f"the loss on a fixed English text is {result.loss:.1f}, far worse than chance ({result.chance:.1f}). "
-                "Unless the model was trained on another kind of text, check --base and the tokenizer",
+                f"the loss on a short text is {result.loss:.1f}, far worse than chance ({result.chance:.1f}). "
+                "Unless the model was trained on another kind of text (see --text), check --base and the tokenizer",
             )
     if architecture.task_type == "SEQ_CLS" and _takes_padding(spec, example, result.output, pad, runner):
         detail += ", also on a padded batch"
@@ -122,13 +124,17 @@ def check_prompt(spec: ModelSpec, prompt: str, tokenizer_folder: str, runner: Ru
 
 def check_logits(
     written: ModelSpec, unrounded: ModelSpec | None, trained: ModelSpec, example: ExampleInput, runner: Runner
-) -> list[Check]:
-    """The figure is that of the written files. Where rounding blurs it, `unrounded` shows whether the config is right.
+) -> tuple[Check, Fidelity]:
+    """The figures are those of the written files.
 
-    `unrounded` is a rounded output's config with the exact weights.
+    Where rounding blurs them, `unrounded` shows whether the config is right: it has that config and the exact weights.
     """
     expected = runner.run(trained, example.run)
-    distance, is_close = _distance(expected, runner.run(written, example.run))
+    found = runner.run(written, example.run)
+    distance, is_close = _distance(expected, found)
+    predicts_tokens = trained.architecture.generates and found.shape == expected.shape
+    fidelity = _agreement(expected, found) if predicts_tokens else Fidelity()
+    del found
     if not is_close and unrounded:
         _, is_close = _distance(expected, runner.run(unrounded, example.run))
     if not is_close:
@@ -139,13 +145,34 @@ def check_logits(
             "Keep the checkpoint, and convert it again."
         )
     how = ", by rounding" if unrounded else ""
-    return [Check("logits", "passed", f"logits within {distance:.2g} of the checkpoint's{how}")]
+    detail = f"logits within {distance:.2g} of the checkpoint's{how}"
+    if predicts_tokens:
+        tokens = counted(math.prod(expected.shape[:-1]), "token")
+        detail += f" (KL {fidelity.kl:.2g}, top-1 agreement {fidelity.top1:.1%} on {tokens})"
+    return Check("logits", "passed", detail), fidelity
+
+
+def _in_rows(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    return zip(first.reshape(-1, first.shape[-1]).split(_ROWS), second.reshape(-1, second.shape[-1]).split(_ROWS))
+
+
+def _agreement(expected: torch.Tensor, found: torch.Tensor) -> Fidelity:
+    """In float64, since a good merge's divergence is below what float32 resolves."""
+    divergence, agreeing, count = 0.0, 0, math.prod(expected.shape[:-1])
+    for pair in _in_rows(expected, found):
+        wanted, given = (logits.double().log_softmax(-1) for logits in pair)
+        divergence += float((wanted.exp() * (wanted - given)).nansum())  # NaN where both rule a token out
+        agreeing += int((wanted.argmax(-1) == given.argmax(-1)).sum())
+    return Fidelity(kl=max(0.0, divergence / count), top1=agreeing / count)
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> tuple[float, bool]:
     """The largest difference, and whether the order of float32 sums can explain it."""
     if first.shape != second.shape:
         return float("inf"), False
-    first, second = (values.masked_fill(values < -1e30, 0.0) for values in (first, second))
-    distance = float((first - second).abs().max())
-    return distance, distance <= 1e-3 * max(0.1, float(first.abs().max()))
+    largest = []
+    for pair in _in_rows(first, second):
+        ours, theirs = (values.masked_fill(values < -1e30, 0.0) for values in pair)
+        largest.append(torch.stack([(ours - theirs).abs().max(), ours.abs().max()]))
+    distance, scale = torch.stack(largest).amax(0).tolist()
+    return distance, distance <= 1e-3 * max(0.1, scale)

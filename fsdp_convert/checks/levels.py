@@ -1,13 +1,14 @@
 """The verification levels. Each includes the one before."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checks.adapters import check_adapter
 from fsdp_convert.checks.compare import compare, cross_check
 from fsdp_convert.checks.duplicates import check_duplicates
+from fsdp_convert.checks.fidelity import measure_update
 from fsdp_convert.checks.forward import check_forward, check_logits, check_prompt
 from fsdp_convert.checks.output import (
     WrittenModel,
@@ -18,22 +19,22 @@ from fsdp_convert.checks.output import (
     read_tensors,
 )
 from fsdp_convert.checks.running import Runner
+from fsdp_convert.checks.sample import BaseSample
 from fsdp_convert.checks.shards import check_against_base
 from fsdp_convert.checks.tokenizer import check_tokenizer, tokenizer_folder
 from fsdp_convert.checks.witness import check_witness, find_witness
 from fsdp_convert.distributed.group import Group
-from fsdp_convert.errors import ModelError, VerificationError
+from fsdp_convert.errors import ModelError, UsageError, VerificationError
 from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import ExampleInput
 from fsdp_convert.libraries.state import with_aliases
-from fsdp_convert.messages import counted, some
-from fsdp_convert.options import ConvertOptions
+from fsdp_convert.messages import cause, counted, some
+from fsdp_convert.options import CheckOptions, ConvertOptions, StrPath
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.plan.tokenizer import has_tokenizer
-from fsdp_convert.reports import Check, Notes
+from fsdp_convert.reports import Check, Fidelity
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import leaves
 
@@ -46,19 +47,7 @@ _SETTLED_BY_WITNESS = {
     "no-base-weights",
     "plain-lora-assumed",
 }
-
-
-def check_source(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
-    """The checks that need no output, so that they can refuse before the first write. `skip` is `--skip-check`."""
-    needed = leaves([*skeleton.spec.tensors(), *skeleton.trained.spec.tensors()])
-    for source in skeleton.sources if "duplicates" not in skip else ():
-        own = set(leaves(source.tensors.values()))
-        check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
-    checks = check_against_base(skeleton, skip)
-    for leaf in needed:
-        leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip
-    check_adapter(skeleton, skip)
-    return checks
+_TEXT_CHARACTERS = 1 << 16  # of --text, which is far more than the tokens that are run
 
 
 def report_checksums(skeleton: Skeleton, count: int) -> Check:
@@ -68,37 +57,52 @@ def report_checksums(skeleton: Skeleton, count: int) -> Check:
     return Check("checksums", "passed", counted(count, "checksum"))
 
 
-def verify_output(plan: Plan, folder: Place, group: Group, options: ConvertOptions) -> list[Check]:
+def verify_output(plan: Plan, folder: Place, verification: "Verification", options: ConvertOptions) -> list[Check]:
     """Judge the files that were written for a plan, at the level that the options ask for."""
-    return Verification(plan.skeleton, group, options.device).check_output(folder, options.verify, options.prompt)
+    return verification.check_output(folder, options.verify, options.prompt)
 
 
-@dataclass
 class Verification:
-    expected: Skeleton  # what the output must hold
-    group: Group
-    device: str
-    is_rounded: bool = False  # this and the next are found by the `full` level
-    absent_extras: list[str] = field(default_factory=list)
+    """The checks of one output, and what they measure. `expected` is what the output must hold."""
+
+    def __init__(self, expected: Skeleton, group: Group, options: CheckOptions) -> None:
+        self.expected, self.group, self.options = expected, group, options
+        self.text = _read_text(path) if (path := getattr(options, "text", None)) else None
+        self.sample = BaseSample(expected)
+        self.fidelity = Fidelity()
+        self.is_rounded = False  # this and the next are found by the `full` level
+        self.absent_extras: list[str] = []
 
     @property
     def runner(self) -> Runner:
-        return Runner(self.group, self.device, self.expected.notes)
+        return Runner(self.group, self.options.device, self.expected.notes)
 
-    def run(self, folder: Place, level: str, prompt: str | None = None, skip: Collection[str] = ()) -> list[Check]:
-        """All the checks, for a folder that was written earlier."""
-        return [*check_source(self.expected, skip), *self.check_output(folder, level, prompt)]
+    def check_source(self) -> list[Check]:
+        """The checks that need no output, so that they can refuse before the first write."""
+        skeleton, skip = self.expected, self.options.skip_check
+        needed = leaves([*skeleton.spec.tensors(), *skeleton.trained.spec.tensors()])
+        for source in skeleton.sources if "duplicates" not in skip else ():
+            own = set(leaves(source.tensors.values()))
+            check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
+        checks = check_against_base(self.sample, skip)
+        for leaf in needed:
+            leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip
+        check_adapter(skeleton, skip)
+        return checks
 
     def check_output(self, folder: Place, level: str | None, prompt: str | None) -> list[Check]:
         output = read_output(folder, self.expected)
         checks = self._check_fully(output) if level == "full" else [check_names(output)]
         checks += self._check_running(output, level, prompt)
-        if level != "full":  # last, since its samples lie all over files that may still be growing
+        # These come last, since their samples lie all over files that may still be growing.
+        if level != "full":
             check_round_trip(output, self.expected)
+        update = measure_update(self.expected, output, self.sample)
+        self.fidelity = replace(self.fidelity, update_kept=update.update_kept, margin=update.margin)
         return checks
 
     def _check_running(self, output: WrittenModel, level: str | None, prompt: str | None) -> list[Check]:
-        """Without a level, a model is run. An adapter is run only for a prompt or a witness, as that needs its base."""
+        """Without a level, a model is run. An adapter is run only if asked or for a witness, as that needs its base."""
         expected, folder = self.expected, output.folder
         if level == "tensors":
             return []
@@ -107,7 +111,7 @@ class Verification:
             why = f"no input is known for {expected.architecture.class_name or 'tensors without a model'}"
             return [*tokenizer_checks, Check("forward", "not applicable", why)]
         witness = find_witness(expected)
-        if not (level or prompt or witness) and expected.adapter:
+        if not (level or prompt or self.text or witness) and expected.adapter:
             return tokenizer_checks
         if obstacle := _why_weights_are_unknown(expected):
             return [*tokenizer_checks, Check("forward", "not applicable", obstacle)]
@@ -127,7 +131,15 @@ class Verification:
 
     def _example_inputs(self, folder: Place) -> ExampleInput | None:
         source = folder if (folder / "tokenizer.json").is_file() else self.expected.base.folder
-        return self.expected.architecture.example_inputs(source / "tokenizer.json")
+        example = self.expected.architecture.example_inputs(source / "tokenizer.json", self.text)
+        if self.text and not (example and example.text_tokens):
+            self.expected.notes.add(
+                "warning",
+                "text-unused",
+                "--text is not used: that takes a model that reads text, a tokenizer.json that fits it, and at least "
+                "two tokens",
+            )
+        return example
 
     def _check_logits(self, written: ModelSpec, example: ExampleInput) -> list[Check]:
         expected, trained = self.expected, self.expected.trained
@@ -138,7 +150,12 @@ class Verification:
         if self.is_rounded:
             weights = written.weights if expected.adapter else exact.weights
             unrounded = replace(written, weights=weights, adapter_tensors=exact.adapter_tensors)
-        return self.runner.check("logits", partial(check_logits, written, unrounded, trained.spec, example))
+
+        def check(runner: Runner) -> list[Check]:
+            result, self.fidelity = check_logits(written, unrounded, trained.spec, example, runner)
+            return [result]
+
+        return self.runner.check("logits", check)
 
     def _check_fully(self, output: WrittenModel) -> list[Check]:
         compared = self._compare(output)  # first, since it names faults most exactly
@@ -162,9 +179,14 @@ class Verification:
             unmerged = expected.unmerged.weights if expected.unmerged else None
             expected.base.fetch(expected.weights.values())
             comparison = compare(output.spec.weights, expected.weights, self.group, base, unmerged)
-            _warn_if_untrained(output.spec.weights, base, expected.notes)
         self.is_rounded = comparison.rounded_to is not None
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
+        if comparison.equals_base:
+            expected.notes.add(
+                "warning",
+                "equals-base",
+                "the output equals the base: nothing was trained, or rounding to nearest removed the whole update",
+            )
         self._compare_others(output.folder, own)
         stored = [leaf for leaf in leaves(expected.trained.spec.tensors()) if leaf in own]
         return [*checks, cross_check(stored, self.group)]
@@ -184,14 +206,15 @@ class Verification:
             self.absent_extras += [name for name in wanted if name not in held]
 
 
-def _warn_if_untrained(written: dict[str, Lazy], base: dict[str, Lazy], notes: Notes) -> None:
-    pairs = [(tensor, base[name]) for name, tensor in written.items() if name in base]
-    if pairs and not any(sample_differs(*pair) for pair in pairs) and all(is_copy(*pair) for pair in pairs):
-        notes.add(
-            "warning",
-            "equals-base",
-            "the output equals the base: nothing was trained, or rounding to nearest removed the whole update",
-        )
+def _read_text(path: StrPath) -> str:
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_TEXT_CHARACTERS)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--text {path} cannot be read ({cause(error)}). Pass a text file in UTF-8.") from error
+    if not text.strip():
+        raise UsageError(f"--text {path} is empty. Pass a file with some text like the model's training data.")
+    return text
 
 
 def _why_weights_are_unknown(skeleton: Skeleton) -> str | None:

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from fsdp_convert import thresholds
 from fsdp_convert.checkpoint.file_names import MANIFEST, FileKind, file_kind
 from fsdp_convert.checkpoint.layouts import Reader, find_layouts, pretrained_weights, read_files
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
@@ -58,8 +59,10 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     usual = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
     if files.has_state or any(skip.reason is SkipReason.TRAINING_STATE for skip in skipped):
         usual.append("the trainer's state, settings and logs")
+    kept = verified.fidelity.update_kept
     if verified.is_rounded and (dtype := main_dtype(checkpoint.tensors.values())):
-        usual.append(f"the weights' {dtype_name(dtype)} precision")
+        share = "" if kept is None else f" (the output keeps {kept:.0%} of what training changed)"
+        usual.append(f"the weights' {dtype_name(dtype)} precision{share}")
     if expected.unmerged:
         usual.append("the unmerged adapter")
 
@@ -67,6 +70,9 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     unaccounted += [f"the tensor {name}" for name in verified.absent_extras]
     if any(note.code == "ranks-differ" for note in expected.notes):
         unaccounted.append("the other ranks' values of the tensors that differ by rank")
+    # Master weights are another matter: mixed-precision training itself computed with their nearest values.
+    if expected.unmerged and kept is not None and kept + (verified.fidelity.margin or 0) < thresholds.MERGE_KEPT:
+        unaccounted.append(f"{1 - kept:.0%} of the adapter's update, which --rounding stochastic would keep")
     if len(expected.sources) > 1:
         unaccounted.append("each averaged step's own weights")
     if left:

@@ -26,7 +26,15 @@ from fsdp_convert.tensors.boxes import Box, Shape, row_major
 from fsdp_convert.tensors.computed import LowRank, Materialised
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Cast, Lazy
-from fsdp_convert.tensors.sampling import FileQuota, fixed_random, spread_boxes, standardized, tensor_kind, varied_order
+from fsdp_convert.tensors.sampling import (
+    FileQuota,
+    fixed_random,
+    grouped,
+    spread_boxes,
+    standardized,
+    tensor_kind,
+    varied_order,
+)
 from fsdp_convert.tensors.stored import Stored, leaves
 
 _WINDOW_NUMEL = 256
@@ -74,13 +82,13 @@ class Window:
 
 
 class BaseSample:
-    """Reads at most 1% of the base, and makes few requests of a remote one. Raises `BaseUnreadable`.
+    """Reads at most 1% of the base, and makes few requests of a remote one. Reads raise `BaseUnreadable`.
 
     Only matrices are sampled. Norms and biases start out constant, and training may take them anywhere.
     """
 
     def __init__(self, skeleton: Skeleton) -> None:
-        self.architecture = skeleton.architecture
+        self.skeleton, self.architecture = skeleton, skeleton.architecture
         base = with_aliases(skeleton.from_base.tensors, skeleton.architecture.declared_ties)
         self.pairs = _pairs(skeleton, base)
         size = sum(tensor.nbytes for tensor in leaves(base.values()))
@@ -89,7 +97,10 @@ class BaseSample:
         self._is_remote = skeleton.base.folder.local is None
         self._limits = _REMOTE if self._is_remote or skeleton.checkpoint.place.local is None else _LOCAL
         self._reads_left = (_REMOTE if self._is_remote else _LOCAL).reads
-        self.windows = self._choose(sum(len(source.contents.shard_files) for source in skeleton.sources))
+        self.windows: list[Window] = []
+
+    def draw(self) -> None:
+        self.windows = self._choose(sum(len(source.contents.shard_files) for source in self.skeleton.sources))
 
     def is_in_body(self, name: str) -> bool:
         """False for heads and embeddings, which are initialised again for a new task or a new tokenizer."""
@@ -154,6 +165,21 @@ class BaseSample:
             for (file, box), own, ours, theirs, measures in zip(sites, wanted, trained, base, _measure(trained, base))
             if own.any()
         ]
+
+    def values_in(self, weights: dict[str, Lazy], windows: list[Window], *, waits: bool) -> dict[Window, torch.Tensor]:
+        """The values that a third model has at each window, flattened. `weights` go by the model's names."""
+
+        def look_up(own: list[Window]) -> tuple[torch.Tensor, ...]:
+            pairs = [pair._replace(base=weights[pair.name]) for pair in self.pairs[own[0].tensor]]
+            addresses = Addresses(own[0].tensor, pairs)
+            wanted = torch.cat([addresses.read(window.box) for window in own])
+            spans = addresses.spans(wanted, 1)
+            data = [span.matrix.read(span.box, torch.float32) for span in spans]
+            return values_at(wanted, spans, data).split([window.box.numel for window in own])
+
+        groups = list(grouped(windows, lambda window: window.tensor).values())
+        found = parallel_map(look_up, groups, waits=waits)
+        return {window: values for own, parts in zip(groups, found) for window, values in zip(own, parts)}
 
     def _afford(self, addresses: "Addresses", wanted: list[torch.Tensor]) -> list["Span"]:
         """The fewest reads that stay within the limits, which are charged for them."""

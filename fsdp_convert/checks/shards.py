@@ -29,10 +29,11 @@ class Distance(NamedTuple):
     value: float
 
 
-def check_against_base(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
+def check_against_base(sample: BaseSample, skip: Collection[str]) -> list[Check]:
     """Refuse misplaced files and rows. Tensors that are merely unlike the base's draw a note."""
+    skeleton = sample.skeleton
     try:
-        sample = BaseSample(skeleton)
+        sample.draw()
         misordered = find_misordered(sample)
     except BaseUnreadable as error:
         text = f"not compared with the base, whose weights cannot be read: {error}"

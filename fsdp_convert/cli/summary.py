@@ -125,7 +125,11 @@ def _output(report: Report) -> Lines:
 
 
 def _written(report: Report) -> str:
-    return f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip()
+    text, kept = f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip(), report.fidelity
+    if kept.update_kept is not None and report.kind == "model":
+        margin = f" (give or take {kept.margin:.0%})" if (kept.margin or 0) >= 0.01 else ""
+        text += f", which keeps {kept.update_kept:.0%}{margin} of what training changed"
+    return text
 
 
 def _rounding(report: Report) -> list[str]:

@@ -55,14 +55,15 @@ def compare_output(
             stack.enter_context(opened.checkpoint())
         skeletons = [_skeleton(folder, opened, record, options, run) for opened in opened_steps]
         expected = average_skeletons(skeletons, weights)
-        verification = Verification(expected, run.group, options.device)
-        checks = verification.run(folder, "full", options.prompt, options.skip_check)
+        verification = Verification(expected, run.group, options)
+        checks = [*verification.check_source(), *verification.check_output(folder, "full", options.prompt)]
         losses = find_losses(verification, folder)
     report = VerifyReport(
         output=str(folder),
         source=describe(expected.checkpoint),
         checks=checks,
         notes=expected.notes,
+        fidelity=verification.fidelity,
         only_in_checkpoint=[*losses.usual, *losses.unaccounted],
     )
     return report, losses

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from fsdp_convert.checks.levels import check_source
+from fsdp_convert.checks.levels import Verification
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.engine.live import load_live, load_with_peft
 from fsdp_convert.libraries.architecture import ModelSpec, unwrapped
@@ -27,7 +27,7 @@ def load(path: StrPath, options: LoadOptions, group: Group) -> None:
         skeleton = merged(skeleton, options.threads) if options.merge else skeleton
         skeleton.require_frozen_weights("a live model")
         generation = generation_config(skeleton, None) if skeleton.architecture.generates else {}
-        check_source(skeleton, options.skip_check)
+        Verification(skeleton, group, options).check_source()
         ignored = ignored_option_notes(skeleton, options)
         if options.strict:
             enforce_strict([*skeleton.notes, *ignored], [])

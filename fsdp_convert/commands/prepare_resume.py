@@ -1,7 +1,7 @@
 """The `prepare-resume` verb: a checkpoint from which training continues on other hardware."""
 
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
-from fsdp_convert.distributed.group import Group
+from fsdp_convert.checks.levels import Verification
 from fsdp_convert.options import ResumeOptions, StrPath
 from fsdp_convert.pipeline import each_step, produce, skipped
 from fsdp_convert.plan.plan import Plan
@@ -29,5 +29,5 @@ def _prepare(opened: OpenedStep, output: str, options: ResumeOptions, run: Run) 
         return produce(plan_resume(skeleton, options), identity, destination, _verify, options, run)
 
 
-def _verify(plan: Plan, folder: Place, group: Group, options: ResumeOptions) -> list[Check]:
+def _verify(plan: Plan, folder: Place, verification: Verification, options: ResumeOptions) -> list[Check]:
     return [check_resume(folder, plan.skeleton)]

@@ -12,7 +12,7 @@ from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_s
 from fsdp_convert.storage.remote import open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
-_NEED_A_CHECKPOINT = (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "step", "select", "prompt", "device", "threads")
+_NEED_A_CHECKPOINT = (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "step", "select", "prompt", "text", "device", "threads")
 
 
 def verify_folder(output: StrPath, options: VerifyOptions, progress: Progress) -> VerifyReport:

@@ -231,8 +231,8 @@ class Architecture(ABC):
 
     # Running it
 
-    def example_inputs(self, tokenizer_file: Place) -> ExampleInput | None:
-        """A short input, or None if none is known for this class. The `tokenizer.json` need not exist."""
+    def example_inputs(self, tokenizer_file: Place, text: str | None = None) -> ExampleInput | None:
+        """A short input, from `text` if possible, or None if none is known. The `tokenizer.json` need not exist."""
         return None
 
     def image_inputs(self) -> list[ExampleInput]:

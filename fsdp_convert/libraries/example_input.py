@@ -32,6 +32,7 @@ class ExampleInput:
     inputs: dict[str, Any]  # keyword arguments
     targets: torch.Tensor | None = None  # the next token at each position, if the input is real text
     method: str = "__call__"
+    text_tokens: int = 0  # how many tokens of real text it holds
 
     def outputs(self, model: torch.nn.Module, device: torch.device) -> list[torch.Tensor]:
         inputs = tree_map_only(torch.Tensor, lambda value: value.to(device), self.inputs)

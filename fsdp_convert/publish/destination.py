@@ -100,7 +100,7 @@ class Destination:
         return bool(
             done.get("verify", default) not in LEVELS[LEVELS.index(wanted.get("verify", default)) :]
             or set(done.get("skip_check", ())) - set(self.options.skip_check)
-            or any(name in wanted and name not in done for name in ("strict", "peft", "prompt"))
+            or any(name in wanted and name not in done for name in ("strict", "peft", "prompt", "text"))
         )
 
     def holds(self, plan: Plan, identity: Identity) -> bool:
@@ -250,7 +250,8 @@ def make_record(
     about_checks = {
         name: value for name, value in options.given().items() if declared(options)[name].affects == "checks"
     }
-    about_checks.pop("prompt", None)  # the user's own text is not published
+    for name in ("prompt", "text"):  # the user's own text and its path are not published
+        about_checks.pop(name, None)
 
     def published(finding: Any) -> dict[str, str]:
         return {key: without_folders(text, paths) for key, text in asdict(finding).items()}

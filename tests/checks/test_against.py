@@ -60,7 +60,7 @@ def test_our_own_output_needs_no_options(case, tmp_path, name, options):
     convert(case(name), tmp_path / "out", verify="tensors", **options)
     report = fsdp_convert.verify(tmp_path / "out", against=case(name).checkpoint)
     assert {"values", "logits"} <= passed(report).keys()
-    assert "update" not in passed(report) and "equals-base" not in codes(report)
+    assert report.fidelity.update_kept in (None, 1.0) and "equals-base" not in codes(report)
     assert codes(report, "assumption")
 
 

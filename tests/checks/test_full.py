@@ -1,7 +1,5 @@
 """`--verify full` while converting: what it passes, what it reports, and the faults of ours that it would stop."""
 
-import re
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,21 +15,22 @@ COMMON = {"checksums", "tensors", "values", "second reading", "forward", "logits
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "more"),
+    ("name", "options"),
     [
-        ("llama-full", {}, {"update"}),
-        ("llama-mixed-precision", {}, {"update"}),
-        ("neox-lora-train", {}, set()),
-        ("neox-lora-train", {"dtype": "bfloat16"}, set()),
-        ("neox-lora-train", {"merge": True}, {"update"}),
-        ("neox-lora-train", {"merge": True, "dtype": "float16"}, {"update"}),
-        ("lora-bf16-base", {"merge": True}, {"update"}),
+        ("llama-full", {}),
+        ("llama-mixed-precision", {}),
+        ("llama-mixed-precision", {"rounding": "stochastic"}),
+        ("neox-lora-train", {}),
+        ("neox-lora-train", {"dtype": "bfloat16"}),
+        ("neox-lora-train", {"merge": True}),
+        ("neox-lora-train", {"merge": True, "dtype": "float16"}),
+        ("lora-bf16-base", {"merge": True}),
     ],
     ids=str,
 )
-def test_a_right_output_passes_every_check(case, tmp_path, name, options, more):
+def test_a_right_output_passes_every_check(case, tmp_path, name, options):
     report = convert(case(name), tmp_path / "out", verify="full", strict=True, **options)
-    assert passed(report).keys() - {"base"} == (COMMON | more) - (set() if more else {"tokenizer"})
+    assert passed(report).keys() - {"base"} == COMMON - ({"tokenizer"} if report.kind == "adapter" else set())
 
 
 @pytest.mark.parametrize("dtype", ["keep", "bfloat16"])
@@ -47,31 +46,15 @@ def test_values_that_only_their_bytes_can_compare_pass(tmp_path):
     assert "values" in passed(report)
 
 
-def _norm(tensors):
-    return torch.cat([tensor.double().flatten() for tensor in tensors]).norm().item()
-
-
-def test_the_update_and_the_casts_error_are_measured(case, tmp_path):
-    trained = case("llama-mixed-precision")
-    live, base = trained.state(), load_file(trained.base / "model.safetensors")
-    update = _norm(live[name] - base[name] for name in base)
-    error = _norm(live[name] - live[name].bfloat16() for name in base)
-    detail = passed(convert(trained, tmp_path / "out", verify="full"))["update"]
-    reported = [float(number) / 100 for number in re.findall(r"([\d.]+)%", detail)]
-    assert reported == pytest.approx([update / _norm(base.values()), error / update], rel=0.05)
-
-
 @pytest.mark.parametrize(
     ("change", "dtype", "warnings"),
     [
-        (0, "auto", ["equals-base"]),
         (1e-5, "auto", ["equals-base"]),
-        (3e-3, "auto", ["update-rounded-away"]),
+        (3e-3, "auto", []),
         (1e-5, "keep", []),
-        (1e-1, "auto", []),
     ],
 )
-def test_an_update_that_is_lost_in_rounding_is_a_warning(case, tmp_path, change, dtype, warnings):
+def test_only_an_output_that_equals_the_base_draws_a_warning(case, tmp_path, change, dtype, warnings):
     base = case("llama-mixed-precision").base
     weights = {name: tensor.float() * (1 + change) for name, tensor in load_file(base / "model.safetensors").items()}
     checkpoint = checkpoint_of(weights, tmp_path)

@@ -95,7 +95,7 @@ class DiffusersModel(Architecture):
         typed = f", torch_dtype={dtype}" if dtype else ""
         return [f"model = diffusers.{self.class_name}.from_pretrained({source}{more}{typed})"]
 
-    def example_inputs(self, tokenizer_file: Place) -> ExampleInput | None:
+    def example_inputs(self, tokenizer_file: Place, text: str | None = None) -> ExampleInput | None:
         row = EXAMPLE_INPUTS.get(self.class_name)
         inputs = row(self.settings) if row else None
         return ExampleInput(inputs) if inputs else None

@@ -282,8 +282,8 @@ class TransformersModel(Architecture):
         typed = f", {loader.DTYPE_KEYWORD}={dtype_name(dtype)!r}" if dtype else ""
         return [f"model = transformers.{reader}.from_pretrained({source}{more}{typed}{trust})"]
 
-    def example_inputs(self, tokenizer_file: Place) -> ExampleInput:
-        return example.example_inputs(self.model, tokenizer_file)
+    def example_inputs(self, tokenizer_file: Place, text: str | None = None) -> ExampleInput:
+        return example.example_inputs(self.model, tokenizer_file, text)
 
     def image_inputs(self) -> list[ExampleInput]:
         return example.image_inputs(self.model)

@@ -14,10 +14,11 @@ TEXT = (
     "sets in the west."
 )
 _MOST_TOKENS = 16  # each costs a multiplication for every weight; a sound model is far better than chance on these
+_MOST_GIVEN_TOKENS = 512  # of the user's text; their logits take 0.3 GB with a vocabulary of 150,000
 _WITNESS_TOKENS = 64
 
 
-def _token_ids(tokenizer_file: Place) -> list[int]:
+def _token_ids(tokenizer_file: Place, text: str) -> list[int]:
     """With `tokenizers` alone, which starts much faster than transformers' classes around it."""
     from tokenizers import Tokenizer
 
@@ -27,7 +28,7 @@ def _token_ids(tokenizer_file: Place) -> list[int]:
     try:
         tokenizer = Tokenizer.from_buffer(data)
         tokenizer.no_padding()
-        return list(tokenizer.encode(TEXT).ids)
+        return list(tokenizer.encode(text).ids)
     except Exception:  # the only class that `tokenizers` raises
         return []  # the model still runs, on arbitrary tokens and without a loss
 
@@ -67,10 +68,10 @@ def _limits(model: Any, most_tokens: int) -> tuple[int, int]:
     return getattr(text, "vocab_size", None) or 2, min(most_tokens, max(4, positions - 2))
 
 
-def example_inputs(model: Any, tokenizer_file: Place) -> ExampleInput:
+def example_inputs(model: Any, tokenizer_file: Place, text: str | None) -> ExampleInput:
     """`model` is the skeleton without any adapter."""
-    vocabulary, length = _limits(model, _MOST_TOKENS)
-    real = _token_ids(tokenizer_file)[:length]
+    vocabulary, length = _limits(model, _MOST_GIVEN_TOKENS if text else _MOST_TOKENS)
+    real = _token_ids(tokenizer_file, text or TEXT)[:length]
     if len(real) > 1 and max(real) < vocabulary:
         return _example(model, real, is_text=True)
     return _example(model, [(3 + 2 * n) % min(vocabulary, 23) for n in range(min(length, 8))], is_text=False)
@@ -91,14 +92,15 @@ def _example(model: Any, tokens: list[int], *, is_text: bool) -> ExampleInput:
     inputs = _main_inputs(model, ids)
     accepted = inspect.signature(model.forward).parameters
     settings = {"use_cache": False} if model.can_generate() and {"use_cache", "kwargs"} & accepted.keys() else {}
+    text_tokens = len(tokens) if is_text and "input_ids" in inputs else 0
     if not model.config.is_encoder_decoder:
         is_text_alone = is_text and model.can_generate() and inputs.keys() == {"input_ids"}
-        return ExampleInput(inputs | settings, ids[0, 1:] if is_text_alone else None)
+        return ExampleInput(inputs | settings, ids[0, 1:] if is_text_alone else None, text_tokens=text_tokens)
     if not type(model).__name__.endswith("ForSequenceClassification"):
         inputs["decoder_input_ids"] = ids[:, :8]
     elif isinstance(eos := getattr(text, "eos_token_id", None), int):
         ids[0, -1] = eos  # where an encoder-decoder reads its classes
-    return ExampleInput(inputs | settings)
+    return ExampleInput(inputs | settings, text_tokens=text_tokens)
 
 
 def image_inputs(model: Any) -> list[ExampleInput]:
