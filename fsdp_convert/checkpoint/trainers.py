@@ -52,23 +52,24 @@ ACCELERATE = Trainer(
     state=("random_states.*", "custom_checkpoint_.*", "dl_state.*"),
     last_file=r"random_states_0\.pkl",
 )
+VERL = Trainer(
+    "verl",
+    (Sign(files=(r"model_world_size_\d+_rank_\d+\.pt",)),),
+    models=("actor",),
+    copies=("huggingface", "lora_adapter"),
+    side_folders=("huggingface",),
+    state=(r"data\.pt",),
+    settings=("fsdp_config.json",),
+    tracker="latest_checkpointed_iteration.txt",
+    last_file=r"data\.pt",
+)
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
 
 # The first row that fits is taken, so a trainer comes before the libraries that it is built on.
 TRAINERS = (
     TRANSFORMERS_TRAINER,
-    Trainer(
-        "verl",
-        (Sign(files=(r"model_world_size_\d+_rank_\d+\.pt",)),),
-        models=("actor",),
-        copies=("huggingface", "lora_adapter"),
-        side_folders=("huggingface",),
-        state=(r"data\.pt",),
-        settings=("fsdp_config.json",),
-        tracker="latest_checkpointed_iteration.txt",
-        last_file=r"data\.pt",
-    ),
+    VERL,
     Trainer(
         "LLaMA-Factory",
         (Sign(files=(r"metadata\.json", "model/.*"), in_own_step=True),),
