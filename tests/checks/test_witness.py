@@ -78,8 +78,8 @@ def test_a_shard_from_the_step_before_is_refused(case, tmp_path, recipe, rank):
     made = case(recipe).copy(tmp_path)
     name = f"{made.shards.name}/__{rank}_0.distcp"
     shutil.copy2(made.folder / "checkpoint-1" / name, made.checkpoint / name)
-    with pytest.raises(VerificationError, match=f"{WITNESS_FILE}|{name.rpartition('/')[2]}"):
-        _convert(made, tmp_path)
+    with pytest.raises(VerificationError, match=WITNESS_FILE):
+        _convert(made, tmp_path, skip_check="shards")  # the comparison with the base would refuse it first
     assert not (tmp_path / "out").exists()
 
 
