@@ -1,17 +1,20 @@
-"""What the verbs share: the `Run`, and the way from a path to a checkpoint and its skeleton."""
+"""What the verbs share: the `Run`, and the way from a path to a checkpoint and its skeleton.
+
+`inspect` uses this module, so whatever needs torch or the Hub's client is imported where it is called.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, choose_checkpoints, open_checkpoint
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.distributed.launch import run_on_rank_zero
-from fsdp_convert.engine.live import load_with_peft
 from fsdp_convert.errors import CheckpointError, ModelError, UsageError
 from fsdp_convert.options import (
     ABOUT_AN_ADAPTER,
@@ -24,11 +27,13 @@ from fsdp_convert.options import (
     note_ignored,
 )
 from fsdp_convert.reports import Notes, Progress, Source
-from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
 from fsdp_convert.storage.remote import absolute, is_url, open_place
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.dtypes import dtype_name
-from fsdp_convert.tensors.lazy import main_dtype
+from fsdp_convert.tensors.lazy import main_element_type
+
+if TYPE_CHECKING:
+    from fsdp_convert.checkpoint.base import Bases
+    from fsdp_convert.skeleton.skeleton import Skeleton
 
 Operand = TypeVar("Operand", bound=StrPath | list[StrPath])
 Options = TypeVar("Options", bound=OutputOptions)
@@ -45,6 +50,8 @@ class Run:
 
     @cached_property
     def bases(self) -> Bases:
+        from fsdp_convert.checkpoint.base import Bases
+
         return Bases(self.group.store)
 
     def place(self, path: StrPath) -> Place:
@@ -89,6 +96,8 @@ class Run:
         raw: bool = False,
         drops_frozen: bool = False,
     ) -> Skeleton:
+        from fsdp_convert.skeleton.skeleton import build_skeleton, raw_skeleton
+
         resumes = isinstance(options, ResumeOptions)
         if raw:
             return raw_skeleton(checkpoint, notes, resumes=resumes)
@@ -124,15 +133,16 @@ def _select(options: SourceOptions) -> str | None:
 
 
 def describe(checkpoint: Checkpoint) -> Source:
-    contents, dtype = checkpoint.contents, main_dtype(checkpoint.tensors.values())
+    contents, element = checkpoint.contents, main_element_type(checkpoint.tensors.values())
     facts = (checkpoint.writer, contents.format, contents.world_size, checkpoint.step, checkpoint.nbytes)
-    return Source(str(checkpoint.place), checkpoint.name, *facts, dtype_name(dtype) if dtype else None)
+    return Source(str(checkpoint.place), checkpoint.name, *facts, element.name if element else None)
 
 
 def merged(skeleton: Skeleton, threads: int | None) -> Skeleton:
     """The merge is lazy where its formula is known here. Otherwise PEFT makes it in memory."""
     if (adapter := skeleton.adapter) is None:
         raise ModelError("--merge needs an adapter, and the checkpoint holds a full model. Drop the flag.")
+    from fsdp_convert.engine.live import load_with_peft
     from fsdp_convert.libraries.peft import merge
 
     adapter.require_mergeable()

@@ -10,7 +10,7 @@ import fsdp_convert
 PACKAGE = Path(fsdp_convert.__file__).parent
 # From the lowest to the highest. Each may import from itself and from those before it.
 LAYERS = [
-    *("version", "thresholds", "errors", "messages", "reports", "options"),
+    *("version", "deferred", "thresholds", "errors", "messages", "reports", "options"),
     *("storage", "tensors", "formats", "checkpoint", "distributed", "libraries", "skeleton", "plan", "engine"),
     *("checks", "resume", "publish", "run", "pipeline", "commands", "callback", "api", "cli", "__init__", "__main__"),
 ]

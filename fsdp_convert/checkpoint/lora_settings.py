@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, Parts, read_adapter_config
-from fsdp_convert.checkpoint.base import open_config
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
 from fsdp_convert.errors import MissingOption, ModelError
@@ -81,6 +80,8 @@ def find_lora_settings(
     place = sidecars.adapter_config(name) or sidecars.find(DIFFUSERS_LORA)
     saved = place if place and (is_main or name == place.parent.name) else None
     if options.adapter_config:
+        from fsdp_convert.checkpoint.base import open_config
+
         settings = _read_config(open_config(options.adapter_config, LocalStore()))
         with suppress(ModelError):  # the flag may be there to replace a config that is refused
             other = saved and _read_config(saved).alpha

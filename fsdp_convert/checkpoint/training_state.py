@@ -100,7 +100,7 @@ def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> SkipReason
 
 def _is_matrix(tensor: Lazy | None) -> bool:
     """Schedulers, samplers and random generators keep no such tensor, so it may be a weight."""
-    return tensor is not None and tensor.dtype.is_floating_point and len(tensor.shape) > 1
+    return tensor is not None and tensor.element.is_floating_point and len(tensor.shape) > 1
 
 
 def state_roles(contents: Contents) -> dict[str, SkipReason]:
@@ -117,7 +117,7 @@ def state_roles(contents: Contents) -> dict[str, SkipReason]:
 def holds_weights(contents: Contents) -> bool:
     """Whether any tensor can be a weight. Samplers and random generators keep only integers."""
     roles = state_roles(contents)
-    floats = (key for key, tensor in contents.tensors.items() if tensor.dtype.is_floating_point and tensor.shape)
+    floats = (key for key, tensor in contents.tensors.items() if tensor.element.is_floating_point and tensor.shape)
     unread = [key for key, tensor in contents.tensors.items() if isinstance(tensor, Unreadable)]
     unread += [key for key in contents.foreign if key.endswith(".weight")]
     return any(key not in roles for key in [*floats, *unread])

@@ -248,7 +248,9 @@ def _holds_only_state(file: Place) -> bool:
             storages = Archive(file).storages()
     except CheckpointError:
         return file.size <= _STATE_BYTES
-    return not any(each.dtype.is_floating_point and each.size > _STATE_NUMEL * each.dtype.itemsize for each in storages)
+    return not any(
+        each.element.is_floating_point and each.size > _STATE_NUMEL * each.element.itemsize for each in storages
+    )
 
 
 def _is_generated_card(file: Place) -> bool:

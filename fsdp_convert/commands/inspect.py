@@ -1,4 +1,7 @@
-"""The `inspect` verb: what a folder is, whether it is whole, and which command converts it."""
+"""The `inspect` verb: what a folder is, whether it is whole, and which command converts it.
+
+It imports torch only to read values, or to build the model for --base.
+"""
 
 import math
 import os
@@ -10,8 +13,6 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-import torch
-
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, UNNAMED, adapter_names, is_peft_key, plain_name, sort_tensors
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import OPTIMIZER_FOLDER
@@ -20,14 +21,12 @@ from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settin
 from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.steps import Step, best_step
+from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, SourceOptions, StrPath, note_ignored
 from fsdp_convert.reports import InspectReport, Notes, RunStep
 from fsdp_convert.run import Run, describe, report_ignored_options
-from fsdp_convert.skeleton.skeleton import build_skeleton
-from fsdp_convert.tensors.compare import same_values
-from fsdp_convert.tensors.dtypes import dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored
 
@@ -57,7 +56,7 @@ def _optimizer(checkpoint: Checkpoint, notes: Notes) -> tuple[dict[str, Any] | N
         slots, tensors = state.slots(), state.contents.tensors
         groups = [
             {"parameters": len(group["params"])}
-            | {key: float(group[key]) for key in ("lr", "weight_decay") if _is_number(group.get(key))}
+            | {key: float(group[key]) for key in ("lr", "weight_decay") if key in group and _is_number(group[key])}
             for group in state.groups()
         ]
     except CheckpointError as error:
@@ -88,6 +87,8 @@ def _are_tied(first: Lazy, second: Lazy) -> bool:
     """Tied tensors are cut alike, so their checksums tell, and values are read only in a format that has none."""
     if isinstance(first, Stored) and isinstance(second, Stored) and (signature := first.signature()):
         return signature == second.signature()
+    from fsdp_convert.tensors.compare import same_values
+
     return same_values(first, second)
 
 
@@ -155,6 +156,7 @@ def _unfinished(checkpoint: Checkpoint) -> str:
 
 def _overview(steps: list[Step], options: SourceOptions, run: Run) -> list[RunStep]:
     """One row for each step. Each index is read in turn and dropped, so that memory does not grow with the run."""
+    run.progress.stage("reading the steps")
     best = None
     with suppress(CheckpointError):
         best = best_step(steps, Notes()) if steps else None
@@ -162,7 +164,6 @@ def _overview(steps: list[Step], options: SourceOptions, run: Run) -> list[RunSt
 
 
 def _row(step: Step, best: int | None, options: SourceOptions, run: Run) -> RunStep:
-    run.progress.stage(f"reading {step.name}")
     try:
         checkpoint = run.open(step, options).checkpoint()
         problem = _unfinished(checkpoint) if checkpoint.unfinished else None
@@ -201,7 +202,7 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
     optimizer, trained = _optimizer(checkpoint, notes)
     sizes: Counter[str] = Counter()
     for tensor in (distinct := _distinct_tensors(checkpoint, notes)):
-        sizes[dtype_name(tensor.dtype)] += tensor.nbytes
+        sizes[tensor.element.name] += tensor.nbytes
     report = replace(
         report,
         complete=True,
@@ -212,7 +213,7 @@ def inspect_path(path: StrPath, options: SourceOptions, run: Run) -> InspectRepo
         adapters=_adapters(checkpoint, trained, options, notes),
         optimizer=optimizer,
         tensors={
-            name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "chunks": len(tensor.indices)}
+            name: {"shape": list(tensor.shape), "dtype": tensor.element.name, "chunks": len(tensor.indices)}
             for name, tensor in checkpoint.tensors.items()
             if isinstance(tensor, Stored)
         },
@@ -244,6 +245,8 @@ def _with_base(
     checkpoint: Checkpoint, options: SourceOptions, report: InspectReport, notes: Notes, run: Run
 ) -> tuple[InspectReport, list[str]]:
     """What differs from the base, and the tied names that the checkpoint leaves out."""
+    from fsdp_convert.skeleton.skeleton import build_skeleton
+
     try:
         base = run.bases.find(checkpoint, options, notes)
         skeleton = build_skeleton(checkpoint, base, options, notes, needs_alpha=False)

@@ -1,5 +1,7 @@
 """The `torch.save` container: a zip of one pickle and raw storages, or the plain stream from before torch 1.6."""
 
+from __future__ import annotations
+
 import io
 import struct
 import zipfile
@@ -7,15 +9,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from zlib_ng.zlib_ng import crc32
 
+from fsdp_convert.deferred import torch
 from fsdp_convert.formats.contents import digest_of, integers
 from fsdp_convert.formats.damage import damaged, read_index
 from fsdp_convert.formats.unpickle import Stub, attributes, unpickle
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Shape, reach
-from fsdp_convert.tensors.dtypes import STORAGE_NAMES
+from fsdp_convert.tensors.dtypes import ELEMENT_TYPES, ElementType
 from fsdp_convert.tensors.stored import Extent, Storage
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -23,7 +25,8 @@ LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _LEGACY_INDEX_BYTES = 16 << 20
 _MAX_ITEMS = 1_000_000
 _MAX_DEPTH = 32
-_STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()} | {"UntypedStorage": torch.uint8}
+_STORAGE_TYPES = {element.storage_name: element for element in ELEMENT_TYPES.values() if element.storage_name}
+_STORAGE_TYPES["UntypedStorage"] = ELEMENT_TYPES["uint8"]
 # torchao's training wrappers, each with the attribute that holds the full-precision weight. A class must be known by
 # name: an inner tensor of the right shape and dtype could still lack a scale.
 _WRAPPED_WEIGHTS = {
@@ -42,7 +45,7 @@ class ZipEntry:
     """One storage. In a zip, its bytes begin after a header whose length only that header tells."""
 
     place: Place
-    dtype: torch.dtype
+    element: ElementType
     size: int
     checksum: int | None = None
     header: int = 0
@@ -61,7 +64,7 @@ class Saved:
     """A dense tensor as its pickle describes it."""
 
     entry: ZipEntry
-    dtype: torch.dtype
+    element: ElementType
     offset: int
     sizes: Shape
     strides: Shape
@@ -74,7 +77,7 @@ class Saved:
         data = bytearray(storage.place.read(storage.start, storage.size))
         if storage.checksum is not None and crc32(data) != storage.checksum:
             raise ValueError("a tensor fails its checksum")
-        flat = torch.frombuffer(data or bytearray(16), dtype=self.dtype)
+        flat = torch.frombuffer(data or bytearray(16), dtype=self.element.dtype)
         return flat.as_strided(self.sizes, self.strides, self.offset).clone()
 
 
@@ -151,12 +154,12 @@ class Archive:
 
     def _entry(self, reference: Any) -> ZipEntry | None:
         _, storage_class, key, _device, numel, *_ = reference
-        if self._members and storage_class.kind not in _STORAGE_DTYPES:
+        if self._members and storage_class.kind not in _STORAGE_TYPES:
             return None  # a quantised or complex128 storage, whose tensor the job may not need
         if key not in self._entries:
-            dtype = _STORAGE_DTYPES[storage_class.kind]
+            element = _STORAGE_TYPES[storage_class.kind]
             entry = self._entries[key] = ZipEntry(
-                self.place, dtype, integers([numel])[0] * dtype.itemsize, end=self.end
+                self.place, element, integers([numel])[0] * element.itemsize, end=self.end
             )
             if self._members:
                 member = self._member(f"data/{key}")
@@ -186,7 +189,7 @@ class Subclass(NamedTuple):
     """A tensor of a class that has no storage of its own, such as DTensor."""
 
     name: str
-    dtype: torch.dtype
+    element: ElementType
     shape: Shape
     state: Any
 
@@ -201,9 +204,9 @@ def subclass_of(value: Any) -> Subclass | None:
     rebuild, kind, arguments, state = value.args
     if rebuild.kind != "_rebuild_wrapper_subclass":
         return None
-    if not isinstance(dtype := arguments[1], torch.dtype):
+    if not isinstance(element := arguments[1], ElementType):
         raise ValueError(f"a {kind.kind} has no dtype")
-    return Subclass(kind.kind, dtype, integers(arguments[2]), state)
+    return Subclass(kind.kind, element, integers(arguments[2]), state)
 
 
 def class_name(value: Any) -> str:
@@ -240,10 +243,10 @@ def dense(value: Any) -> Saved | None:
     entry, offset, sizes, strides = value.args[:4]
     if entry is None:
         return None
-    dtype = value.args[6] if value.kind.endswith("v3") else entry.dtype
-    saved = Saved(entry, dtype, integers([offset])[0], integers(sizes), integers(strides))
+    element = value.args[6] if value.kind.endswith("v3") else entry.element
+    saved = Saved(entry, element, integers([offset])[0], integers(sizes), integers(strides))
     span = reach(saved.sizes, saved.strides)
-    if len(sizes) != len(strides) or (span and (offset + span) * dtype.itemsize > entry.size):
+    if len(sizes) != len(strides) or (span and (offset + span) * element.itemsize > entry.size):
         raise ValueError("a tensor reaches beyond its storage")
     if prod(saved.sizes) > max(span, 1 << 24):  # a broadcast view could otherwise fill any disk
         raise ValueError("a tensor is far larger than its storage")
@@ -261,6 +264,8 @@ def plain(value: Any) -> Any:
             return {key: convert(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(convert(item, depth + 1) for item in value)
+        if isinstance(value, ElementType):
+            return value.dtype
         if not callable(value):  # classes and their objects are all callable here
             return value
         if saved := dense(value):

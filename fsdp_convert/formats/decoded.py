@@ -1,5 +1,7 @@
 """Chunks whose bytes are not their values: zstd frames, and the moments of torchao's low-bit optimizers."""
 
+from __future__ import annotations
+
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,8 +9,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import torch
-
+from fsdp_convert.deferred import torch
 from fsdp_convert.formats.archive import Saved, ZipEntry, dense, subclass_of
 from fsdp_convert.formats.damage import parsing
 from fsdp_convert.storage.store import Listing, Place, Store, scatter
@@ -82,7 +83,7 @@ class _LowBitEntry(ZipEntry):
             if self.codes_per_byte == 2:
                 codes = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)
             yield raw_bytes(
-                ((codes.float() if table is None else table[codes.int()]) * scale).to(self.dtype).contiguous()
+                ((codes.float() if table is None else table[codes.int()]) * scale).to(self.element.dtype).contiguous()
             )
 
 
@@ -94,19 +95,19 @@ def saved_tensor(value: Any) -> Saved | None:
     if subclass is None or not (codes_per_byte := _CODES_PER_BYTE.get(subclass.name)):
         return None
     codes, scales, table = (dense(subclass.fields.get(name)) for name in ("codes", "scale", "qmap"))
-    numel, dtype = prod(subclass.shape), subclass.dtype
+    numel, element = prod(subclass.shape), subclass.element
     if not codes or not scales or prod(codes.sizes) * codes_per_byte != numel:
         return None
-    if codes.dtype.is_floating_point != (table is None):
+    if codes.element.is_floating_point != (table is None):
         return None
     entry = _LowBitEntry(
         codes.entry.place,
-        dtype,
-        numel * dtype.itemsize,
+        element,
+        numel * element.itemsize,
         codes.entry.checksum,
         codes=codes,
         scales=scales,
         table=table,
         codes_per_byte=codes_per_byte,
     )
-    return Saved(entry, dtype, 0, subclass.shape, row_major(subclass.shape))
+    return Saved(entry, element, 0, subclass.shape, row_major(subclass.shape))

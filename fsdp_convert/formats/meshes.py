@@ -6,13 +6,12 @@ from math import prod
 from operator import mul
 from typing import Any
 
-import torch
-
 from fsdp_convert.formats.archive import Saved, Subclass, dense, subclass_of
 from fsdp_convert.formats.contents import integers
 from fsdp_convert.formats.damage import MAX_RANKS
 from fsdp_convert.formats.decoded import saved_tensor
 from fsdp_convert.tensors.boxes import Box, Shape, dot
+from fsdp_convert.tensors.dtypes import ElementType
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Pieces:
     """One rank's share of a tensor."""
 
     shape: Shape
-    dtype: torch.dtype
+    element: ElementType
     parts: list[tuple[Shape, Saved]]  # each with its starts
     world_size: int | None  # the least number of ranks that share it; None if it is not sharded
 
@@ -37,12 +36,12 @@ class Cut:
 def pieces_of(value: Any) -> Pieces | None:
     """What one rank's file holds of a tensor, or None if the value is no tensor that can be read."""
     if saved := saved_tensor(value):
-        return Pieces(saved.sizes, saved.dtype, [((0,) * len(saved.sizes), saved)], None)
+        return Pieces(saved.sizes, saved.element, [((0,) * len(saved.sizes), saved)], None)
     tensor = subclass_of(value)
     if tensor is None or tensor.name not in ("DTensor", "ShardedTensor"):
         return None
     pieces = _dtensor(tensor) if tensor.name == "DTensor" else _sharded_tensor(tensor)
-    if pieces and any(saved.dtype != tensor.dtype for _, saved in pieces.parts):
+    if pieces and any(saved.element != tensor.element for _, saved in pieces.parts):
         raise ValueError("a shard has another dtype than its tensor")
     return pieces
 
@@ -59,17 +58,17 @@ def _sharded_tensor(tensor: Subclass) -> Pieces | None:
         if len(sizes) != len(saved.sizes) or any(size > held for size, held in zip(sizes, saved.sizes)):
             raise ValueError("a shard is smaller than its metadata says")
         parts.append((integers(place["shard_offsets"]), replace(saved, sizes=sizes)))
-    return Pieces(shape, tensor.dtype, parts, int(group.fields["local_world_size"]))
+    return Pieces(shape, tensor.element, parts, int(group.fields["local_world_size"]))
 
 
 def _dtensor(tensor: Subclass) -> Pieces | None:
-    shape, dtype, fields = tensor.shape, tensor.dtype, tensor.fields
+    shape, element, fields = tensor.shape, tensor.element, tensor.fields
     saved, spec = saved_tensor(fields["_local_tensor"]), fields["_spec"].fields
     if saved is None:
         return None
     counts, coordinate = _mesh_shape(spec["mesh"].fields), spec["mesh"].fields["_coordinate_on_dim"]
     if coordinate is None:
-        return Pieces(shape, dtype, [], prod(counts))
+        return Pieces(shape, element, [], prod(counts))
     cuts = _cuts(spec, counts, integers(coordinate), len(shape))
     ranges = [owned_ranges(length, along) for length, along in zip(shape, cuts)]
     expected = tuple(sum(map(len, along)) for along in ranges)
@@ -82,7 +81,7 @@ def _dtensor(tensor: Subclass) -> Pieces | None:
         local = Box(tuple(at for _, at in choice), tuple(len(owned) for owned, _ in choice))
         part = replace(saved, sizes=local.sizes, offset=saved.offset + dot(local.starts, saved.strides))
         parts.append((tuple(owned.start for owned, _ in choice), part))
-    return Pieces(shape, dtype, parts, prod(counts))
+    return Pieces(shape, element, parts, prod(counts))
 
 
 def _cuts(spec: dict[str, Any], counts: Shape, coordinate: Shape, dimensions: int) -> list[list[Cut]]:

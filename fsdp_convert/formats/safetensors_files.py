@@ -1,30 +1,32 @@
 """Safetensors files: whole tensors, or the per-rank pieces that torch's Hugging Face writer leaves."""
 
+from __future__ import annotations
+
 import json
 import re
 from math import prod
 from typing import NamedTuple
 
-import torch
 from safetensors import safe_open
 
+from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.contents import Contents, digest_of, integers
 from fsdp_convert.formats.damage import MAX_RANKS, damaged, missing_files, parsing, read_index
 from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.tensors.boxes import Box, Shape
-from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES
+from fsdp_convert.tensors.dtypes import ELEMENT_TYPES, ElementType
 from fsdp_convert.tensors.stored import Chunks, Extent, Stored, plain_extent
 
 RANK_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
+_TYPES = {element.safetensors_name: element for element in ELEMENT_TYPES.values() if element.safetensors_name}
 
 
 class Piece(NamedTuple):
     place: Place
     start: int
-    dtype: torch.dtype
+    element: ElementType
     box: Box
 
 
@@ -36,8 +38,8 @@ class _Pieces(Chunks):
         return self.pieces[index].place
 
     def locate(self, index: int, sizes: Shape) -> Extent:
-        place, start, dtype, _ = self.pieces[index]
-        return plain_extent(place, start, sizes, dtype)
+        place, start, element, _ = self.pieces[index]
+        return plain_extent(place, start, sizes, element)
 
     def read_with_torch(self, tensor: Stored) -> torch.Tensor | None:
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -58,12 +60,12 @@ def read_header(place: Place, start: int = 0) -> tuple[dict[str, Piece], bytes]:
         offsets = json.loads((header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}"))
         pieces, at = {}, 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            dtype, sizes = _DTYPES[entry["dtype"]], integers(entry["shape"])
-            end = at + prod(sizes) * dtype.itemsize
+            element, sizes = _TYPES[entry["dtype"]], integers(entry["shape"])
+            end = at + prod(sizes) * element.itemsize
             if entry["data_offsets"] != [at, end]:
                 raise ValueError(f"the offsets of {name} do not fit its shape")
             starts = integers(offsets[name]["saved_offsets"]) if name in offsets else (0,) * len(sizes)
-            pieces[name], at = Piece(place, data + at, dtype, Box(starts, sizes)), end
+            pieces[name], at = Piece(place, data + at, element, Box(starts, sizes)), end
         if data + at != place.size:
             raise damaged(place, f"it has {place.size:,} bytes, and its header describes {data + at:,}")
         return pieces, text
@@ -100,9 +102,9 @@ def read_safetensors(files: list[Place]) -> Contents:
 
 
 def _join(name: str, parts: list[Piece], where: Place) -> Stored:
-    if len({(part.dtype, len(part.box.starts), len(part.box.sizes)) for part in parts}) > 1:
+    if len({(part.element, len(part.box.starts), len(part.box.sizes)) for part in parts}) > 1:
         raise ValueError(f"the shards of {name} differ in dtype or dimensions")
     boxes = [part.box for part in parts if part.box.numel] or [parts[0].box]
     shape = tuple(max(box.starts[dim] + box.sizes[dim] for box in boxes) for dim in range(len(boxes[0].sizes)))
     starts, sizes = zip(*(part.box for part in parts))
-    return Stored(name, shape, parts[0].dtype, starts, sizes, _Pieces(parts), where)
+    return Stored(name, shape, parts[0].element, starts, sizes, _Pieces(parts), where)

@@ -1,11 +1,12 @@
 """State dicts written by `torch.save`: one whole file, the files of an index, or one file for each rank."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
-
+from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.archive import Archive, Saved, class_name, plain, plain_value
 from fsdp_convert.formats.contents import Contents, KeyPath, digest_of
@@ -164,7 +165,7 @@ def check_ranks(folder: Place, names: str, world_size: int) -> None:
 
 def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
     first, sharded = shares[0], shares[0].world_size is not None
-    is_uniform = all((share.shape, share.dtype) == (first.shape, first.dtype) for share in shares)
+    is_uniform = all((share.shape, share.element) == (first.shape, first.element) for share in shares)
     if not is_uniform and not sharded:
         contents.ragged.add(key)
         shares = [first]
@@ -177,4 +178,4 @@ def _join(key: str, shares: list[Pieces], contents: Contents) -> Stored:
     path = None if sharded else contents.paths[key]
     chunks = _SavedChunks([saved for _, saved in parts], path, contents.place.store.block_bytes)
     starts, sizes = [starts for starts, _ in parts], [saved.sizes for _, saved in parts]
-    return Stored(key, first.shape, first.dtype, starts, sizes, chunks, contents.place)
+    return Stored(key, first.shape, first.element, starts, sizes, chunks, contents.place)

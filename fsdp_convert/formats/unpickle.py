@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from fsdp_convert.formats.contents import text
+from fsdp_convert.tensors.dtypes import named_element_type
 
 MAX_OBJECTS = 50_000_000
 _MAX_STACK = 1 << 22
 _MAX_TUPLE_WEIGHT = 1 << 26
 _BYTES_BETWEEN_CHECKS = 1 << 20
-_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _EXPECTED_MODULES = re.compile(r"(torch|pathlib|numpy|_codecs|copyreg|copy_reg|uuid)(\..*)?")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
@@ -81,8 +79,8 @@ _PLAIN: dict[tuple[str, str], Callable[..., Any]] = {
 
 
 def _named(module: str, name: str) -> Any:
-    if module == "torch" and name in _DTYPES:
-        return _DTYPES[name]
+    if module == "torch" and (element := named_element_type(name)):
+        return element
     module = "builtins" if module == "__builtin__" else text(module)
     return _PLAIN.get((module, name)) or Stub(module, name.rpartition(".")[2])
 

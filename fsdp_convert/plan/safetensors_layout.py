@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.plan.plan import Entry, TensorFile
-from fsdp_convert.tensors.dtypes import SAFETENSORS_NAMES, dtype_name
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -16,12 +15,12 @@ def safetensors_file(
     places, end = [], 0
     # The widest dtypes come first, so that every tensor is aligned for readers that map the file.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        if tensor.dtype not in SAFETENSORS_NAMES:
+        if not (dtype := tensor.element.safetensors_name):
             raise CheckpointError(
-                f"safetensors has no type for {name} ({dtype_name(tensor.dtype)}). Save it in another dtype."
+                f"safetensors has no type for {name} ({tensor.element.name}). Save it in another dtype."
             )
         offsets = [end, end + tensor.nbytes]
-        header[name] = {"dtype": SAFETENSORS_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
         places.append((name, tensor, end))
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -14,7 +14,6 @@ from zlib_ng.zlib_ng import crc32
 from fsdp_convert.errors import ModelError
 from fsdp_convert.plan.plan import Entry, TensorFile
 from fsdp_convert.tensors.boxes import row_major
-from fsdp_convert.tensors.dtypes import STORAGE_NAMES
 from fsdp_convert.tensors.lazy import InMemory, Lazy
 
 _ALIGNMENT = 64  # as torch's own writer has it, for `mmap=True`
@@ -34,6 +33,7 @@ class _Member(NamedTuple):
 class _Storage:
     key: int
     tensor: Lazy
+    kind: type  # such as torch.FloatStorage
 
 
 class _Pickler(pickle.Pickler):
@@ -45,16 +45,16 @@ class _Pickler(pickle.Pickler):
         value = InMemory(value) if isinstance(value, torch.Tensor) else value
         if not isinstance(value, Lazy):
             return NotImplemented
-        if value.dtype not in STORAGE_NAMES:
+        if not (storage_name := value.element.storage_name):
             raise ModelError(f"A tensor is {value.dtype}, which cannot be written for resuming.")
-        self.storages.append(_Storage(len(self.storages), value))
+        self.storages.append(_Storage(len(self.storages), value, getattr(torch, storage_name)))
         layout: tuple[Any, ...] = (0, value.shape, row_major(value.shape), False, OrderedDict())
         return torch._utils._rebuild_tensor_v2, (self.storages[-1], *layout)
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, _Storage):
             return None
-        return "storage", getattr(torch, STORAGE_NAMES[value.tensor.dtype]), str(value.key), "cpu", value.tensor.numel
+        return "storage", value.kind, str(value.key), "cpu", value.tensor.numel
 
 
 @dataclass(frozen=True)

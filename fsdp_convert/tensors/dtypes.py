@@ -1,48 +1,91 @@
 """Element types, under the names that each file format gives them."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
-import torch
+
+from fsdp_convert.deferred import torch
 
 _LARGE_BYTES = 1 << 16
 _ALIGNMENT = 64  # as torch has it; BLAS may sum in another order at another alignment
 
-SAFETENSORS_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+
+@dataclass(frozen=True)
+class ElementType:
+    """A dtype as an index describes it, for which torch need not be imported."""
+
+    name: str  # torch's
+    itemsize: int
+    safetensors_name: str | None = None
+    storage_name: str | None = None  # in a `torch.save` file
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.name)
+        return dtype
+
+    @property
+    def is_floating_point(self) -> bool:
+        return "float" in self.name
+
+
+ELEMENT_TYPES = {
+    element.name: element
+    for element in (
+        ElementType("float64", 8, "F64", "DoubleStorage"),
+        ElementType("float32", 4, "F32", "FloatStorage"),
+        ElementType("float16", 2, "F16", "HalfStorage"),
+        ElementType("bfloat16", 2, "BF16", "BFloat16Storage"),
+        ElementType("float8_e4m3fn", 1, "F8_E4M3"),
+        ElementType("float8_e5m2", 1, "F8_E5M2"),
+        ElementType("float8_e8m0fnu", 1, "F8_E8M0"),
+        ElementType("complex64", 8, "C64", "ComplexFloatStorage"),
+        ElementType("int64", 8, "I64", "LongStorage"),
+        ElementType("int32", 4, "I32", "IntStorage"),
+        ElementType("int16", 2, "I16", "ShortStorage"),
+        ElementType("int8", 1, "I8", "CharStorage"),
+        ElementType("uint64", 8, "U64"),
+        ElementType("uint32", 4, "U32"),
+        ElementType("uint16", 2, "U16"),
+        ElementType("uint8", 1, "U8", "ByteStorage"),
+        ElementType("bool", 1, "BOOL", "BoolStorage"),
+    )
 }
-STORAGE_NAMES = {
-    torch.float64: "DoubleStorage",
-    torch.float32: "FloatStorage",
-    torch.float16: "HalfStorage",
-    torch.bfloat16: "BFloat16Storage",
-    torch.complex64: "ComplexFloatStorage",
-    torch.int64: "LongStorage",
-    torch.int32: "IntStorage",
-    torch.int16: "ShortStorage",
-    torch.int8: "CharStorage",
-    torch.uint8: "ByteStorage",
-    torch.bool: "BoolStorage",
-}
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32, torch.float64)
+
+
+def element_type(dtype: torch.dtype) -> ElementType:
+    return ELEMENT_TYPES.get(name := dtype_name(dtype)) or ElementType(name, dtype.itemsize)
+
+
+def named_element_type(name: str) -> ElementType | None:
+    """What `torch.NAME` is, if it is a dtype. torch is asked only about the rare ones, whose names hold a width."""
+    if name in ELEMENT_TYPES or not any(map(str.isdigit, name)):
+        return ELEMENT_TYPES.get(name)
+    return element_type(dtype) if isinstance(dtype := getattr(torch, name, None), torch.dtype) else None
+
+
+class _Dtypes(Collection["torch.dtype"]):
+    """A constant list of dtypes that does not import torch until it is used."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def __iter__(self) -> Iterator[torch.dtype]:
+        return (ELEMENT_TYPES[name].dtype for name in self.names)
+
+    def __contains__(self, dtype: object) -> bool:
+        return isinstance(dtype, torch.dtype) and dtype_name(dtype) in self.names
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+HALVES = _Dtypes("float16", "bfloat16")
+FLOATS = _Dtypes(*HALVES.names, "float32", "float64")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

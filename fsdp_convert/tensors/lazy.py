@@ -1,21 +1,32 @@
 """The lazy tensor: a shape, a dtype, and a way to produce any box of it."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from math import prod
 
-import torch
-
+from fsdp_convert.deferred import torch
 from fsdp_convert.storage.store import BLOCK_BYTES
 from fsdp_convert.tensors.boxes import Box, Shape, blocks
-from fsdp_convert.tensors.dtypes import empty
+from fsdp_convert.tensors.dtypes import ElementType, element_type, empty
 
 
 class Lazy(ABC):
+    """A subclass sets `shape`, and either `dtype` or `element`."""
+
     shape: Shape
-    dtype: torch.dtype
-    sources: tuple["Lazy", ...] = ()
+    sources: tuple[Lazy, ...] = ()
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.element.dtype
+
+    @cached_property
+    def element(self) -> ElementType:
+        return element_type(self.dtype)
 
     @abstractmethod
     def fill(self, box: Box, out: torch.Tensor) -> None:
@@ -28,7 +39,7 @@ class Lazy(ABC):
         """Drop caches and finish checks, once no reader needs this node. Counts the chunks by how they were checked."""
         return Counter()
 
-    def narrowed(self, dim: int, start: int, size: int) -> "Lazy | None":
+    def narrowed(self, dim: int, start: int, size: int) -> Lazy | None:
         """A range of one dimension, as an expression that draws on fewer tensors. None if there is no such form.
 
         Without this, each expert that is cut out of a fused weight would depend on all the others.
@@ -41,7 +52,7 @@ class Lazy(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        return self.numel * self.element.itemsize
 
     @property
     def block_numel(self) -> int:
@@ -63,7 +74,7 @@ class Lazy(ABC):
             self.fill(box, out)
         return out
 
-    def nodes(self) -> list["Lazy"]:
+    def nodes(self) -> list[Lazy]:
         """This node and all beneath it, once each."""
         found, waiting = {self: None}, list(self.sources)
         while waiting:
@@ -110,10 +121,14 @@ def cast(tensor: Lazy, dtype: torch.dtype) -> Lazy:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype)
 
 
-def main_dtype(tensors: Iterable[Lazy]) -> torch.dtype | None:
-    """The floating-point dtype that holds the most elements."""
-    counts: Counter[torch.dtype] = Counter()
+def main_element_type(tensors: Iterable[Lazy]) -> ElementType | None:
+    """The floating-point type that holds the most elements."""
+    counts: Counter[ElementType] = Counter()
     for tensor in tensors:
-        if tensor.dtype.is_floating_point:
-            counts[tensor.dtype] += tensor.numel
+        if tensor.element.is_floating_point:
+            counts[tensor.element] += tensor.numel
     return counts.most_common(1)[0][0] if counts else None
+
+
+def main_dtype(tensors: Iterable[Lazy]) -> torch.dtype | None:
+    return element.dtype if (element := main_element_type(tensors)) else None

@@ -1,5 +1,7 @@
 """Tensors whose values lie in files. They are read in place, and checksummed as they are read."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,14 +12,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import BLOCK_BYTES, Place
 from fsdp_convert.tensors.boxes import Box, Indices, Shape, blocks, dot, is_row_major, reach, row_major, tiles
-from fsdp_convert.tensors.dtypes import FLOATS, empty, raw_bytes
+from fsdp_convert.tensors.dtypes import ELEMENT_TYPES, FLOATS, ElementType, empty, raw_bytes
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.thresholds import ZEROED_BLOCK
 
@@ -98,7 +100,7 @@ class Chunks:
         """
         return 0
 
-    def read_with_torch(self, tensor: "Stored") -> torch.Tensor | None:
+    def read_with_torch(self, tensor: Stored) -> torch.Tensor | None:
         """The tensor as the format's own library reads it, if one does so safely and correctly."""
         return None
 
@@ -133,7 +135,7 @@ class Unreadable(Lazy):
     """A tensor that its checkpoint lists, but describes unsoundly. Only a job that needs it fails."""
 
     def __init__(self, error: CheckpointError) -> None:
-        self.error, self.shape, self.dtype = error, (), torch.uint8
+        self.error, self.shape, self.element = error, (), ELEMENT_TYPES["uint8"]
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         raise self.error
@@ -149,12 +151,12 @@ class Stored(Lazy):
     refuses_zeroed_blocks = False  # a job that checks its source turns this on
 
     def __init__(
-        self, name: str, shape: Shape, dtype: torch.dtype, starts: Any, sizes: Any, chunks: Chunks, where: Place
+        self, name: str, shape: Shape, element: ElementType, starts: Any, sizes: Any, chunks: Chunks, where: Place
     ) -> None:
         """The boxes must tile the tensor. Of pieces with one box only the first is read: see `differing_replicas`."""
         if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0 or prod(n or 1 for n in shape) > MAX_ELEMENTS:
             raise CheckpointError(f"{where} is damaged: {name} has the impossible shape {list(shape)[:16]}.")
-        self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks
+        self.name, self.shape, self.element, self.chunks = name, shape, element, chunks
         self.store = where.store
         sides = [np.asarray(side, dtype=np.int64).reshape(len(side), len(shape)) for side in (starts, sizes)]
         tiling = _tiling(shape, len(starts), np.concatenate(sides, axis=1).tobytes())
@@ -186,7 +188,7 @@ class Stored(Lazy):
 
     @property
     def block_numel(self) -> int:
-        return self.chunks.block_bytes // max(4, self.dtype.itemsize)
+        return self.chunks.block_bytes // max(4, self.element.itemsize)
 
     @property
     def cuts(self) -> Sequence[int]:
@@ -217,7 +219,7 @@ class Stored(Lazy):
         """The chunks' layout and checksums, if they have any. Tensors with equal signatures have equal values."""
         boxes = self.boxes()
         signatures = [self.chunks.signature(index, box.sizes) for index, box in zip(self.indices.tolist(), boxes)]
-        return None if None in signatures else [self.dtype, *boxes, *signatures]
+        return None if None in signatures else [self.element, *boxes, *signatures]
 
     def differing_replicas(self) -> tuple[Place, Place] | None:
         """Two files that hold different values for one box. Data is read only where checksums do not show equality."""
@@ -252,7 +254,7 @@ class Stored(Lazy):
         """Read whole rows. A block can hold hundreds of chunks, so this avoids a tensor operation for each."""
         top, bottom, rest = box.starts[0], box.starts[0] + box.sizes[0], self.shape[1:]
         first, last = np.searchsorted(self.starts[:, 0], (top + 1, bottom)).tolist()
-        chunk, memory, width = first - 1, raw_bytes(block), prod(rest) * self.dtype.itemsize
+        chunk, memory, width = first - 1, raw_bytes(block), prod(rest) * self.element.itemsize
         starts, sizes = self.starts[chunk:last, 0].tolist(), self.sizes[chunk:last, 0].tolist()
         for (rows, is_inside), run in groupby(zip(sizes, (top <= row <= bottom - n for row, n in zip(starts, sizes)))):
             end = chunk + len(list(run))
@@ -273,7 +275,7 @@ class Stored(Lazy):
 
     def _read(self, extent: Extent, box: Box, out: torch.Tensor) -> None:
         _, offset, strides = extent
-        start, span = (offset + dot(box.starts, strides)) * self.dtype.itemsize, reach(box.sizes, strides)
+        start, span = (offset + dot(box.starts, strides)) * self.element.itemsize, reach(box.sizes, strides)
         if is_row_major(box.sizes, strides) and out.is_contiguous():
             self._read_bytes(extent, start, raw_bytes(out))
         elif span <= self.block_numel:
@@ -288,7 +290,7 @@ class Stored(Lazy):
                 self._read(extent, box.along(dim, box.starts[dim] + at, size), out.narrow(dim, at, size))
 
     def _read_bytes(self, extent: Extent, start: int, buffer: memoryview) -> None:
-        (storage, offset, strides), itemsize = extent, self.dtype.itemsize
+        (storage, offset, strides), itemsize = extent, self.element.itemsize
         storage.read_into(start, buffer)
         if self.refuses_zeroed_blocks and storage.checksum is None and self.dtype in FLOATS:
             row_bytes = max(strides[-2:]) * itemsize if len(strides) > 1 else storage.size
@@ -315,8 +317,8 @@ def leaves(tensors: Iterable[Lazy]) -> list[Stored]:
     return list(dict.fromkeys(node for tensor in tensors for node in tensor.nodes() if isinstance(node, Stored)))
 
 
-def plain_extent(place: Place, start: int, sizes: Shape, dtype: torch.dtype) -> Extent:
-    return Extent(Storage(place, start, prod(sizes) * dtype.itemsize, None), 0, row_major(sizes))
+def plain_extent(place: Place, start: int, sizes: Shape, element: ElementType) -> Extent:
+    return Extent(Storage(place, start, prod(sizes) * element.itemsize, None), 0, row_major(sizes))
 
 
 def find_zeroed_block(file: Place, start: int, data: memoryview, itemsize: int, rows: range) -> int | None:

@@ -36,12 +36,11 @@ def test_tensors_are_listed_only_on_request(cli, tmp_path):
     assert "embed.weight" in cli.inline("inspect", ".", "--tensors").stdout
 
 
-def test_transformers_is_not_imported_without_a_base(case):
-    script = "import sys, fsdp_convert; fsdp_convert.inspect(sys.argv[1]); print(*sys.modules)"
-    words = [sys.executable, "-c", script, case("neox-lora-train").checkpoint]
-    modules = subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()
-    assert "torch" in modules
-    assert not {"transformers", "peft", "accelerate"} & set(modules)
+@pytest.mark.parametrize("name", ["neox-lora-train", "verl-full"])
+def test_no_slow_library_is_imported_without_a_base(case, name):
+    script = "import sys, fsdp_convert; assert fsdp_convert.inspect(sys.argv[1]).complete; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, case(name).checkpoint], capture_output=True, check=True)
+    assert not {b"torch", b"transformers", b"huggingface_hub"} & set(done.stdout.split())
 
 
 def test_the_printed_command_converts_a_model(case, cli, tmp_path):
@@ -75,7 +74,8 @@ def test_the_printed_command_keeps_the_step_that_was_asked_for(cli, tmp_path):
 
 def test_an_incomplete_checkpoint_gets_its_problem_and_no_command(cli, tmp_path):
     (write_step(tmp_path, 1) / "pytorch_model_fsdp_0" / "__1_0.distcp").unlink()
-    (report,) = cli.inline("inspect", "checkpoint-1", "--json").refused("__1_0.distcp").json_lines()
+    (report,) = cli.inline("inspect", "checkpoint-1", "--json").refused().json_lines()
+    assert "__1_0.distcp" in report["problem"]
     assert (report["complete"], report["command"]) == (False, None)
 
 

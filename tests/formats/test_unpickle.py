@@ -17,6 +17,7 @@ from fsdp_convert.formats.dcp import read_dcp
 from fsdp_convert.formats.safetensors_files import read_safetensors
 from fsdp_convert.formats.unpickle import unpickle
 from fsdp_convert.storage.store import LocalStore, Place
+from fsdp_convert.tensors.dtypes import element_type
 from tests.checkpoint.reading import weights
 from tests.training.synthetic import write_dcp
 
@@ -42,9 +43,17 @@ def test_plain_data_is_read_as_python_reads_it(value, protocol):
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_the_containers_of_a_state_dict_become_plain_ones(protocol):
-    value = [OrderedDict(a=1), defaultdict(list, b=[2]), Counter({30: 1}), torch.Size([3, 4]), torch.bfloat16, 1j]
+    value = [OrderedDict(a=1), defaultdict(list, b=[2]), Counter({30: 1}), torch.Size([3, 4]), 1j]
     value[0]._metadata = {"": {"version": 1}}
     assert unpickle(pickle.dumps(value, protocol))[0] == value
+
+
+def test_each_of_torchs_dtypes_is_read_with_its_width_and_kind():
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        element, _ = unpickle(pickle.dumps(dtype))
+        assert element == element_type(dtype)
+        assert (element.dtype, element.itemsize) == (dtype, dtype.itemsize)
+        assert element.is_floating_point == dtype.is_floating_point
 
 
 def _hashed(tuple_opcodes: bytes) -> bytes:

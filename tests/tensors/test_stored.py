@@ -12,6 +12,7 @@ from fsdp_convert.errors import CheckpointError
 from fsdp_convert.storage.store import LocalStore, Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.compare import same_values
+from fsdp_convert.tensors.dtypes import element_type
 from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored
 from tests.tensors.strategies import boxes, numbered, shapes, tilings
 
@@ -41,7 +42,7 @@ class _InOneFile(Chunks):
 def stored(file: Path, tensor: torch.Tensor, pieces: list[Box], order=None, margin: int = 0) -> Stored:
     chunks = _InOneFile(file, tensor, pieces, list(order or range(tensor.dim())), margin)
     starts, sizes = zip(*pieces)
-    return Stored("weight", tuple(tensor.shape), tensor.dtype, starts, sizes, chunks, chunks.place)
+    return Stored("weight", tuple(tensor.shape), element_type(tensor.dtype), starts, sizes, chunks, chunks.place)
 
 
 @pytest.mark.fuzz

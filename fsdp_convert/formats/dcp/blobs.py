@@ -1,5 +1,7 @@
 """The chunks inside `.distcp` files: `torch.save` archives, zstd frames around them, or safetensors."""
 
+from __future__ import annotations
+
 import pickle
 import struct
 import warnings
@@ -7,9 +9,9 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from zlib_ng.zlib_ng import crc32
 
+from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.archive import Archive, class_name, plain
 from fsdp_convert.formats.damage import parsing, unsupported
@@ -17,6 +19,7 @@ from fsdp_convert.formats.decoded import decompressed, saved_tensor
 from fsdp_convert.formats.safetensors_files import Piece, read_header
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices, Shape, is_row_major
+from fsdp_convert.tensors.dtypes import ElementType
 from fsdp_convert.tensors.stored import Chunks, Extent, Storage, Stored, corrupt, plain_extent
 
 _MAX_FRAME = 16 << 10  # a longer head is not cached
@@ -39,7 +42,7 @@ class ShardFiles:
 
     places: list[Place] = field(default_factory=list)
     compressed: bool = False
-    frames: dict[tuple[int, Shape, torch.dtype], _Frame] = field(default_factory=dict)
+    frames: dict[tuple[int, Shape, ElementType], _Frame] = field(default_factory=dict)
     headers: dict[int, dict[str, Piece]] = field(default_factory=dict)
     tensor_starts: list[int] = field(default_factory=list)  # where each file's first tensor is said to be
     is_safetensors: bool | None = None
@@ -69,9 +72,9 @@ class ShardFiles:
 class Blobs(Chunks):
     """The chunks of one tensor. torch calls the bytes that it writes for a chunk a blob."""
 
-    def __init__(self, files: ShardFiles, name: str, dtype: torch.dtype, table: Indices) -> None:
+    def __init__(self, files: ShardFiles, name: str, element: ElementType, table: Indices) -> None:
         """`table` has a row for each chunk: its file's number, its offset and its length."""
-        self.files, self.name, self.dtype, self.table = files, name, dtype, table
+        self.files, self.name, self.element, self.table = files, name, element, table
         self.block_bytes = files.places[0].store.block_bytes if files.places else Chunks.block_bytes
 
     def file(self, index: int) -> Place:
@@ -80,7 +83,7 @@ class Blobs(Chunks):
     def read_whole(self, indices: Indices, sizes: Shape, buffer: memoryview) -> int:
         """One request takes a blob's head, its data and its checksum, once a blob of that shape has been parsed."""
         frame_length = int(self.table[indices[0], 2])
-        frame = self.files.frames.get((frame_length, sizes, self.dtype))
+        frame = self.files.frames.get((frame_length, sizes, self.element))
         if frame is None or not frame.is_exact:
             return 0
         places, size, head, tail = self.files.places, frame.size, bytearray(len(frame.head)), bytearray(8)
@@ -102,7 +105,7 @@ class Blobs(Chunks):
         with parsing(place, offset):
             if self.files.holds_safetensors(file):
                 return self._by_key(file, sizes)
-            frame = self.files.frames.get((length, sizes, self.dtype))
+            frame = self.files.frames.get((length, sizes, self.element))
             if frame and place.read(offset, len(frame.head)) == frame.head:
                 start = offset + len(frame.head)
                 if checksum := _described_checksum(place.read(start + frame.size, 8)):
@@ -113,30 +116,30 @@ class Blobs(Chunks):
         if file not in self.files.headers:
             self.files.headers[file], _ = read_header(self.files.places[file], self.files.tensor_starts[file])
         piece = self.files.headers[file][self.name]
-        self._compare(piece.place, piece.box.sizes, piece.dtype, sizes)
-        return plain_extent(piece.place, piece.start, sizes, self.dtype)
+        self._compare(piece.place, piece.box.sizes, piece.element, sizes)
+        return plain_extent(piece.place, piece.start, sizes, self.element)
 
     def _parse(self, file: int, offset: int, length: int, sizes: Shape) -> Extent:
-        place, nbytes = self.files.places[file], prod(sizes) * self.dtype.itemsize
+        place, nbytes = self.files.places[file], prod(sizes) * self.element.itemsize
         root = self.files.archive(file, offset, length, 16 * nbytes + (1 << 20)).root
         if (saved := saved_tensor(root)) is None:
             raise unsupported(place, self.name, class_name(root))
-        self._compare(place, saved.sizes, saved.dtype, sizes)
+        self._compare(place, saved.sizes, saved.element, sizes)
         extent = saved.extent()
         storage = extent.storage
         if storage.place == place and storage.start - offset < _MAX_FRAME:
             head = place.read(offset, storage.start - offset)
             exact = storage.size == nbytes and is_row_major(sizes, saved.strides)
-            self.files.frames[length, sizes, self.dtype] = _Frame(
+            self.files.frames[length, sizes, self.element] = _Frame(
                 head, storage.size, saved.offset, saved.strides, exact
             )
         return extent
 
-    def _compare(self, place: Place, found: Shape, dtype: torch.dtype, sizes: Shape) -> None:
-        if (found, dtype) != (sizes, self.dtype):
+    def _compare(self, place: Place, found: Shape, element: ElementType, sizes: Shape) -> None:
+        if (found, element) != (sizes, self.element):
             raise CheckpointError(
-                f"{place} does not match .metadata: it holds {list(found)} {dtype} for {self.name}, where "
-                f"{list(sizes)} {self.dtype} is expected. The files come from different saves, or were renamed. "
+                f"{place} does not match .metadata: it holds {list(found)} {element.name} for {self.name}, where "
+                f"{list(sizes)} {self.element.name} is expected. The files come from different saves, or were renamed. "
                 "Copy the whole folder again."
             )
 
@@ -153,7 +156,7 @@ class Blobs(Chunks):
         if not rows or None in paths or self.files.holds_safetensors(rows[0][0]):
             return None
         chunks = [stock.ChunkStorageMetadata(*map(torch.Size, box)) for box in tensor.boxes()]
-        entry = stock.TensorStorageMetadata(stock.TensorProperties(self.dtype), torch.Size(tensor.shape), chunks)
+        entry = stock.TensorStorageMetadata(stock.TensorProperties(tensor.dtype), torch.Size(tensor.shape), chunks)
         transforms = ["stream.zstd/1"] if self.files.compressed else None
         places = {
             stock.MetadataIndex("tensor", chunk.offsets): _StorageInfo(str(path), offset, length, transforms)
@@ -164,7 +167,7 @@ class Blobs(Chunks):
             def read_metadata(self, *args: Any, **kwargs: Any) -> stock.Metadata:
                 return stock.Metadata({"tensor": entry}, storage_data=places)
 
-        state = {"tensor": torch.empty(tensor.shape, dtype=self.dtype)}
+        state = {"tensor": torch.empty(tensor.shape, dtype=tensor.dtype)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:

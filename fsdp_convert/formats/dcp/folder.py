@@ -9,7 +9,6 @@ from pickletools import genops
 from typing import Any
 
 import numpy as np
-import torch
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.contents import Contents, KeyPath, integers, text
@@ -30,6 +29,7 @@ from fsdp_convert.formats.unpickle import Stub, collector_paused
 from fsdp_convert.messages import size_text
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Indices, Shape
+from fsdp_convert.tensors.dtypes import ElementType
 from fsdp_convert.tensors.stored import MAX_DIMENSIONS, Stored
 
 _NO_BOX = 0  # the box number of a value that is no tensor
@@ -47,7 +47,7 @@ class Index:
 
     def __init__(self, folder: Place) -> None:
         self.columns, self.digest = BlobColumns(folder), ""
-        self.tensors: dict[str, tuple[Shape, torch.dtype] | Exception] = {}  # an error waits until it matters
+        self.tensors: dict[str, tuple[Shape, ElementType] | Exception] = {}  # an error waits until it matters
         self.values: dict[str, None] = {}
         self.paths: dict[str, KeyPath] = {}
         self._boxes = Numbers({(None, ()): _NO_BOX})
@@ -88,10 +88,10 @@ class Index:
         if entry.is_foreign and "chunks" not in entry.fields:
             raise unsupported(place, key, str(entry))
         properties = entry.state["properties"].state
-        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        if not isinstance(dtype, torch.dtype):
+        element = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        if not isinstance(element, ElementType):
             raise ValueError(f"the dtype of {key} is unreadable, or newer than this version of torch")
-        description = (integers(entry.state["size"]), dtype)
+        description = (integers(entry.state["size"]), element)
         if self.tensors.setdefault(key, description) != description:
             raise ValueError(f"the shape or dtype of {key} differs between ranks")
 
@@ -138,7 +138,7 @@ class Index:
         rows: Indices = self.blobs[self._box_numbers != _NO_BOX]
         return rows
 
-    def description(self, key: str) -> tuple[Shape, torch.dtype]:
+    def description(self, key: str) -> tuple[Shape, ElementType]:
         if isinstance(description := self.tensors[key], Exception):
             raise description
         return description
@@ -279,10 +279,10 @@ def _contents(folder: Place, index: Index, digest: str, indexes: list[Place]) ->
 
 
 def _tensor(key: str, index: Index, files: ShardFiles, folder: Place) -> Stored:
-    shape, dtype = index.description(key)
-    blobs = Blobs(files, key, dtype, index.blobs[index.rows(key)])
+    shape, element = index.description(key)
+    blobs = Blobs(files, key, element, index.blobs[index.rows(key)])
     starts, sizes = index.boxes(key, len(shape))
-    tensor = Stored(key, shape, dtype, starts, sizes, blobs, folder)
+    tensor = Stored(key, shape, element, starts, sizes, blobs, folder)
     if tensor.nbytes > int(blobs.table[:, 2].sum()) * (_MAX_COMPRESSION if files.compressed else _MAX_PACKING):
         raise ValueError(f"{key} {list(shape)} is larger than the bytes that are listed for it")
     return tensor
