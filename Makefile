@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FLOOR_VENV ?= .venv-floor
+NEWEST_VENV ?= .venv-newest
 # pip's default torch for Linux is a CUDA build of several gigabytes. For the CPU build:
 #   make test TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
@@ -11,10 +12,11 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+TEST_TOOLS := filelock hypothesis pillow pytest
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
 .PHONY: test test-slow test-slurm test-seaweedfs test-trainers lint format demo fuzz sweep bench test-gpu test-interop install
-.PHONY: test-versions test-floor test-beside-4.57 test-beside-5.6
+.PHONY: test-versions test-floor test-newest test-beside-4.57 test-beside-5.6
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
@@ -72,6 +74,13 @@ test-versions: test-floor test-beside-4.57 test-beside-5.6 $(READY)
 test-floor: $(FLOOR_VENV)/.installed
 	$(FLOOR_VENV)/bin/python -m pytest tests/versions $(ARGS)
 
+# What the README's `pip install .` gets today: the newest torch, which on Linux is a CUDA build of several gigabytes.
+# The checkpoints are trained under it too, so none may come from a cache.
+test-newest:
+	test -x $(NEWEST_VENV)/bin/python || $(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --upgrade --upgrade-strategy eager . $(TEST_TOOLS)
+	env -u FSDP_CONVERT_TEST_CACHE $(NEWEST_VENV)/bin/python -m pytest $(or $(ARGS),tests/versions)
+
 # The older libraries lie in a folder that comes first on the path, and share the environment's torch.
 # The pytest plugins of the libraries that they hide cannot be imported.
 test-beside-4.57 test-beside-5.6: test-beside-%: $(READY) $(VENV)/beside-%/.installed
@@ -87,7 +96,7 @@ $(VENV)/.demo-installed: examples/requirements.txt $(READY)
 	touch $@
 
 $(FLOOR_VENV)/.installed: constraints-floor.txt pyproject.toml
-	$(call install_environment,. filelock hypothesis pillow pytest)
+	$(call install_environment,. $(TEST_TOOLS))
 
 $(VENV)/beside-%/.installed: tests/versions/beside-%.txt | $(READY)
 	rm -rf $(@D)

@@ -246,4 +246,4 @@ def push(output: str, repo: str, **given: Any) -> None:
 
 
 def main() -> None:
-    start(commands)
+    start(commands, main)

@@ -1,5 +1,6 @@
 """Running one command as a process: signals, exit status, and settings that only a whole process may change."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -40,7 +41,28 @@ def is_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
-def start(commands: click.Command) -> None:
+def start(commands: click.Command, entry_point: Callable[[], None]) -> None:
+    """Run the command line. `entry_point` is the function that the installed script and `__main__.py` call."""
+    statuses: list[int] = []
+    atexit.register(_skip_teardown, entry_point, statuses)  # the libraries register theirs later, so those run first
+    try:
+        _parse_and_run(commands)
+    except SystemExit as ending:
+        statuses.append(int(ending.code or 0))
+        raise
+
+
+def _skip_teardown(entry_point: Callable[[], None], statuses: list[int]) -> None:
+    """End the process before the interpreter frees torch's and transformers' objects, which takes seconds.
+
+    A program that ran the command within itself, as through runpy, ends in its own way.
+    """
+    if statuses and getattr(sys.modules["__main__"], entry_point.__name__, None) is entry_point:
+        _flush()
+        os._exit(statuses[0])
+
+
+def _parse_and_run(commands: click.Command) -> None:
     """Parse the arguments and run the command. Every rank meets a mistake in them, and only the first says so."""
     try:
         commands(prog_name="fsdp-convert", standalone_mode=False)
@@ -86,15 +108,18 @@ def run(action: Callable[[], object], display: Display) -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    gc.freeze()  # spares the interpreter a last, slow collection
     if under_torchrun():
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with suppress(OSError):
-                stream.flush()
+        _flush()
         if status and not is_first_rank():
             time.sleep(LINGER_SECONDS)
         os._exit(status)  # gloo's threads may be waiting on a rank that is gone
     sys.exit(status)
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
 
 
 def _message(error: BaseException) -> str:
