@@ -156,7 +156,7 @@ class _Merge:
 
 def _compare_one(task: _Task) -> _Outcome:
     """A tensor must be the checkpoint's, rounded to nearest throughout, or else stochastically."""
-    wide = torch.float32 if task.source.dtype in FLOATS[:3] else task.source.dtype
+    wide = torch.promote_types(task.source.dtype, torch.float32) if task.source.dtype in FLOATS else task.source.dtype
     dtype, rounded_to = task.written.dtype, None
     for box in task.source.blocks():
         exact, found = task.source.read(box, wide), task.written.read(box)
