@@ -66,17 +66,19 @@ def convert(checkpoint: StrPath, options: ConvertOptions, progress: Progress) ->
     """Write one checkpoint as a Hugging Face model or adapter."""
     if options.several_steps:
         raise UsageError("convert() takes one step. convert_steps() takes several.")
-    from fsdp_convert import pipeline, run
+    from fsdp_convert.commands.convert import convert_steps
+    from fsdp_convert.run import on_first_rank
 
-    return run.on_first_rank(pipeline.convert_steps, checkpoint, options, progress)[0]
+    return on_first_rank(convert_steps, checkpoint, options, progress)[0]
 
 
 @_taking(ConvertOptions)
 def convert_steps(run_folder: StrPath, options: ConvertOptions, progress: Progress) -> list[Report]:
     """Convert several steps, given by `step`. One that fails has the status `failed`, and the rest go on."""
-    from fsdp_convert import pipeline, run
+    from fsdp_convert.commands.convert import convert_steps
+    from fsdp_convert.run import on_first_rank
 
-    return run.on_first_rank(pipeline.convert_steps, run_folder, options, progress)
+    return on_first_rank(convert_steps, run_folder, options, progress)
 
 
 @_taking(AverageOptions)

@@ -1,7 +1,5 @@
 """From a checkpoint to a verified, published output. Every command that writes calls `produce`."""
 
-import os
-import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +9,9 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.checks.levels import Verification, report_checksums, verify_output
 from fsdp_convert.engine.devices import check_device
 from fsdp_convert.engine.writer import reading_back, write
-from fsdp_convert.errors import ConversionError, MissingOption, ModelError
+from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted
-from fsdp_convert.options import ConvertOptions, OutputOptions, StrPath
+from fsdp_convert.options import ConvertOptions, OutputOptions
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import Destination, make_record, open_destination
@@ -27,45 +25,6 @@ from fsdp_convert.tensors.dtypes import dtype_name
 
 Options = TypeVar("Options", bound=OutputOptions)
 Verify = Callable[[Plan, Place, Verification, Options], list[Check]]  # judges the files that were written
-
-
-def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
-    check_push(options)
-    return each_step(convert_and_push, path, "hf-{}", options, run)
-
-
-def each_step(
-    command: Callable[[OpenedStep, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
-) -> list[Report]:
-    """Run a command on each chosen step. With several steps, one that fails is reported and the rest go on.
-
-    `name` is the default output, with `{}` for the step's name.
-    """
-    reports = []
-    run.progress.stage("reading the checkpoint")
-    for opened in run.open_steps(path, options):
-        output = output_of(name.format(opened.name), options)
-        try:
-            report = command(opened, output, options, run)
-        except ConversionError as error:
-            if not options.several_steps or isinstance(error, MissingOption):
-                raise
-            report = Report(status="failed", output=output, notes=list(opened.notes), error=str(error))
-        reports.append(report)
-        run.progress.finished(report)
-    return reports
-
-
-def output_of(default: str, options: OutputOptions) -> str:
-    """-o itself for one step. With several steps, each has a folder inside -o."""
-    if options.output is None:
-        return default
-    given = os.fspath(options.output)
-    return posixpath.join(given, posixpath.basename(default)) if options.several_steps else given
-
-
-def convert_and_push(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:
-    return pushed(convert(opened, output, options, run), options, run)
 
 
 def convert(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:
@@ -188,31 +147,3 @@ def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report
         checks=checks,
         usage=[] if is_obvious else usage,
     )
-
-
-def check_push(options: ConvertOptions) -> None:
-    """Find out before any work that the repo cannot be written to."""
-    if options.push_to_hub:
-        from fsdp_convert.publish.hub.push import check_access
-
-        check_access(options.push_to_hub, private=options.private)
-
-
-def pushed(report: Report, options: ConvertOptions, run: Run) -> Report:
-    """Push the output if the options ask for that. Each of several steps goes to its own branch."""
-    if not options.push_to_hub or options.dry_run or report.source is None:
-        return report
-    from fsdp_convert.publish.hub.push import push_folder
-
-    own = f"step-{report.source.step}" if report.source.step is not None else report.source.name
-    if run.branches.setdefault(own, report.source.name) != report.source.name:  # each epoch counts its own steps
-        own = report.source.name
-    branch = "-".join(filter(None, (options.branch, own))) if options.several_steps else options.branch
-    run.progress.stage(f"pushing to {options.push_to_hub}")
-    try:
-        url = push_folder(report.output, options.push_to_hub, private=options.private, branch=branch)
-    except ConversionError as error:
-        if not options.several_steps:
-            raise
-        return replace(report, status="failed", error=str(error))
-    return replace(report, url=url)
