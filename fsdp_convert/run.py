@@ -15,6 +15,7 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, choose_ch
 from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.distributed.launch import run_on_rank_zero
+from fsdp_convert.engine.read_ahead import ReadAhead
 from fsdp_convert.errors import CheckpointError, ModelError, UsageError
 from fsdp_convert.options import (
     ABOUT_AN_ADAPTER,
@@ -46,6 +47,7 @@ class Run:
 
     group: Group = field(default_factory=Group)
     progress: Progress = field(default_factory=Progress)
+    read_ahead: ReadAhead = field(default_factory=ReadAhead)
     branches: dict[str, str] = field(default_factory=dict)  # the step that was pushed to each
 
     @cached_property

@@ -4,13 +4,16 @@ import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from fsdp_convert.checkpoint.checkpoint import OpenedStep
+from fsdp_convert.checkpoint.adapters import lora_part
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.errors import ConversionError, MissingOption
 from fsdp_convert.options import ConvertOptions, OutputOptions, StrPath
-from fsdp_convert.pipeline import convert
 from fsdp_convert.reports import Report
 from fsdp_convert.run import Options, Run
+from fsdp_convert.storage.remote import is_url
+from fsdp_convert.tensors.lazy import Lazy
 
 
 def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
@@ -49,7 +52,21 @@ def output_of(default: str, options: OutputOptions) -> str:
 
 
 def convert_and_push(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:
-    return pushed(convert(opened, output, options, run), options, run)
+    run.read_ahead.start(_tensors_to_read(opened.checkpoint(), output, options))
+    try:
+        from fsdp_convert.pipeline import convert  # the first to import torch, so the disk works meanwhile
+
+        return pushed(convert(opened, output, options, run), options, run)
+    finally:
+        run.read_ahead.stop()
+
+
+def _tensors_to_read(checkpoint: Checkpoint, output: str, options: ConvertOptions) -> list[Lazy]:
+    """What the writer is sure to read, as far as that is known without a model, in the order of the state dict."""
+    if options.dry_run or (options.skip_existing and (is_url(output) or Path(output).exists())):
+        return []
+    adapter = [tensor for name, tensor in checkpoint.tensors.items() if lora_part(name)]
+    return adapter if adapter and not options.merge else list(checkpoint.tensors.values())
 
 
 def check_push(options: ConvertOptions) -> None:

@@ -88,6 +88,11 @@ class Chunks:
     def locate(self, index: int, sizes: Shape) -> Extent:
         raise NotImplementedError
 
+    def byte_range(self, index: int, sizes: Shape) -> tuple[int, int]:
+        """The offset and length of what is read from the chunk's file for it."""
+        storage = self.locate(index, sizes).storage
+        return storage.start, storage.size
+
     def signature(self, index: int, sizes: Shape) -> Signature | None:
         """Chunks with equal signatures have equal values. None if the format has no checksums."""
         storage, offset, strides = self.locate(index, sizes)
@@ -200,6 +205,9 @@ class Stored(Lazy):
     def file(self, chunk: int) -> Place:
         """The file that holds a chunk. Nothing is read."""
         return self.chunks.file(int(self.indices[chunk]))
+
+    def byte_range(self, chunk: int) -> tuple[int, int]:
+        return self.chunks.byte_range(int(self.indices[chunk]), tuple(self.sizes[chunk].tolist()))
 
     def checksum(self, chunk: int) -> int | None:
         """The CRC-32 that was saved with a chunk's storage, if the format has one. Only headers are read."""

@@ -80,6 +80,10 @@ class Blobs(Chunks):
     def file(self, index: int) -> Place:
         return self.files.places[int(self.table[index, 0])]
 
+    def byte_range(self, index: int, sizes: Shape) -> tuple[int, int]:
+        _, offset, length = self.table[index].tolist()
+        return offset, length
+
     def read_whole(self, indices: Indices, sizes: Shape, buffer: memoryview) -> int:
         """One request takes a blob's head, its data and its checksum, once a blob of that shape has been parsed."""
         frame_length = int(self.table[indices[0], 2])
