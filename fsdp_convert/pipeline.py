@@ -19,6 +19,7 @@ from fsdp_convert.publish.identity import Identity, identify
 from fsdp_convert.publish.record import check_files, read_record
 from fsdp_convert.reports import Check, Notes, Report, enforce_strict
 from fsdp_convert.run import Run, describe, merged, report_ignored_options
+from fsdp_convert.run import each_step as each_step
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from fsdp_convert.checkpoint.steps import Step, find_steps
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.engine.read_ahead import ReadAhead
-from fsdp_convert.errors import CheckpointError, ModelError, UsageError
+from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption, ModelError, UsageError
 from fsdp_convert.options import (
     ABOUT_AN_ADAPTER,
     ABOUT_THE_MODEL,
@@ -27,7 +28,7 @@ from fsdp_convert.options import (
     given_flags,
     note_ignored,
 )
-from fsdp_convert.reports import Notes, Progress, Source
+from fsdp_convert.reports import Notes, Progress, Report, Source
 from fsdp_convert.storage.remote import absolute, is_url, open_place
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import main_element_type
@@ -128,6 +129,36 @@ def _common_folder(paths: list[StrPath]) -> StrPath:
     """The path whose files each rank offers to the others, which must cover all the local checkpoints."""
     local = [absolute(text) for path in paths if not is_url(text := os.fspath(path))]
     return os.path.commonpath(local) if local and len(paths) > 1 else paths[0]
+
+
+def each_step(
+    command: Callable[[OpenedStep, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
+) -> list[Report]:
+    """Run a command on each chosen step. With several steps, one that fails is reported and the rest go on.
+
+    `name` is the default output, with `{}` for the step's name.
+    """
+    reports = []
+    run.progress.stage("reading the checkpoint")
+    for opened in run.open_steps(path, options):
+        output = output_of(name.format(opened.name), options)
+        try:
+            report = command(opened, output, options, run)
+        except ConversionError as error:
+            if not options.several_steps or isinstance(error, MissingOption):
+                raise
+            report = Report(status="failed", output=output, notes=list(opened.notes), error=str(error))
+        reports.append(report)
+        run.progress.finished(report)
+    return reports
+
+
+def output_of(default: str, options: OutputOptions) -> str:
+    """-o itself for one step. With several steps, each has a folder inside -o."""
+    if options.output is None:
+        return default
+    given = os.fspath(options.output)
+    return posixpath.join(given, posixpath.basename(default)) if options.several_steps else given
 
 
 def _select(options: SourceOptions) -> str | None:

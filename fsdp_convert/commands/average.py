@@ -7,7 +7,7 @@ from dataclasses import replace
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checks.levels import verify_output
-from fsdp_convert.commands.convert import check_push, output_of, pushed
+from fsdp_convert.commands.convert import check_push, pushed
 from fsdp_convert.errors import CheckpointError, UsageError
 from fsdp_convert.messages import counted, some
 from fsdp_convert.options import AverageOptions, StrPath
@@ -15,7 +15,7 @@ from fsdp_convert.pipeline import plan_for, produce, skipped, wanted_skeleton
 from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.publish.identity import identify
 from fsdp_convert.reports import Notes, Report
-from fsdp_convert.run import Run, describe
+from fsdp_convert.run import Run, describe, output_of
 from fsdp_convert.skeleton.average import average_skeletons
 from fsdp_convert.skeleton.skeleton import Skeleton
 

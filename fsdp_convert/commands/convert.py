@@ -1,17 +1,14 @@
 """The `convert` verb: each chosen step goes through the pipeline, and then to the Hub."""
 
-import os
-import posixpath
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from fsdp_convert.checkpoint.adapters import lora_part
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
-from fsdp_convert.errors import ConversionError, MissingOption
-from fsdp_convert.options import ConvertOptions, OutputOptions, StrPath
+from fsdp_convert.errors import ConversionError
+from fsdp_convert.options import ConvertOptions, StrPath
 from fsdp_convert.reports import Report
-from fsdp_convert.run import Options, Run
+from fsdp_convert.run import Run, each_step
 from fsdp_convert.storage.remote import is_url
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -19,36 +16,6 @@ from fsdp_convert.tensors.lazy import Lazy
 def convert_steps(path: StrPath, options: ConvertOptions, run: Run) -> list[Report]:
     check_push(options)
     return each_step(convert_and_push, path, "hf-{}", options, run)
-
-
-def each_step(
-    command: Callable[[OpenedStep, str, Options, Run], Report], path: StrPath, name: str, options: Options, run: Run
-) -> list[Report]:
-    """Run a command on each chosen step. With several steps, one that fails is reported and the rest go on.
-
-    `name` is the default output, with `{}` for the step's name.
-    """
-    reports = []
-    run.progress.stage("reading the checkpoint")
-    for opened in run.open_steps(path, options):
-        output = output_of(name.format(opened.name), options)
-        try:
-            report = command(opened, output, options, run)
-        except ConversionError as error:
-            if not options.several_steps or isinstance(error, MissingOption):
-                raise
-            report = Report(status="failed", output=output, notes=list(opened.notes), error=str(error))
-        reports.append(report)
-        run.progress.finished(report)
-    return reports
-
-
-def output_of(default: str, options: OutputOptions) -> str:
-    """-o itself for one step. With several steps, each has a folder inside -o."""
-    if options.output is None:
-        return default
-    given = os.fspath(options.output)
-    return posixpath.join(given, posixpath.basename(default)) if options.several_steps else given
 
 
 def convert_and_push(opened: OpenedStep, output: str, options: ConvertOptions, run: Run) -> Report:

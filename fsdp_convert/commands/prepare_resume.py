@@ -2,9 +2,8 @@
 
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checks.levels import Verification
-from fsdp_convert.commands.convert import each_step
 from fsdp_convert.options import ResumeOptions, StrPath
-from fsdp_convert.pipeline import produce, skipped
+from fsdp_convert.pipeline import each_step, produce, skipped
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish.destination import open_destination
 from fsdp_convert.publish.identity import identify

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.checkpoint.steps import Step
-from fsdp_convert.commands.convert import check_push, output_of, pushed
+from fsdp_convert.commands.convert import check_push, pushed
 from fsdp_convert.commands.polling import POLL_SECONDS, NewStep, StepPoller
 from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.formats.damage import Unfinished
@@ -18,7 +18,7 @@ from fsdp_convert.pipeline import convert
 from fsdp_convert.publish.identity import model_files, write_mark
 from fsdp_convert.publish.record import RECORD, file_faults, read_record
 from fsdp_convert.reports import Report
-from fsdp_convert.run import Run
+from fsdp_convert.run import Run, output_of
 from fsdp_convert.storage.store import Place
 
 
