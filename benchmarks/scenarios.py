@@ -15,7 +15,7 @@ from benchmarks.workspace import Workspace
 OURS = [sys.executable, "-m", "fsdp_convert"]
 RIVAL = [sys.executable, "-m", "benchmarks.rivals"]
 TO_BF16 = ["--dtype", "bfloat16", "--verify", "tensors"]
-S3_SHAPE = "pythia-70m"  # moto holds every object in memory
+SMALL_SHAPE = "pythia-70m"  # also for S3, since moto holds every object in memory
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,34 @@ def convert(work: Workspace) -> Iterator[Scenario]:
             Target("default", "seconds", 0.85, "cp"),
             Target("default", "seconds", 0.5, "accelerate"),
             Target("default", "seconds", 1.25, "bf16"),
-            Target("default", "peak_gb", 0.7),
+            Target("default", "peak_gb", 0.6),
             Target("bf16", "seconds", 0.7, "cp"),
             Target("bf16", "peak_gb", 0.7),
             Target("keep", "seconds", 1.4, "cp"),
         ],
     )
+
+
+def engine(work: Workspace) -> Iterator[Scenario]:
+    """Checking while writing, and choosing the number of threads, must each gain a tenth here or in `s3`."""
+    default = _ours(work, "default", "as it is", [])
+    afterwards = [sys.executable, "-m", "benchmarks.checking_afterwards", *default.command[len(OURS) :]]
+    others = [replace(default, key="afterwards", label="checking afterwards", command=afterwards), *_fixed(default)]
+    yield Scenario(
+        f"{work.shape}, to bf16 with default verification",
+        [default, *others],
+        [Target("default", "seconds", 0.9, other.key) for other in others],
+    )
+
+
+def _fixed(tuned: Contender) -> list[Contender]:
+    """The same run with one thread a core, and with the most threads that it would choose."""
+    return [
+        replace(
+            tuned, key=f"threads-{count}", label=f"`--threads {count}`", command=[*tuned.command, "--threads", count]
+        )
+        for count in (str(len(os.sched_getaffinity(0))), "32")
+    ]
 
 
 def memory(work: Workspace) -> Iterator[Scenario]:
@@ -183,9 +205,16 @@ def merge(work: Workspace) -> Iterator[Scenario]:
         f"an r=16 adapter on every linear layer, into a bf16 {work.shape}",
         [
             Contender("ours", "fsdp-convert `--merge --verify tensors`", ours, reads),
+            Contender(
+                "nearest", "fsdp-convert, the same with `--rounding nearest`", [*ours, "--rounding", "nearest"], reads
+            ),
             Contender("peft", "PEFT: load, `merge_and_unload`, `save_pretrained`", peft, reads, slow=True),
         ],
-        [Target("ours", "seconds", 0.5, "peft"), Target("ours", "peak_gb", 1.0)],
+        [
+            Target("ours", "seconds", 0.5, "peft"),
+            Target("ours", "seconds", 1.1, "nearest"),
+            Target("ours", "peak_gb", 1.0),
+        ],
     )
 
 
@@ -194,12 +223,28 @@ def adapter(work: Workspace) -> Iterator[Scenario]:
     ours = [*OURS, source, "--base", work.input("base"), "-o", work.output, "--peft", "--lora-alpha", "32"]
     yield Scenario(
         f"an r=16 adapter on every linear layer of {work.shape}",
-        [
-            Contender("ours", "fsdp-convert `--peft`", ours, [source]),
-            Contender("import", '`python -c "import peft"`', [sys.executable, "-c", "import peft"]),
-        ],
-        [Target("ours", "seconds", 1.3, "import")],
+        [Contender("ours", "fsdp-convert `--peft`", ours, [source]), *_imports("peft")],
+        [Target("ours", "seconds", 1.05, "imports"), Target("ours", "seconds", 1.3, "floor")],
     )
+
+
+def small(work: Workspace) -> Iterator[Scenario]:
+    yield Scenario(
+        f"{SMALL_SHAPE}, fp32 shards from 8 ranks",
+        [_ours(work, "ours", "fsdp-convert to bf16, default verification", [], SMALL_SHAPE), *_imports()],
+        [Target("ours", "seconds", 1.05, "imports"), Target("ours", "seconds", 1.3, "floor")],
+    )
+
+
+def _imports(*libraries: str) -> list[Contender]:
+    """Importing what a job needs: in a plain script, and with the command's own savings at start and exit."""
+    names = ", ".join(["torch.distributed.checkpoint", *libraries])
+    plain = f"import {names}; from transformers import AutoTokenizer, GPTNeoXForCausalLM"
+    floor = f"import gc, os; gc.disable(); {plain}; os._exit(0)"
+    return [
+        Contender("imports", "importing the libraries", [sys.executable, "-c", plain]),
+        Contender("floor", "the same, without garbage collection or teardown", [sys.executable, "-c", floor]),
+    ]
 
 
 def resume(work: Workspace) -> Iterator[Scenario]:
@@ -222,7 +267,7 @@ def inspect(work: Workspace) -> Iterator[Scenario]:
             Contender("ordinary", f"{work.shape} on 8 ranks", [*OURS, "inspect", ordinary]),
             Contender("huge", "Llama 70B on 1,024 ranks (sparse shard files)", [*OURS, "inspect", huge]),
         ],
-        [Target("ordinary", "seconds", 4.0), Target("huge", "seconds", 15.0), Target("huge", "peak_gb", 1.5)],
+        [Target("ordinary", "seconds", 1.0), Target("huge", "seconds", 15.0), Target("huge", "peak_gb", 1.5)],
     )
 
 
@@ -236,7 +281,7 @@ def many_steps(work: Workspace) -> Iterator[Scenario]:
 
 
 def s3(work: Workspace) -> Iterator[Scenario]:
-    source, base = work.input("checkpoint", S3_SHAPE), work.input("base", S3_SHAPE)
+    source, base = work.input("checkpoint", SMALL_SHAPE), work.input("base", SMALL_SHAPE)
     keys = {
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",
@@ -257,12 +302,14 @@ def s3(work: Workspace) -> Iterator[Scenario]:
         for latency, url in zip(latencies, urls):
             endpoints = dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"], url)
             contenders.append(Contender(latency, f"{latency} ms a request", command, environment=keys | endpoints))
-        title = f"{S3_SHAPE} from moto on loopback, to bf16 with `--verify tensors`"
-        yield Scenario(title, contenders, [Target("30", "seconds", 2.0, "0")])
+        title = f"{SMALL_SHAPE} from moto on loopback, to bf16 with `--verify tensors`"
+        fixed = [replace(other, label=f"30 ms a request, {other.label}") for other in _fixed(contenders[-1])]
+        targets = [Target("30", "seconds", 2.0, "0"), *(Target("30", "seconds", 0.9, other.key) for other in fixed)]
+        yield Scenario(title, [*contenders, *fixed], targets)
 
 
 _ALL = (
-    *(cold, convert, memory, ranks, tensors, experts, expert_merge, chunks),
-    *(inspect, many_steps, merge, adapter, average, resume, s3),
+    *(cold, convert, engine, memory, ranks, tensors, experts, expert_merge, chunks),
+    *(inspect, many_steps, merge, adapter, small, average, resume, s3),
 )
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}
