@@ -18,6 +18,7 @@ UNNAMED = ""  # Trainer strips the adapter's name from the keys
 _TOKENS = "token_adapter.trainable_tokens_delta"
 _PARTS = f"lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|{_TOKENS}"
 _LORA = re.compile(rf"(.+?)\.({_PARTS})(?:\.(?!weight$|bias$)([^.]+))?(?:\.(weight|bias))?")
+_VARIANT = re.compile(r"(.+?)\.(lora_\w+)((?:\.[^.]+)*)")
 _SAVED = re.compile(r"(.+?)\.modules_to_save\.(.+)")
 _PEFT_ROOT = re.compile(r"(?<![^.])base_model\.model\.")
 _WRAPPING = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.|$)")
@@ -66,6 +67,11 @@ def is_tokens_only(parts: Parts) -> bool:
     return parts.keys() == {_TOKENS}
 
 
+def variant_parts(parts: Parts) -> list[str]:
+    """The tensors that a variant adds to those of LoRA and DoRA, such as KaSA's `lora_diag`."""
+    return [part for part in parts if not re.match(rf"({_PARTS})\b", part)]
+
+
 def prompt_root(keys: Collection[str]) -> str | None:
     """The prefix of the `PeftModel`, if the keys are those of prompt tuning, prefix tuning or P-tuning.
 
@@ -84,11 +90,32 @@ def adapter_names(keys: list[str]) -> list[str]:
     return sorted({found[0] for key in keys if (found := lora_part(key))})
 
 
+def _variant_part(key: str, adapted: set[tuple[str, str]]) -> tuple[str, str, str] | None:
+    """Like `lora_part`, for any other tensor of a LoRA layer. PEFT's loader shows later whether its layer holds it.
+
+    `adapted` pairs each adapter's name with each module that has its factors.
+    """
+    if not (match := _VARIANT.fullmatch(key)):
+        return None
+    module, attribute, rest = match.groups()
+    name, dot, inner = rest[1:].partition(".")
+    if (name, module) in adapted:
+        return name, module, attribute + dot + inner
+    return (UNNAMED, module, attribute + rest) if (UNNAMED, module) in adapted else None
+
+
+def _as_peft_spells(parts: Parts) -> Parts:
+    """Trainers with their own LoRA layers, such as prime-rl, keep the factors as bare parameters."""
+    is_bare = parts.keys() == {"lora_A", "lora_B"}  # so are AdaLoRA's, but it has a third tensor
+    return {f"{part}.weight": tensor for part, tensor in parts.items()} if is_bare else parts
+
+
 def sort_tensors(tensors: dict[str, Lazy]) -> PeftTensors:
     result, names = PeftTensors(), adapter_names(list(tensors))
+    adapted = {found[:2] for key in tensors if (found := lora_part(key))}
     originals = {}
     for key, tensor in tensors.items():
-        if found := lora_part(key):
+        if found := lora_part(key) or _variant_part(key, adapted):
             name, module, part = found
             result.lora.setdefault(name, {}).setdefault(module, {})[part] = tensor
         elif match := _SAVED.fullmatch(key):
@@ -99,7 +126,7 @@ def sort_tensors(tensors: dict[str, Lazy]) -> PeftTensors:
             result.copies.setdefault(name, {})[f"{plain_name(module)}.{inner}"] = tensor
         elif ".original_module." in key:
             originals[plain_name(key)] = tensor
-        elif ".token_adapter.trainable_tokens_original." in key:  # a copy of rows that the base has too
+        elif ".token_adapter.trainable_tokens_original." in key:  # the embedding's rows before training
             result.spare.append(tensor)
         else:
             result.plain[plain_name(key)] = tensor
@@ -108,6 +135,8 @@ def sort_tensors(tensors: dict[str, Lazy]) -> PeftTensors:
             result.copies.setdefault(UNNAMED, {}).setdefault(name, result.plain[name])
             result.spare.append(result.plain[name])
         result.plain[name] = tensor
+    for modules in result.lora.values():
+        modules.update({module: _as_peft_spells(parts) for module, parts in modules.items()})
     return result
 
 

@@ -17,6 +17,8 @@ class SkipReason(Enum):
     COMPUTED = "a buffer that the model computes for itself"
     NO_EFFECT = "a marker, or a counter or bias that is all zero"
     DUPLICATE = "held by another tensor"
+    IDLE = "LoRA that changes nothing, on a module that the model's class does not have"
+    SPARE = "a spare copy of PEFT's, whose values no other tensor has"
     FROZEN = "a frozen weight, as in the base"
     FROZEN_CHANGED = "a frozen weight that differs from the base's"
     FROZEN_UNCHECKED = "a frozen weight that was not compared with the base's"
@@ -40,6 +42,7 @@ _ACCOUNTED_FOR = {
     SkipReason.COMPUTED,
     SkipReason.NO_EFFECT,
     SkipReason.DUPLICATE,
+    SkipReason.IDLE,
     SkipReason.FROZEN,
     SkipReason.QUANTISED,
 }

@@ -11,6 +11,7 @@ from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.matching import ModelMatch
+from fsdp_convert.skeleton.skipping import skip_spares
 from fsdp_convert.tensors.lazy import Lazy
 
 # A folder of their own, because some loaders read every safetensors file beside the config.
@@ -37,7 +38,8 @@ def without_peft(outside: dict[str, Lazy], adapter_name: str, skipped: SkippedTe
     kept = found.plain | found.copies.get(UNNAMED, {}) | found.copies.get(adapter_name, {})
     for other in found.copies.keys() - {UNNAMED, adapter_name}:
         skipped.add(found.copies[other].values(), Skip(SkipReason.OTHER_ADAPTER, other))
-    skipped.add({*found.plain.values(), *found.spare} - set(kept.values()), SkipReason.DUPLICATE)
+    stored = {*found.plain.values(), *found.spare, *found.copies.get(UNNAMED, {}).values()}
+    skip_spares(stored - set(kept.values()), list(kept.values()), skipped)
     return kept
 
 

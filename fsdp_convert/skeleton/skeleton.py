@@ -88,8 +88,9 @@ class Skeleton:
 
     def with_merged(self, weights: dict[str, Lazy]) -> "Skeleton":
         """The skeleton whose `weights` hold this one's frozen weights and its adapter."""
+        assert self.adapter is not None
         skipped = SkippedTensors()
-        skipped.add(self.spec.tensors(), SkipReason.DUPLICATE)
+        skipped.add(set(self.spec.tensors()) - self.adapter.replaced, SkipReason.DUPLICATE)
         architecture, weights = skip_tied(self.architecture, weights, skipped, self.notes)
         if self.passthrough:
             self.notes.add(

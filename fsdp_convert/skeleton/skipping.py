@@ -184,6 +184,13 @@ def skip_tied(
     return architecture, weights
 
 
+def skip_spares(spares: Iterable[Lazy], originals: list[Lazy], skipped: SkippedTensors) -> None:
+    """PEFT keeps some tensors twice. A spare one is a duplicate only if one of `originals` has its values."""
+    for spare in spares:
+        is_held = any(is_copy(spare, other) for other in originals if other.shape == spare.shape)
+        skipped.add([spare], SkipReason.DUPLICATE if is_held else SkipReason.SPARE)
+
+
 def may_be_buffer(tensor: Lazy) -> bool:
     """For a tensor that no class describes. A matrix of floats is taken for a weight."""
     return len(tensor.shape) < 2 or not tensor.dtype.is_floating_point

@@ -9,6 +9,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
@@ -19,6 +20,7 @@ from fsdp_convert.libraries.state import KeyMatch, shapes_of
 from fsdp_convert.messages import cause, some
 from fsdp_convert.tensors.lazy import Cast, Lazy
 from fsdp_convert.tensors.proxy import trace
+from fsdp_convert.tensors.views import concat, narrow
 
 PeftModel = Any  # PEFT is not typed
 _NEVER_SAVED = {"trainable_tokens_original", "ranknum"}  # PEFT makes these when it adds the adapter
@@ -166,7 +168,20 @@ def load_adapter(model: PeftModel, saved: dict[str, Lazy]) -> KeyMatch:
     by_identity = {id(state[key]): tensor for key, tensor in loaded.items() if key in state}
     own = [key for key in state if name in key.split(".") and not _NEVER_SAVED & set(key.split("."))]
     loaded |= {key: by_identity[id(state[key])] for key in own if key not in loaded and id(state[key]) in by_identity}
-    return KeyMatch(loaded, shapes_of(model), optional=state.keys() - own)
+    deferred = _deferred_prefixes(model)
+    ignored = {key for key in loaded if key.startswith(deferred)}
+    return KeyMatch(loaded, shapes_of(model), optional=state.keys() - own, ignored=ignored)
+
+
+def _deferred_prefixes(model: PeftModel) -> tuple[str, ...]:
+    """Those of the tensors that a variant declares for its layer, but does not create on the meta device."""
+    return tuple(
+        f"{path}.{attribute}."
+        for path, layer in model.named_modules()
+        if isinstance(layer, peft.tuners.lora.LoraLayer)
+        for attribute in set(layer.adapter_layer_names) - set(type(layer).adapter_layer_names)
+        if not getattr(layer, attribute)
+    )
 
 
 def root_of(model: PeftModel) -> str:
@@ -211,6 +226,16 @@ def tied_token_modules(model: PeftModel) -> set[str]:
         for name, module in model.named_modules(remove_duplicate=False)
         if getattr(module, "tied_adapter", None) is not None
     }
+
+
+def untrained_token_rows(model: PeftModel, weights: dict[str, Lazy]) -> list[Lazy]:
+    """The rows of the frozen weights that each layer's trainable tokens replace."""
+    rows = []
+    for path, layer in model.named_modules():
+        name = f"{path.removeprefix(PEFT_PREFIX).removesuffix('.token_adapter')}.weight"
+        if isinstance(layer, TrainableTokensLayer) and name in weights:
+            rows.append(concat([narrow(weights[name], 0, index, 1) for index in layer.token_indices["default"]]))
+    return rows
 
 
 def method_prefix(model: PeftModel) -> str:

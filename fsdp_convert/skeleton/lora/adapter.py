@@ -9,18 +9,20 @@ from fsdp_convert.checkpoint.lora_settings import find_lora_settings
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
-from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants
+from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants, untrained_token_rows
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_names, prompt_tensors, require_inferable
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, compare_with_base, read_adapter, unsaved_names
 from fsdp_convert.skeleton.matching import ModelMatch
+from fsdp_convert.skeleton.skipping import skip_spares
 from fsdp_convert.skeleton.weights import check_shapes
+from fsdp_convert.tensors.compare import is_copy
 from fsdp_convert.tensors.lazy import Lazy
 
 # Initialisers that change the base. Only the first kind gives the same result again from the base alone.
-_REPEATABLE = re.compile(r"pissa|olora")
+_REPEATABLE = re.compile(r"pissa|olora|kasa")
 _APPROXIMATE = re.compile(r"pissa_niter_\d+|loftq")
 _DATA_DRIVEN = re.compile(r"corda|astra|lora_ga")
 
@@ -42,10 +44,15 @@ class Adapter:
         return bool(self.model.active_peft_config.is_prompt_learning)
 
     @property
+    def replaced(self) -> set[Lazy]:
+        """The frozen originals of the modules that were trained as copies. The model never runs them."""
+        return {self.weights[name] for name in copied_names(self.model) if name in self.weights}
+
+    @property
     def why_not_streamed(self) -> str | None:
         """What makes this more than the LoRA that the streaming merge knows, if anything."""
         if self.needs_initialiser:
-            return f"LoRA initialised with {self.config['init_lora_weights']}"
+            return f"LoRA initialised with {_initialiser(self.config)}"
         return merge.why_not_streamed(self.model, self.config)
 
     def require_mergeable(self) -> None:
@@ -83,7 +90,8 @@ def recover_adapter(
     prompt = prompt_tensors(match, name, settings.fields, skipped) if match.is_prompt else {}
     config, tensors, model = fit_adapter_file(stored, settings, prompt)
     weights, lost = _base_weights(stored, model)
-    _add_skipped(stored, key, skipped)
+    _skip_adapters(stored, key, [*tensors.values(), *untrained_token_rows(model, weights)], skipped)
+    _skip_frozen(stored, skipped)
 
     start = _initialiser(config)
     changes_base = any(kind.fullmatch(start) for kind in (_REPEATABLE, _APPROXIMATE, _DATA_DRIVEN))
@@ -131,7 +139,8 @@ def _choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | 
 
 
 def _initialiser(config: dict[str, Any]) -> str:
-    return str(config.get("init_lora_weights")).lower()
+    """KaSA cuts the base's smallest singular values as the adapter is added, whatever the factors start as."""
+    return "kasa" if config.get("kasa_config") else str(config.get("init_lora_weights")).lower()
 
 
 def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, Lazy], list[str]]:
@@ -144,23 +153,36 @@ def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, La
     return weights, [name for name in match.architecture.parameters if name not in weights and name not in copied]
 
 
-def _add_skipped(stored: StoredAdapter, key: str, skipped: SkippedTensors) -> None:
-    """`key` is the adapter's name in the checkpoint's keys."""
-    match, changed = stored.match, set(stored.changed)
-    for name, modules in match.sorted.lora.items():
+def _skip_adapters(stored: StoredAdapter, key: str, kept: list[Lazy], skipped: SkippedTensors) -> None:
+    """`key` is the adapter's name in the checkpoint's keys, and `kept` is all that a spare copy may repeat."""
+    found = stored.match.sorted
+    own = list(found.spare)
+    for name, modules in found.lora.items():
         tensors = [tensor for parts in modules.values() for tensor in parts.values()]
-        # Of its own tensors, PEFT's file leaves out only a tied head's copy of the trainable tokens.
-        skipped.add(tensors, SkipReason.DUPLICATE if name == key else Skip(SkipReason.OTHER_ADAPTER, name))
-    for name, copies in match.sorted.copies.items():
-        skipped.add(
-            copies.values(),
-            SkipReason.DUPLICATE if name in (stored.name, UNNAMED) else Skip(SkipReason.OTHER_ADAPTER, name),
-        )
-    skipped.add(match.sorted.spare, SkipReason.DUPLICATE)
+        if name == key:
+            own += tensors
+        else:
+            skipped.add(tensors, Skip(SkipReason.OTHER_ADAPTER, name))
+    for name, copies in found.copies.items():
+        if name in (stored.name, UNNAMED):
+            own += copies.values()
+        else:
+            skipped.add(copies.values(), Skip(SkipReason.OTHER_ADAPTER, name))
+    skipped.add(stored.idle, SkipReason.IDLE)
+    skip_spares(set(own) - {*kept, *stored.idle}, kept, skipped)
+
+
+def _skip_frozen(stored: StoredAdapter, skipped: SkippedTensors) -> None:
+    match, changed = stored.match, set(stored.changed)
     skipped.add((match.loaded.tensors[name] for name in stored.packed), SkipReason.QUANTISED)
     for name, tensor in stored.held.items():
         reason = SkipReason.FROZEN_CHANGED if name in changed else SkipReason.FROZEN_UNCHECKED
         skipped.add([tensor], SkipReason.FROZEN if name in stored.same else reason)
+    # Modules that training's class had and the installed one does not load.
+    for name in match.unexpected.keys() & match.from_base.unmatched.keys():
+        tensor = match.unexpected[name]
+        is_same = match.base.is_downloaded and is_copy(tensor, match.from_base.unmatched[name])
+        skipped.add([tensor], SkipReason.FROZEN if is_same else SkipReason.FROZEN_UNCHECKED)
 
 
 def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: Notes) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name
+from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, PROMPT_PREFIX, plain_name, variant_parts
 from fsdp_convert.checkpoint.lora_settings import LoraSettings
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
@@ -27,6 +27,7 @@ from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.lora.stored import StoredAdapter
 from fsdp_convert.skeleton.matching import ModelMatch
+from fsdp_convert.skeleton.skipping import skip_spares
 from fsdp_convert.tensors.compare import same_values
 from fsdp_convert.tensors.lazy import InMemory, Lazy
 
@@ -67,8 +68,10 @@ def require_inferable(stored: StoredAdapter) -> None:
     """Raise if the checkpoint holds something whose meaning only a saved config can give."""
     if stored.match.is_prompt:
         what = "a PEFT prompt, and only its config tells prompt, prefix and P-tuning apart"
-    elif not stored.modules or any("lora_A" in parts for parts in stored.modules.values()):  # AdaLoRA has no `.weight`
+    elif not stored.modules:
         what = "a PEFT method other than LoRA"
+    elif others := {part for parts in stored.modules.values() for part in variant_parts(parts)}:
+        what = f"a variant of LoRA with its own {some(sorted(others), 2)}"
     elif len(stored.layers) < len(stored.modules):
         what = "trainable tokens, whose ids are not stored"
     elif any(module.endswith(".base_layer.out_proj") for module in stored.modules):
@@ -202,7 +205,8 @@ def prompt_tensors(match: ModelMatch, name: str, config: Json, skipped: SkippedT
         return stored
     for other in encoders.keys() - {name}:
         skipped.add(encoders[other].values(), Skip(SkipReason.OTHER_ADAPTER, other))
-    skipped.add((tensor for key, tensor in stored.items() if key.startswith("word_embeddings.")), SkipReason.DUPLICATE)
+    embeddings = [tensor for key, tensor in stored.items() if key.startswith("word_embeddings.")]
+    skip_spares(embeddings, list(match.loaded.tensors.values()), skipped)
     weights = dict(encoders[name])
     tasks = {key: weights.pop(key) for key in list(weights) if key.startswith("prefix_task_")}
     if weights.keys() == {"embedding.weight"}:

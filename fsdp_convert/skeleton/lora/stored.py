@@ -28,6 +28,7 @@ class StoredAdapter:
     name: str  # as it was called in training
     trained: list[str] | None  # the optimizer's parameters, under PEFT's names, if they are known
     modules: dict[str, Parts]  # those with LoRA or trainable tokens
+    idle: list[Lazy]  # LoRA that changes nothing, on modules that the class does not have
     was_renamed: bool  # an older transformers had other names for some of them
     copies: dict[str, Lazy]  # the tensors that the keys mark as `modules_to_save`
     held: dict[str, Lazy]  # the model's other tensors, frozen or trained, as far as they were saved
@@ -48,11 +49,17 @@ class StoredAdapter:
 
 def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | None, is_resized: bool) -> StoredAdapter:
     """`key` is the adapter's name in the checkpoint's keys, which Trainer leaves empty."""
-    found, known = match.sorted, match.architecture.modules
-    as_stored, modules = found.lora.get(key, {}), {}
+    found, modules, idle = match.sorted, {}, list[Lazy]()
+    as_stored = found.lora.get(key, {})
+    current = {module: _current_name(match, module) for module in as_stored}
     for module, parts in as_stored.items():
         _check_parts(module, parts)
-        modules[module if plain_name(module) in known else _current_name(match, module)] = parts
+        if current_name := current[module]:
+            modules[current_name] = parts
+        elif _is_idle(parts) and any(current.values()):
+            idle += parts.values()
+        else:
+            raise _no_such_module(match, module)
     _check_none_lost(as_stored, name, trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
     only_copied = _in_memory(match, {name: t for name, t in all_copies.items() if name not in found.plain})
@@ -63,7 +70,8 @@ def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | No
         name=name,
         trained=trained,
         modules=modules,
-        was_renamed=modules.keys() != as_stored.keys(),
+        idle=idle,
+        was_renamed=not modules.keys() <= as_stored.keys(),
         copies=_in_memory(match, found.copies.get(UNNAMED, {}) | found.copies.get(name, {})),
         held={name: t for name, t in match.loaded.tensors.items() if name not in packed and name not in only_copied},
         packed=packed,
@@ -72,8 +80,12 @@ def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | No
     )
 
 
+def _factors(parts: Parts) -> Parts:
+    return {part: t for part, t in parts.items() if part.removesuffix(".weight").endswith(("_A", "_B"))}
+
+
 def _check_parts(module: str, parts: Parts) -> None:
-    factors = {part: t for part, t in parts.items() if part.removesuffix(".weight").endswith(("_A", "_B"))}
+    factors = _factors(parts)
     flat = {f"{module}.{part}": t for part, t in parts.items() if not t.numel or (part in factors and len(t.shape) < 2)}
     refuse_flat(list(flat), flat)
     if len(factors) != 2 and not is_tokens_only(parts):
@@ -89,15 +101,35 @@ def _check_none_lost(saved: dict[str, Parts], name: str, trained: list[str]) -> 
         )
 
 
-def _current_name(match: ModelMatch, module: str) -> str:
+def _current_name(match: ModelMatch, module: str) -> str | None:
     """An expert of transformers 4 keeps its old name, by which PEFT's loader fuses it with the others."""
+    if plain_name(module) in match.architecture.modules:
+        return module
     name, is_converted = match.architecture.memory_name(f"{module}.weight")
     if name not in match.architecture.shapes:
-        raise ModelError(
-            f"The checkpoint adapts {module}, which {match.architecture.class_name} from {match.base.name} does not "
-            f"have. Pass the model that the adapter was trained on as --base.{match.architecture.upgrade_advice}"
-        )
+        return None
     return module if is_converted else name.removesuffix(".weight")
+
+
+def _is_idle(parts: Parts) -> bool:
+    """One factor starts at zero, and stays there in a module that the model never runs."""
+    has_bias = "lora_B.bias" in parts and parts["lora_B.bias"].read().any()
+    return not has_bias and any(not factor.read().any() for factor in _factors(parts).values())
+
+
+def _no_such_module(match: ModelMatch, module: str) -> ModelError:
+    architecture, base = match.architecture, match.base
+    in_files = {architecture.memory_name(name)[0] for name in match.from_base.unmatched}
+    if architecture.memory_name(f"{module}.weight")[0] in in_files:
+        return ModelError(
+            f"The checkpoint has trained LoRA on {module}. {base.name} holds that module, but the installed "
+            f"{architecture.class_name} does not load it. Install the {architecture.library} release that training "
+            "used, or use --raw to consolidate the tensors under their own names."
+        )
+    return ModelError(
+        f"The checkpoint adapts {module}, which {architecture.class_name} from {base.name} does not have. Pass the "
+        f"model that the adapter was trained on as --base.{architecture.upgrade_advice}"
+    )
 
 
 def _in_memory(match: ModelMatch, tensors: dict[str, Lazy]) -> dict[str, Lazy]:
@@ -132,7 +164,8 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     names = sorted((stored.held.keys() - new - trained) & base.keys())
     is_at_hand = stored.match.base.is_downloaded
     names = names if is_at_hand else _few(names)
-    in_full = {name for name in names if (whole and is_at_hand) or stored.held[name].numel <= _SAMPLE}
+    left_out = names if whole else stored.copies  # a merge leaves out the original of each trained copy
+    in_full = {name for name in names if stored.held[name].numel <= _SAMPLE} | set(left_out if is_at_hand else ())
     verdicts = parallel_map(lambda name: _agree(stored.held[name], base[name], name in in_full), names)
     changed = [name for name, agrees in zip(names, verdicts) if agrees is False]
     same = {name for name, agrees in zip(names, verdicts) if agrees and name in in_full}
