@@ -14,6 +14,7 @@ from fsdp_convert.messages import counted
 from fsdp_convert.options import ConvertOptions, OutputOptions
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
+from fsdp_convert.plan.usage import base_placeholder
 from fsdp_convert.publish.destination import Destination, make_record, open_destination
 from fsdp_convert.publish.identity import Identity, identify
 from fsdp_convert.publish.record import check_files, read_record
@@ -128,8 +129,8 @@ def _keep(
 def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report:
     skeleton = plan.skeleton
     output = str(destination) if destination.place.local else "path/to/a/local/copy"  # no loader takes a bucket's URL
-    paths = {"{output}": output, "{base}": skeleton.base.name}
-    usage = [re.sub(r"\{output\}|\{base\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
+    paths = {"{output}": output} | {base_placeholder(at): base.name for at, base in enumerate(skeleton.base.chain)}
+    usage = [re.sub(r"\{(output|base\d*)\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
     is_plain_model = plan.kind == "model" and skeleton.architecture.reads_text and not skeleton.architecture.chain
     is_obvious = is_plain_model and len(usage) == 1  # everyone knows `from_pretrained`
     return Report(

@@ -5,16 +5,23 @@ import posixpath
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, adapter_config_in, adapter_names, read_adapter_config
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.adapters import (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    adapter_config_in,
+    adapter_names,
+    read_adapter_config,
+)
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
 from fsdp_convert.checkpoint.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.sidecars import NamedBase, card_fields
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
@@ -53,6 +60,16 @@ def _weight_layout(folder: Place) -> Layout | None:
     return Layout("0", folder, partial(read_files, variants[min(variants)]), is_pretrained=True) if variants else None
 
 
+def _adapter_file(folder: Place) -> Place | None:
+    """The weights that PEFT loads, if the folder is an adapter's. Some trainers put a config.json there too."""
+    files = (folder / name for name in (PEFT_WEIGHTS, "adapter_model.bin") if name in folder.entries)
+    return next(files, None) if PEFT_CONFIG in folder.entries and _weight_layout(folder) is None else None
+
+
+def hub_of(place: Place) -> HubStore | None:
+    return place.store if isinstance(place.store, HubStore) else None
+
+
 @dataclass
 class Base:
     folder: Place
@@ -72,6 +89,16 @@ class Base:
     def repo(self) -> Place:
         """The folder that holds its card and licence, which is above `folder` for a part."""
         return (self.whole or self).folder
+
+    @property
+    def named_folder(self) -> Place:
+        """The folder that `name` names."""
+        return self.repo
+
+    @property
+    def chain(self) -> list["Base"]:
+        """This base and, if it is an adapter, each base beneath it. The last is a model."""
+        return [self]
 
     def parts(self, subfolder: str | None) -> list["Base"]:
         """The models that may have been trained: the given subfolder, a pipeline's parts, or else the base itself."""
@@ -98,15 +125,15 @@ class Base:
         if (self.folder / "config.json").is_file():
             return read_json(self.folder / "config.json")
         advice = "Pass a model's folder as --base"
-        if (self.folder / "adapter_config.json").is_file():
-            advice = "It is an adapter: pass the model that it adapts as --base"
+        if (self.folder / PEFT_CONFIG).is_file():
+            advice = f"It has an adapter's config, but no {PEFT_WEIGHTS}: convert it, and pass the result as --base"
         elif inner := self._with_config(self.folder.folders()[:_MAX_SUBFOLDERS]):
             advice = f"Pass the one of {some(inner, 12)} that was trained as --subfolder"
         raise ModelError(f"The base {self.folder} has no config.json. {advice}, or use --raw.")
 
     @property
     def hub(self) -> HubStore | None:
-        return self.folder.store if isinstance(self.folder.store, HubStore) else None
+        return hub_of(self.folder)
 
     @property
     def origin(self) -> str:
@@ -179,12 +206,61 @@ class Base:
     def describe(self) -> dict[str, Any]:
         """What may be published about it, which a local path may not."""
         card = self.hub.card if self.hub and self.hub.card else card_fields(self.repo)
+        hub = hub_of(self.named_folder)
         return {
-            "name": self.name if self.hub else self.repo.name,
-            "id": self.name if self.hub else None,
-            "revision": self.hub.commit if self.hub else None,
+            "name": self.name if hub else self.named_folder.name,
+            "id": self.name if hub else None,
+            "revision": hub.commit if hub else None,
             **{key: card[key] for key in _LICENCE_FIELDS if isinstance(card.get(key), str | list)},
         }
+
+
+@dataclass(kw_only=True)
+class AdapterBase(Base):
+    """An adapter that stands for its own base with it merged in. `folder` is that of the model beneath all adapters.
+
+    Merging needs the model's class, so the config and weights are that model's until `build_skeleton` calls `merged`.
+    """
+
+    file: Place  # of the adapter's weights
+    adapted: Base
+
+    @property
+    def named_folder(self) -> Place:
+        return self.file.parent
+
+    @property
+    def chain(self) -> list[Base]:
+        return [self, *self.adapted.chain]
+
+    def parts(self, subfolder: str | None) -> list[Base]:
+        return [self]
+
+    @property
+    def origin(self) -> str:
+        return self.adapted.origin
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self.adapted.is_downloaded
+
+    def fetch(self, tensors: Iterable[Lazy]) -> None:
+        self.adapted.fetch(tensors)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"adapts": self.adapted.describe()}
+
+    def checkpoint(self, notes: Notes) -> Checkpoint:
+        if hub := hub_of(self.file):
+            hub.download_weights([self.file.path])
+        return open_checkpoint(Step(self.file), None, notes)
+
+    def merged(self, config: dict[str, Any], tensors: dict[str, Lazy]) -> "AdapterBase":
+        """The base with the merged model's config and tensors. A quantised model still declares its scheme."""
+        base, model = replace(self), self.chain[-1]
+        base.config = {key: value for key, value in model.config.items() if key not in model.plain_config} | config
+        base.weights = replace(model.weights, tensors=tensors)
+        return base
 
 
 def open_repo(name: StrPath, revision: str | None, local: Store) -> Place:
@@ -208,13 +284,36 @@ class Bases:
 
     def open(self, name: StrPath, revision: str | None, subfolder: str | None = None) -> Base:
         """The whole repo. With `subfolder`, only that folder needs to be a model."""
-        key = (os.fspath(name), revision)
-        if key not in self._opened:
+        base = self._open(os.fspath(name), revision, ())
+        _ = base.chain[-1].parts(subfolder)[0].config  # refuses a folder that is no model
+        return base
+
+    def _open(self, name: str, revision: str | None, above: tuple[str, ...]) -> Base:
+        """`above` are the adapters that led here."""
+        if (name, revision) not in self._opened:
             folder = open_repo(name, revision, self.local)
-            label = key[0] if isinstance(folder.store, HubStore) or is_url(key[0]) else folder.path
-            self._opened[key] = Base(folder, label)
-        _ = self._opened[key].parts(subfolder)[0].config  # refuses a folder that is no model
-        return self._opened[key]
+            label = name if hub_of(folder) or is_url(name) else folder.path
+            if label in above:
+                raise ModelError(f"{label} is among its own bases.")
+            base = Base(folder, label)
+            if file := _adapter_file(folder):
+                adapted = self._open_adapted(folder, (*above, label))
+                base = AdapterBase(adapted.folder, label, file=file, adapted=adapted)
+            self._opened[name, revision] = base
+        return self._opened[name, revision]
+
+    def _open_adapted(self, adapter: Place, above: tuple[str, ...]) -> Base:
+        config = read_json(adapter / PEFT_CONFIG)
+        name, failure = config.get("base_model_name_or_path"), "It names none."
+        if name and isinstance(name, str):
+            try:
+                return self._open(self._nearby(name, adapter), config.get("revision"), above)
+            except ModelError as error:
+                failure = str(error)
+        raise ModelError(
+            f"{adapter} is an adapter, and its own base cannot be opened. {failure} Correct base_model_name_or_path in "
+            f"its {PEFT_CONFIG}, or convert it with --base and --merge first, and pass the result as --base."
+        )
 
     def find(self, checkpoint: Checkpoint, options: SourceOptions, notes: Notes) -> Base:
         """The base that --base gives, else the one that the checkpoint names, else the checkpoint's own config."""
@@ -275,17 +374,18 @@ class Bases:
 
     def _is_same(self, base: Base, name: str, checkpoint: Place) -> bool | None:
         """None if neither weights nor names can tell. The Hub is asked only about a Hub base of another name."""
-        located, is_alike, verdict = self._nearby(name, checkpoint), _is_same_name(base.name, name), None
+        located, verdict = self._nearby(name, checkpoint), None
+        is_alike = any(_is_same_name(link.name, name) for link in base.chain)
         if Place(self.local, located).entries or (base.hub and not is_alike and not is_url(name)):
             with suppress(ModelError, CheckpointError):
-                verdict = _same_weights(base, self.open(located, None))
+                verdict = _same_start(base, self.open(located, None))
         return (is_alike or None) if verdict is None else verdict
 
     def _nearby(self, name: str, place: Place) -> str:
         """A relative path was relative to where training ran, which is usually above the checkpoint."""
         for _ in range(4 if place.local else 0):
             place = place.parent
-            if any((place / name / file).is_file() for file in ("config.json", "model_index.json")):
+            if any((place / name / file).is_file() for file in ("config.json", "model_index.json", PEFT_CONFIG)):
                 return (place / name).path
         return name
 
@@ -317,9 +417,23 @@ def _model_name(name: str) -> str:
     return re.sub(r"[_.]", "-", _PRECISION.sub("", last.lower()))
 
 
+def _same_start(given: Base, named: Base) -> bool | None:
+    """Whether training can have recorded `named` if it started from `given`. None if that cannot be told.
+
+    A model keeps its name when an adapter is merged into it in memory, so any base beneath `given` will do.
+    """
+    folders = [link.named_folder.local for link in given.chain]
+    if (folder := named.named_folder.local) and folder.resolve() in [own.resolve() for own in folders if own]:
+        return True
+    is_same_model = _same_weights(given.chain[-1], named.chain[-1])
+    if isinstance(named, AdapterBase):
+        return False if is_same_model and not isinstance(given, AdapterBase) else None
+    return (is_same_model or None) if isinstance(given, AdapterBase) else is_same_model
+
+
 def _same_weights(first: Base, second: Base) -> bool | None:
     """Compare the start of one matrix of each kind, allowing for a copy in a narrower dtype. None if there are none."""
-    if first.repo.local and second.repo.local and first.repo.local.resolve() == second.repo.local.resolve():
+    if first is second:
         return True
     if first.is_quantized or second.is_quantized:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, Parts, read_adapter_config
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
-from fsdp_convert.errors import MissingOption, ModelError
+from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
@@ -29,6 +29,9 @@ _SPELLINGS = {
 }
 # With one of these, the trainer loads an earlier adapter with that one's config, and ignores its own LoRA arguments.
 _EARLIER_ADAPTER = ("adapter_name_or_path", "lora_model_dir", "adapters")
+# With one of these, the trainer quantises the base as it loads it. A model's config has the last.
+_QUANTISING = ("load_in_4bit", "load_in_8bit", "quantization_bit", "quant_bits", "quantization_config")
+_QUANTISED_NAME = re.compile(r"[-_.](bnb|gptq|awq|nf4|[48]-?bit)\b", re.IGNORECASE)
 # What can be written into a config without more than the arguments tell.
 _SELF_CONTAINED = {"r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"}
 _SELF_CONTAINED_START = re.compile(r"pissa(_niter_\d+)?|olora")
@@ -102,6 +105,20 @@ def logged_settings(sidecars: Sidecars) -> list[object]:
         if is_this_run and any(fields):
             found.append([fields, _continues_an_adapter(arguments)])
     return found
+
+
+def sign_of_qlora(sidecars: Sidecars) -> Place | None:
+    """A file of this run which shows that it trained on quantised weights."""
+    records = [(place, arguments) for place, arguments, is_this_run in logged_arguments(sidecars) if is_this_run]
+    if folder := sidecars.readable_config_folder():
+        records.append((folder / "config.json", read_json(folder / "config.json")))
+    for place, fields in records:
+        if any(map(fields.get, _QUANTISING)):
+            return place
+    with suppress(CheckpointError, OSError):  # --base is how users get past a damaged record
+        if (named := sidecars.named_base()) and _QUANTISED_NAME.search(named.name.rstrip("/").rpartition("/")[2]):
+            return named.place
+    return None
 
 
 def factor_ranks(modules: dict[str, Parts]) -> list[int]:

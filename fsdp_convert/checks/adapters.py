@@ -23,6 +23,7 @@ from fsdp_convert.tensors.stored import Stored
 _MOST_FACTORS, _MOST_CHUNKS = 512, 8192
 _START = "an untrained adapter"
 _DORA_MODULES, _DORA_ROWS = 16, 32
+_CONTINUED_MODULES = 32
 _MAGNITUDE = re.compile(rf"{re.escape(PEFT_PREFIX)}(.+)\.lora_magnitude_vector(\.weight)?")
 
 
@@ -32,8 +33,29 @@ def check_adapter(skeleton: Skeleton, skip: Collection[str]) -> None:
     _note_untrained(adapter.tensors, skeleton.notes)
     if "shards" not in skip and len(skeleton.sources) == 1:
         _check_sizes(adapter.tensors)
+    if "continued-adapter" not in skip and skeleton.base_adapter:
+        _refuse_continued(adapter.tensors, skeleton.base_adapter.trained)
     if "dora-base" not in skip and not adapter.config.get("fan_in_fan_out"):
         _check_magnitudes(adapter.tensors, skeleton.trained)
+
+
+def _refuse_continued(tensors: dict[str, Lazy], earlier: Skeleton) -> None:
+    """A new adapter's `lora_B` starts at zero. One that is nearer to the base adapter's is that adapter, trained on."""
+    starts = earlier.adapter.tensors if earlier.adapter else {}
+    ups = {name: tensor for name, tensor in tensors.items() if name.endswith("lora_B.weight")}
+    if not ups or any(name not in starts or starts[name].shape != tensor.shape for name, tensor in ups.items()):
+        return
+    from_zero, from_earlier = 0.0, 0.0
+    for name in list(ups)[:: 1 + len(ups) // _CONTINUED_MODULES]:
+        trained = _whole(ups[name])
+        from_zero += float(trained.square().sum())
+        from_earlier += float((trained - _whole(starts[name])).square().sum())
+    if from_earlier < from_zero:
+        raise ModelError(
+            f"The checkpoint's adapter is {earlier.checkpoint.place} trained further, so with that as the base its "
+            f"update would count twice. Pass {earlier.base.name} as --base. If training did merge it and add a new "
+            "adapter, go on with --skip-check continued-adapter."
+        )
 
 
 def _whole(tensor: Lazy) -> torch.Tensor:

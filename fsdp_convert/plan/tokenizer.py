@@ -40,7 +40,8 @@ class TokenizerChoice:
     @cached_property
     def base_folder(self) -> Place:
         base = self.skeleton.base
-        return base.folder if has_tokenizer(base.folder) else base.repo
+        adapters = [adapter.named_folder for adapter in base.chain[:-1]]
+        return next(filter(has_tokenizer, [*adapters, base.folder]), base.repo)
 
     @cached_property
     def base(self) -> SavedTokenizer:

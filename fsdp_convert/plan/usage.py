@@ -7,6 +7,11 @@ from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton
 
 
+def base_placeholder(depth: int) -> str:
+    """If the base is an adapter, `{base1}` stands for its own base, and so on."""
+    return f"{{base{depth or ''}}}"
+
+
 def model_lines(skeleton: Skeleton) -> list[str]:
     architecture = skeleton.architecture
     lines = architecture.loading_lines("{output}")
@@ -34,7 +39,7 @@ def adapter_lines(skeleton: Skeleton) -> list[str]:
     return [*base_lines(skeleton), load, *_module_lines(skeleton)]
 
 
-def base_lines(skeleton: Skeleton, dtype: torch.dtype | None = None) -> list[str]:
+def base_lines(skeleton: Skeleton, dtype: torch.dtype | None = None, depth: int = 0) -> list[str]:
     """They rebuild the model as it was when the adapter was added."""
     architecture, more = skeleton.architecture, ""
     if architecture.class_name.endswith("Classification"):
@@ -42,7 +47,14 @@ def base_lines(skeleton: Skeleton, dtype: torch.dtype | None = None) -> list[str
     if architecture.subfolder:
         more = f", subfolder={architecture.subfolder!r}{more}"
     resize = [f"model.resize_token_embeddings({architecture.vocabulary})"] if skeleton.is_resized else []
-    return architecture.loading_lines("{base}", more, dtype) + resize
+    source, earlier = base_placeholder(depth), skeleton.base_adapter
+    if earlier is None:
+        return architecture.loading_lines(source, more, dtype) + resize
+    lines = base_lines(earlier.trained, dtype, depth + 1)
+    lines.append(f"model = peft.PeftModel.from_pretrained(model, {source}).merge_and_unload()")
+    if earlier.architecture.class_name != architecture.class_name:  # as for a reward model after SFT
+        lines += ["model.save_pretrained('merged-base')", *architecture.loading_lines("'merged-base'", more, dtype)]
+    return lines + resize
 
 
 def _module_lines(skeleton: Skeleton) -> list[str]:

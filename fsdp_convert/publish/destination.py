@@ -131,7 +131,8 @@ class Destination:
 
     def protect_base(self, plan: Plan) -> None:
         """A base that the checkpoint names is known only from the plan."""
-        protection.protect_input(self.place, "the base", plan.skeleton.base.folder)
+        for base in plan.skeleton.base.chain:
+            protection.protect_input(self.place, "the base", base.folder if base.whole else base.named_folder)
 
     def require_room(self, plan: Plan) -> None:
         """For a dry run, which opens no stage."""
@@ -245,7 +246,7 @@ def make_record(
     skeleton = plan.skeleton
     base = None if skeleton.base.is_own_config else skeleton.base
     paths = [place.path for source in skeleton.sources for place in (source.place, source.place.parent)]
-    paths += [base.name] if base else []
+    paths += [link.name for link in base.chain] if base else []
     paths += [str(Path(value).expanduser().absolute()) for value in options.paths().values()]
     about_checks = {
         name: value for name, value in options.given().items() if declared(options)[name].affects == "checks"

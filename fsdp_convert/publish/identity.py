@@ -15,7 +15,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import adapter_names
-from fsdp_convert.checkpoint.base import Bases, open_repo
+from fsdp_convert.checkpoint.base import Base, Bases, hub_of, open_repo
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, TOKENIZER_KINDS, FileKind, file_kind
 from fsdp_convert.checkpoint.lora_settings import logged_settings
@@ -108,12 +108,14 @@ def _base(checkpoint: Checkpoint, options: OutputOptions, bases: Bases) -> objec
         base = bases.find(checkpoint, options, Notes())
     else:
         base = bases.open(options.base, options.base_revision, options.subfolder)
-    if base.is_own_config:
-        return None
-    if base.hub:
-        return base.name, base.hub.commit
-    folders = {base.repo, *(part.folder for part in base.parts(options.subfolder))}
-    return base.name, _versions({file for folder in folders for file in Step(folder).files()}, base.repo)
+    return None if base.is_own_config else [_base_files(link, options.subfolder) for link in base.chain]
+
+
+def _base_files(base: Base, subfolder: str | None) -> object:
+    if hub := hub_of(base.named_folder):
+        return base.name, hub.commit
+    folders = {base.named_folder, *(part.folder for part in base.parts(subfolder) if part.whole)}
+    return base.name, _versions({file for folder in folders for file in Step(folder).files()}, base.named_folder)
 
 
 def _path_option(name: str, path: StrPath) -> str:

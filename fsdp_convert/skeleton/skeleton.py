@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fsdp_convert.checkpoint.adapters import peft_root
-from fsdp_convert.checkpoint.base import Base
+from fsdp_convert.checkpoint.base import AdapterBase, Base
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import CheckpointError, ModelError
@@ -20,7 +20,7 @@ from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
 from fsdp_convert.skeleton.unnamed import has_flat_parameters
 from fsdp_convert.skeleton.weights import full_weights, passthrough_tensors, refuse_unexpected
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import Lazy, main_dtype
 
 if TYPE_CHECKING:
     from fsdp_convert.skeleton.lora.adapter import Adapter
@@ -38,6 +38,7 @@ class Skeleton:
     from_base: LoadResult = field(default_factory=LoadResult)  # the base's weights, by the same names
     adapter: "Adapter | None" = None  # one that is not merged into `weights`
     unmerged: "Skeleton | None" = None  # what this was before its adapter was merged
+    base_adapter: "Skeleton | None" = None  # if the base is an adapter, that one merged into its own base
     passthrough: dict[str, Lazy] = field(
         default_factory=dict
     )  # for the weight files, though the class does not load them
@@ -60,10 +61,23 @@ class Skeleton:
         return self.unmerged or self
 
     @property
+    def pretrained(self) -> LoadResult:
+        """The weights of the model that the base is, or that lies beneath its adapters."""
+        return self.base_adapter.pretrained if self.base_adapter else self.from_base
+
+    @property
     def spec(self) -> ModelSpec:
         if self.adapter is None:
             return ModelSpec(self.architecture, self.weights)
         return ModelSpec(self.architecture, self.weights, self.adapter.config, self.adapter.tensors)
+
+    def without_aliases(self, weights: dict[str, Lazy]) -> dict[str, Lazy]:
+        """Each tied tensor under the names that the base stores it under, or else once."""
+        dropped: set[str] = set()
+        for group in self.architecture.ties:
+            if len({weights.get(name) for name in group}) == 1:
+                dropped |= set(group) - set([name for name in group if name in self.from_base.tensors] or group[:1])
+        return {name: weights[name] for name in self.architecture.shapes if name in weights and name not in dropped}
 
     def require_frozen_weights(self, purpose: str) -> None:
         """Raise unless all the weights that the adapter was trained on are known."""
@@ -119,6 +133,7 @@ def build_skeleton(
     `resumes` says that training is to go on, and so needs the weights as stored and not those to evaluate.
     """
     tensors = checkpoint.tensors if resumes else evaluation_weights(checkpoint, notes)
+    base, base_adapter = _merge_base(base, options, notes) if isinstance(base, AdapterBase) else (base, None)
     match = choose_class(replace(checkpoint, tensors=tensors), base, options, notes)
     _check_replicas(match, notes)
     base, before = match.base, match.architecture.as_base(match.base.plain_config).vocabulary
@@ -163,10 +178,42 @@ def build_skeleton(
         notes=notes,
         from_base=match.from_base,
         adapter=adapter,
+        base_adapter=base_adapter,
         passthrough=passthrough,
         extras=find_extras(match, unexpected, outside, notes),
         is_resized=is_resized,
     )
+
+
+def _merge_base(base: AdapterBase, options: SourceOptions, notes: Notes) -> tuple[Base, Skeleton]:
+    """The base as `--merge` would write it, but lazy and unrounded, and the skeleton that it comes from."""
+    from fsdp_convert.libraries.peft.merge import merged_weights  # peft takes long to import
+
+    own_notes = Notes()
+    own_options = SourceOptions(subfolder=options.subfolder, trust_remote_code=options.trust_remote_code)
+    try:
+        trained = build_skeleton(base.checkpoint(own_notes), base.adapted, own_options, own_notes)
+        if (adapter := trained.adapter) is None:
+            raise ModelError(f"{base.file} holds none of PEFT's tensors.")
+        adapter.require_mergeable()
+        trained.require_frozen_weights("a merge")
+        if trained.architecture.subfolder or trained.architecture.chain:
+            raise ModelError("It adapts one part of a pipeline.")
+        if variant := adapter.why_not_streamed:
+            raise ModelError(f"{variant} is merged only in memory.")
+    except ModelError as error:
+        raise ModelError(
+            f"The base {base.name} is an adapter. Convert it with --merge first, and pass the result as --base, since "
+            f"it cannot be merged into {base.adapted.name} as it is read: {error}"
+        ) from error
+    merged = trained.with_merged(merged_weights(adapter.model, adapter.weights, adapter.tensors))
+    notes.add("note", "base-is-adapter", f"the base is {base.adapted.name} with the adapter {base.name} merged in")
+    for note in own_notes:
+        if note.kind in ("warning", "correction") or note.code == "base-is-adapter":
+            notes.add(note.kind, note.code, f"{base.name}: {note.text}")
+    tensors = merged.architecture.name_for_disk(merged.without_aliases(merged.weights), merged.from_base)
+    config = merged.architecture.config_files(main_dtype(merged.pretrained.tensors.values()))["config.json"]
+    return base.merged(config, merged.passthrough | tensors), merged
 
 
 def _check_replicas(match: ModelMatch, notes: Notes) -> None:

@@ -17,7 +17,7 @@ from fsdp_convert.storage.remote import RemoteStore
 from fsdp_convert.storage.store import Listing, Place, Store, parallel_map, scatter
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
-_MARKERS = ("config.json", "model_index.json", "tokenizer_config.json")  # a cached repo has one of these
+_MARKERS = ("config.json", "model_index.json", "adapter_config.json", "tokenizer_config.json")  # a cached repo has one
 _RETRIED = (429, 500, 502, 503, 504)
 
 
@@ -76,8 +76,8 @@ class HubStore(Store):
     def scan(self, folder: str) -> Listing:
         if self.offline:
             return self.local.scan(posixpath.join(self._snapshot, folder))
-        if folder and posixpath.basename(folder) not in self.listing(posixpath.dirname(folder)):
-            return {}
+        if folder and self.listing(posixpath.dirname(folder)).get(posixpath.basename(folder), 0) is not None:
+            return {}  # it is absent, or has a size and so is a file
         try:
             entries = list(hub.list_repo_tree(self.repo, folder or None, revision=self.commit))
         except Exception as error:

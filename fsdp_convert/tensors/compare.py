@@ -13,6 +13,7 @@ from fsdp_convert.tensors.sampling import sample_box
 from fsdp_convert.tensors.stored import Stored
 
 _SAMPLE_NUMEL = 4096
+_SUMMING_ERROR = 1e-5  # of a float32 matrix product, by the order of its terms
 
 
 def same_values(first: Lazy, second: Lazy) -> bool:
@@ -35,6 +36,20 @@ def is_copy(copy: Lazy, original: Lazy) -> bool:
 def sample_differs(copy: Lazy, original: Lazy) -> bool:
     """Whether a few values already show that `is_copy` is false. If they do not, nothing is known."""
     return not _is_copy_within(copy, original, _sample(copy))
+
+
+def is_rounding_of(copy: Lazy, original: Lazy, *, whole: bool) -> bool:
+    """Whether they are as close as two results of one sum are, in the narrowest dtype that holds the copy's values."""
+    for box in copy.blocks() if whole else _sample(copy):
+        found, exact = copy.read(box, torch.float32), original.read(box, torch.float32)
+        dtype = next(dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if _fits(found, dtype))
+        if not _norm(found - exact) <= max(torch.finfo(dtype).eps, _SUMMING_ERROR) * _norm(exact):
+            return False
+    return True
+
+
+def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    return _are_equal(values, values.to(dtype).to(values.dtype))
 
 
 def _sample(tensor: Lazy) -> list[Box]:

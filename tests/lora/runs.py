@@ -1,5 +1,6 @@
 """A PEFT run in one process: a base on disk, a live model with trained values, and its checkpoints in each style."""
 
+import copy
 import dataclasses
 import json
 import warnings
@@ -57,6 +58,17 @@ class Run:
     def new_folder(self, stem: str) -> Path:
         self._made += 1
         return self.folder / f"{stem}{self._made}"
+
+    def next_stage(self, config: Callable[[], peft.PeftConfig] | None = None, load_as: type | None = None) -> Path:
+        """Save the adapter, merge it in memory and train a new one, as DPO after SFT. Returns the saved folder."""
+        self.model.save_pretrained(folder := self.new_folder("adapter"))
+        model = self.model.merge_and_unload()
+        if load_as:
+            model = load_as.from_pretrained(None, config=copy.deepcopy(model.config), state_dict=model.state_dict())
+            self.model_class = load_as
+        self.model = peft.get_peft_model(model, (config or lora(target_modules=["q_proj", "o_proj"]))()).eval()
+        train(self.model)
+        return folder
 
     def state(self, style: str = STYLES[0], **options: Any) -> dict[str, torch.Tensor]:
         if style == "with-base":

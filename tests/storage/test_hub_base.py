@@ -11,6 +11,7 @@ from huggingface_hub import constants, file_download, hf_api, hf_hub_download, s
 
 from fsdp_convert import ConversionError, convert
 from tests.distributed.launcher import command, files_of
+from tests.lora.runs import Run, Scenario
 from tests.publish.hub_server import WRITE_TOKEN
 from tests.training import models
 from tests.training.assertions import assert_same_adapter, assert_same_model, assert_same_tensors, tensors_on_disk
@@ -150,3 +151,13 @@ def test_of_several_ranks_one_downloads(case, hub, tmp_path):
     command([tmp_path] * 2, *words, before=partial(use_hub, hub.url, tmp_path / "cache")).succeeded()
     assert_same_model(trained, tmp_path / "out", tolerance=1e-5)
     assert hub.bytes_served("model.safetensors") < 2 * (trained.base / "model.safetensors").stat().st_size
+
+
+def test_an_adapter_on_the_hub_is_a_base_with_its_own_base_beneath(hub, tmp_path):
+    run = Run(Scenario(), tmp_path)
+    run.model.peft_config["default"].base_model_name_or_path = BASE
+    hub.add(BASE, run.base)
+    commit = hub.add("org/sft", run.next_stage()).refs["main"]
+    run.assert_merged(merged := run.convert(run.save(), base="org/sft", merge=True))
+    base = json.loads((tmp_path / merged.output / "conversion.json").read_text())["base"]
+    assert (base["id"], base["revision"], base["adapts"]["id"]) == ("org/sft", commit, BASE)

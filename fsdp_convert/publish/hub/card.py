@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from fsdp_convert.plan.usage import base_placeholder
 from fsdp_convert.publish.record import RECORD, Record
 
 CARD = "README.md"
@@ -17,7 +18,7 @@ _RAW_USAGE = [
     "for file in glob.glob({output} + '/*.safetensors'):",
     "    state_dict.update(safetensors.torch.load_file(file))",
 ]
-_PLACEHOLDER = re.compile(r"\{(output|base)\}")
+_PLACEHOLDER = re.compile(r"\{(output|base\d*)\}")
 
 
 def model_cards(record: Record, repo: str, branch: str | None = None) -> Iterator[str]:
@@ -56,15 +57,22 @@ def _text(record: Record, repo: str, branch: str | None) -> str:
 
 def _loading_lines(usage: list[str], record: Record, repo: str, branch: str | None) -> list[str]:
     """A model library takes a repo's id. A branch, and tensors that the example opens itself, need a download."""
-    names = {"output": _literal(repo), "base": _literal((record.base or {}).get("id") or "path/to/the/base")}
+    names = {"{output}": _literal(repo)}
+    for depth, base in enumerate(_chain(record.base or {})):
+        names[base_placeholder(depth)] = _literal(base.get("id") or "path/to/the/base" + "/of/the/base" * depth)
     code = "\n".join(usage)
     lines = [f"import {module}" for module in _MODULES if re.search(rf"(?<![\w.]){re.escape(module)}\.", code)]
     has_more_tensors = any("/" in name and name.endswith(".safetensors") for name in record.files)
     if branch or record.kind == "raw" or has_more_tensors:
         revision = f", revision={_literal(branch)}" if branch else ""
-        lines += ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({names['output']}{revision})"]
-        names["output"] = "folder"
-    return [*lines, *(_PLACEHOLDER.sub(lambda match: names[match[1]], line) for line in usage)]
+        lines += ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({_literal(repo)}{revision})"]
+        names["{output}"] = "folder"
+    return [*lines, *(_PLACEHOLDER.sub(lambda match: names[match[0]], line) for line in usage)]
+
+
+def _chain(base: dict[str, Any]) -> list[dict[str, Any]]:
+    """The record's base and, if that is an adapter, each base beneath it."""
+    return [base, *(_chain(base["adapts"]) if base.get("adapts") else [])]
 
 
 def _literal(text: str) -> str:

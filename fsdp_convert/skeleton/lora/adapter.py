@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
-from fsdp_convert.checkpoint.lora_settings import find_lora_settings
+from fsdp_convert.checkpoint.lora_settings import find_lora_settings, sign_of_qlora
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.peft import merge
@@ -102,6 +102,7 @@ def recover_adapter(
             "plain-lora-assumed",
             "plain LoRA: the shards cannot show rsLoRA, alpha_pattern or a PiSSA-like start (--adapter-config can)",
         )
+    _report_qlora(stored, notes)
     changed = _report_base(stored, start, drops_frozen, notes)
     _report_losses(stored, lost, start if needs_initialiser else "", notes)
     base_name = None if match.base.is_own_config else match.base.name
@@ -185,20 +186,30 @@ def _skip_frozen(stored: StoredAdapter, skipped: SkippedTensors) -> None:
         skipped.add([tensor], SkipReason.FROZEN if is_same else SkipReason.FROZEN_UNCHECKED)
 
 
+def _report_qlora(stored: StoredAdapter, notes: Notes) -> None:
+    base = stored.match.base
+    if base.is_quantized or (stored.holds_base and not stored.packed):
+        return
+    if sign := "the checkpoint's frozen weights" if stored.packed else sign_of_qlora(stored.match.checkpoint.sidecars):
+        notes.add(
+            "note",
+            "frozen-quantised",
+            f"training saw quantised weights (going by {sign}), and those of {base.name} are not, so on them the "
+            "adapter gives somewhat other outputs than the live model. For the live model's, pass the quantised "
+            "model as --base",
+        )
+
+
 def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: Notes) -> list[str]:
     """Say how far the base is known to be the adapter's, and return the frozen weights in which it is not."""
     base, changed = stored.match.base, stored.changed
-    if stored.packed:
-        notes.add(
-            "note", "frozen-quantised", "the frozen weights in the checkpoint are quantised, so the base's are used"
-        )
     if not stored.holds_base or not base.tensors:
         lacking = "the base has no" if stored.holds_base else "the checkpoint has no frozen"
         notes.add(
             "assumption",
             "adapter-base-assumed",
-            f"{base.name} is the model that the adapter was trained on (after SFT, not the pretrained one); "
-            f"it could not be checked, as {lacking} weights",
+            f"{base.name} is the model that the adapter was trained on, which is unchecked, as {lacking} weights. "
+            "A new adapter after SFT needs SFT's adapter or model as --base, and QLoRA saw the 4-bit model",
         )
     elif drops_frozen and not base.is_downloaded:
         notes.add(
@@ -223,7 +234,8 @@ def _report_base(stored: StoredAdapter, start: str, drops_frozen: bool, notes: N
         "frozen-differ",
         f"the frozen weights in the checkpoint differ from those of {base.name} ({len(changed)} of "
         f"{stored.compared} compared, such as {changed[0]}).{hint} --merge uses the checkpoint's; the adapter "
-        "alone works only on the model that it was trained on, which is not this base",
+        "alone works only on the model that it was trained on. If an earlier adapter was merged into that, pass it as "
+        "--base",
     )
     return changed
 

@@ -12,7 +12,8 @@ from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.skipping import holds_codes
 from fsdp_convert.skeleton.weights import refuse_flat
 from fsdp_convert.storage.store import parallel_map
-from fsdp_convert.tensors.compare import is_copy, sample_differs
+from fsdp_convert.tensors.compare import is_copy, is_rounding_of, sample_differs
+from fsdp_convert.tensors.computed import is_merged
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -206,6 +207,8 @@ def _few(names: list[str]) -> list[str]:
 def _agree(held: Lazy, base: Lazy, whole: bool) -> bool | None:
     """Whether the values are equal, allowing for a base that was loaded in a narrower dtype. None if unreadable."""
     try:
+        if is_merged(base):  # training made this merge in its own arithmetic
+            return is_rounding_of(held, base, whole=whole)
         return is_copy(held, base) if whole else not sample_differs(held, base)
     except Unsupported:
         return None
