@@ -37,7 +37,7 @@ class Skeleton:
     notes: Notes  # later stages add theirs
     from_base: LoadResult = field(default_factory=LoadResult)  # the base's weights, by the same names
     adapter: "Adapter | None" = None  # one that is not merged into `weights`
-    unmerged: "Skeleton | None" = None  # what this was before its adapter was merged
+    unmerged: "Skeleton | None" = None  # what this was before its adapter was merged or split
     base_adapter: "Skeleton | None" = None  # if the base is an adapter, that one merged into its own base
     passthrough: dict[str, Lazy] = field(
         default_factory=dict
@@ -99,6 +99,15 @@ class Skeleton:
             f"{self.base.name} holds in the trained shape. Pass as --base the model exactly as it was when the "
             "adapter was added."
         )
+
+    def with_split_experts(self) -> "Skeleton":
+        """The skeleton for --split-experts, which is this one unless its adapter is on fused experts."""
+        if self.adapter and (split := self.adapter.with_split_experts(self.architecture)):
+            return replace(self, adapter=split, unmerged=self)
+        self.notes.add(
+            "note", "option-ignored", "--split-experts: no effect, since no LoRA on fused experts is written"
+        )
+        return self
 
     def with_merged(self, weights: dict[str, Lazy]) -> "Skeleton":
         """The skeleton whose `weights` hold this one's frozen weights and its adapter."""

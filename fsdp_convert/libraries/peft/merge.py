@@ -59,6 +59,12 @@ def _with_rows(weight: Lazy, rows: Lazy, indices: list[int]) -> Lazy:
     return concat([*pieces, narrow(weight, 0, at, weight.shape[0] - at)])
 
 
+def expert_factors(down: Lazy, up: Lazy, experts: int) -> tuple[Lazy, Lazy]:
+    """A and B with the experts first. In PEFT's form an expert has adjacent rows of A, and every E-th column of B."""
+    rank = down.shape[0] // experts
+    return reshape(down, (experts, rank, down.shape[1])), permute(reshape(up, (up.shape[0], rank, experts)), (2, 0, 1))
+
+
 def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], weights: dict[str, Lazy]) -> None:
     is_embedding = isinstance(layer, lora.layer.Embedding)
     keys = ("lora_embedding_{}.default" if is_embedding else "lora_{}.default.weight").format
@@ -67,9 +73,7 @@ def _merge_layer(layer: Any, path: str, module: str, state: dict[str, Lazy], wei
     weight, is_transposed = weights[name], is_embedding or getattr(layer, "fan_in_fan_out", False)
     shape = weight.shape
     if isinstance(layer, _ON_PARAMETERS) and len(shape) == 3:
-        rank = down.shape[0] // shape[0]
-        down = reshape(down, (shape[0], rank, down.shape[1]))
-        up = permute(reshape(up, (up.shape[0], rank, shape[0])), (2, 0, 1))
+        down, up = expert_factors(down, up, shape[0])
         is_transposed = takes_inputs_first(layer.get_base_layer())
     elif isinstance(layer, _CONVOLUTIONS):
         weight, down, up = (reshape(part, (part.shape[0], part.numel // part.shape[0])) for part in (weight, down, up))

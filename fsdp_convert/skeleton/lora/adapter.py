@@ -1,14 +1,15 @@
 """The adapter in a checkpoint: its config, the tensors of its file, and the frozen weights that it adapts."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
 from fsdp_convert.checkpoint.lora_settings import find_lora_settings, sign_of_qlora
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import ModelError
-from fsdp_convert.libraries.peft import merge
+from fsdp_convert.libraries.architecture import Architecture
+from fsdp_convert.libraries.peft import experts, merge
 from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_unknown_variants, untrained_token_rows
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
@@ -54,6 +55,16 @@ class Adapter:
         if self.needs_initialiser:
             return f"LoRA initialised with {_initialiser(self.config)}"
         return merge.why_not_streamed(self.model, self.config)
+
+    @property
+    def is_on_fused_experts(self) -> bool:
+        return bool(experts.fused_layers(self.model, self.tensors))
+
+    def with_split_experts(self, architecture: Architecture) -> "Adapter | None":
+        if not self.is_on_fused_experts:
+            return None
+        config, tensors, model = experts.split_experts(architecture, self.model, self.config, self.tensors)
+        return replace(self, config=config, tensors=tensors, model=model)
 
     def require_mergeable(self) -> None:
         if self.is_prompt:
