@@ -59,12 +59,14 @@ def _of_adapter(expected: Skeleton, output: WrittenModel) -> Fidelity:
 
 def _starts_of_merge(expected: Skeleton) -> dict[str, Lazy]:
     """The weights that a merge, or an average of merges, started from and changed. Empty for any other model."""
-    if expected.unmerged:
-        before = expected.unmerged.weights
-    elif len(expected.sources) > 1 and any(map(is_merged, expected.weights.values())):
-        before = with_aliases(expected.from_base.tensors, expected.architecture.declared_ties)
-    else:
+    if not expected.unmerged and not (len(expected.sources) > 1 and any(map(is_merged, expected.weights.values()))):
         return {}
+    # PiSSA and OLoRA move a part of each weight into the adapter, which is no change that training made.
+    holds_residual = any(note.code == "initialiser-changed-base" for note in expected.notes)
+    if expected.unmerged and not holds_residual:
+        before = expected.unmerged.weights
+    else:
+        before = with_aliases(expected.from_base.tensors, expected.architecture.declared_ties)
     names = {tensor: name for name, tensor in expected.weights.items() if name in before}  # a tied weight counts once
     return {
         name: before[name]

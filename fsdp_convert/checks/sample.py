@@ -169,13 +169,13 @@ class BaseSample:
     def values_in(self, weights: dict[str, Lazy], windows: list[Window], *, waits: bool) -> dict[Window, torch.Tensor]:
         """The values that a third model has at each window, flattened. `weights` go by the model's names."""
 
-        def look_up(own: list[Window]) -> tuple[torch.Tensor, ...]:
+        def look_up(own: list[Window]) -> list[torch.Tensor]:
             pairs = [pair._replace(base=weights[pair.name]) for pair in self.pairs[own[0].tensor]]
             addresses = Addresses(own[0].tensor, pairs)
             wanted = torch.cat([addresses.read(window.box) for window in own])
             spans = addresses.spans(wanted, 1)
             data = [span.matrix.read(span.box, torch.float32) for span in spans]
-            return values_at(wanted, spans, data).split([window.box.numel for window in own])
+            return list(values_at(wanted, spans, data).split([window.box.numel for window in own]))
 
         groups = list(grouped(windows, lambda window: window.tensor).values())
         found = parallel_map(look_up, groups, waits=waits)
