@@ -45,7 +45,7 @@ def test_a_bin_base_merges(start):
 
 def test_a_narrow_base_is_merged_in_float32_and_rounded_once(start):
     run = start(Scenario(build=lambda: models.llama().bfloat16()))
-    found = tensors_on_disk(Path(run.convert(run.save(), merge=True).output))
+    found = tensors_on_disk(Path(run.convert(run.save(), merge=True, rounding="nearest").output))
     name, layer = "model.layers.0.self_attn.q_proj.weight", run.model.base_model.model.model.layers[0].self_attn.q_proj
     delta = layer.get_delta_weight("default")
     assert torch.equal(found[name], (layer.weight + delta).bfloat16())
