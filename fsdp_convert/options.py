@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
 Rounding = Literal["auto", "nearest", "stochastic"]
 LEVELS = ("tensors", "forward", "full")
-SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base")
+SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base", "settings")
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}

@@ -4,15 +4,18 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from fsdp_convert.checkpoint.adapters import adapter_names
-from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer, refuse_foreign_keys
+from fsdp_convert.checkpoint.layouts import Layout, Reader, find_optimizer
+from fsdp_convert.checkpoint.megatron import read_settings
 from fsdp_convert.checkpoint.models import Model, choose_model
 from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkipReason
 from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
-from fsdp_convert.checkpoint.trainers import PYTORCH, TRANSFORMERS, Trainer, detect_trainer
+from fsdp_convert.checkpoint.trainers import MEGATRON, PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.contents import Contents
@@ -61,6 +64,11 @@ class Checkpoint:
     def writer(self) -> str:
         return self.trainer.name
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The trainer's own, if it has any that change what the weights mean."""
+        return read_settings(self.contents, self.sidecars.find("run_config.yaml")) if self.trainer is MEGATRON else {}
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
@@ -97,7 +105,6 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
     label, select = (meant[0], None) if len(meant) == 1 else (step.select, select)  # `ema` is enough for `unet_ema`
     model, others = choose_model(step.place, models, label, notes)
     contents = model.layout.read()
-    refuse_foreign_keys(step.place, contents.tensors)
     roles = state_roles(contents)
     skipped_keys = {key: Skip(role) for key, role in roles.items() if key in contents.tensors}
     keys = [key for key in contents.tensors if key not in skipped_keys]

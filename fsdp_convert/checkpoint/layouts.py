@@ -287,13 +287,15 @@ def read_modules(folders: dict[str, Place]) -> Contents:
 
 # Checkpoints of other frameworks, each with the tool that converts it.
 
-_MEGATRON = ("a Megatron-LM or NeMo checkpoint", "Megatron Bridge, or Megatron-LM's tools/checkpoint/convert.py")
 _FOREIGN = {
     r"zero_to_fp32\.py|.*mp_rank_\d+_(model|optim)_states\.pt": (
         "a DeepSpeed checkpoint",
         "the zero_to_fp32.py script that DeepSpeed saves beside it",
     ),
-    r"mp_rank_\d+(_\d+)*|common\.pt|.*\.nemo": _MEGATRON,
+    r"mp_rank_\d+(_\d+)*|\.zarray|.*\.nemo": (
+        "a Megatron-LM or NeMo checkpoint in a legacy format",
+        "Megatron Bridge, or save it again with Megatron-LM's --ckpt-convert-format torch_dist",
+    ),
     r"_CHECKPOINT_METADATA|manifest\.ocdbt|flax_model.*\.msgpack": (
         "a JAX checkpoint",
         "Orbax or your trainer's exporter",
@@ -327,8 +329,3 @@ def refuse_foreign_files(folder: Place, depth: int = 0) -> None:
     if depth:
         for name in folder.folders()[:_MAX_FOREIGN_FOLDERS]:
             refuse_foreign_files(folder / name, depth - 1)
-
-
-def refuse_foreign_keys(place: Place, keys: Iterable[str]) -> None:
-    if any(".self_attention.linear_qkv." in key for key in keys):
-        raise _refusal(place, *_MEGATRON)

@@ -91,8 +91,7 @@ class Step:
         """Its models, or the reason why it has none."""
         if self.place.is_file() and not self.models:
             raise Unfinished(f"{self.place} is an archive. Unpack it, and pass the folder that comes out.")
-        is_known = self.models and self.models[0].priority <= Priority.NAMED
-        if not is_known or {".metadata", "common.pt"} <= self.place.entries.keys():
+        if not self.models or self.models[0].priority > Priority.NAMED:
             refuse_foreign_files(self.place, depth=1)
         if models := self.models or find_models(walk(self.place)):  # as in epoch_1/step_500/
             return models

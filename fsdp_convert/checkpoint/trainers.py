@@ -63,6 +63,13 @@ VERL = Trainer(
     tracker="latest_checkpointed_iteration.txt",
     last_file=r"data\.pt",
 )
+MEGATRON = Trainer(
+    "Megatron",
+    (Sign(keys=(r"(.*\.)?decoder\.layers\.(\d+\.)?self_attention\.linear_(qkv|proj)\..*",)),),
+    state=(r"common\.pt", r"(latest_)?train_state\.pt"),
+    settings=("metadata.json", "run_config.yaml", "integrity.json"),
+    tracker="latest_checkpointed_iteration.txt",
+)
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
 
@@ -70,6 +77,7 @@ PYTORCH = Trainer("PyTorch")  # no sign at all
 TRAINERS = (
     TRANSFORMERS_TRAINER,
     VERL,
+    MEGATRON,
     Trainer(
         "LLaMA-Factory",
         (Sign(files=(r"metadata\.json", "model/.*"), in_own_step=True),),

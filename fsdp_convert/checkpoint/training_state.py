@@ -15,6 +15,8 @@ COMPUTED_BUFFER = re.compile(
     r"|_float_tensor|(attn|attention)\.bias|(en|de)coder\.version)"
 )
 ROUTING_BIAS = re.compile(r".*\.(expert_bias(_E)?|score_bias|e_score_correction_bias)")
+# torchtitan keeps its moving averages as the state of an optimizer that never steps.
+AVERAGE_SLOT = re.compile(r"(?P<root>(?:.*\.)?ema\.)state\.(?P<name>.+)\.ema_params\.(?P<decay>\w+)")
 BOOKKEEPING = re.compile(r"(.*\.)?(tokens_per_expert(_E)?|kv_cache(\..*)?|n_averaged|_extra_state)")
 
 # The codes of a packed weight, and state without which a module's weights are wrong. SmoothQuant and AWQ divide the
@@ -40,6 +42,8 @@ QUANTIZER_STATE = re.compile(
 
 _SUFFIX = r"(_\d+|_states?|_state_dict)?"
 _OPTIMIZER = re.compile(rf"optim(izers?)?{_SUFFIX}")
+# Megatron's `torch_dist` records no nesting, and numbers its optimizers if it has several.
+_UNNESTED_OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.(state|distributed)\..+")
 _TRAINING_STATE = re.compile(
     rf"((lr_)?schedulers?|grad_?scaler|(\w+_)?rng|random|(\w+_)?data_?loaders?){_SUFFIX}|dataset_state|train_state"
     r"|loops|callbacks|averaging_state|(train|eval)_metrics|timestamp"
@@ -73,7 +77,8 @@ def may_be_state(name: str) -> bool:
 def optimizer_roots(contents: Contents) -> set[str]:
     """The prefixes under which an optimizer's `state` and `param_groups` lie."""
     keys = (key for key in [*contents.values, *contents.tensors] if "param_groups" in key)
-    return {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
+    roots = {match[1] for key in keys if (match := re.match(r"((?:.*?\.)??)param_groups(\.|$)", key))}
+    return roots - {match["root"] for match in map(AVERAGE_SLOT.fullmatch, contents.tensors) if match}
 
 
 def _state_dicts(contents: Contents) -> set[KeyPath]:
@@ -84,6 +89,8 @@ def _state_dicts(contents: Contents) -> set[KeyPath]:
 
 
 def _role(key: str, contents: Contents, state_dicts: set[KeyPath]) -> SkipReason | None:
+    if _UNNESTED_OPTIMIZER.fullmatch(key):
+        return SkipReason.OPTIMIZER
     path = [str(step) for step in contents.path(key)]
     outer = (path[:-1] if contents.path(key)[:-1] in state_dicts else path)[:2]
     if outer[:1] == ["model"]:

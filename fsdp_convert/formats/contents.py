@@ -26,6 +26,7 @@ class Contents:
     shard_files: list[Place] = field(default_factory=list)  # the files that hold the data
     tensors: dict[str, Lazy] = field(default_factory=dict)
     values: dict[str, Callable[[], Any]] = field(default_factory=dict)  # everything else, each read when called
+    archives: dict[str, Callable[[], Any]] = field(default_factory=dict)  # each value of a DCP, as an `Archive`
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
     foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
     ragged: set[str] = field(default_factory=set)  # unsharded tensors whose shape or dtype differs between ranks

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 from fsdp_convert.checkpoint.adapters import (
     PEFT_PREFIX,
@@ -26,8 +27,9 @@ from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.skeleton.key_mappings.draft import suggest_names
 from fsdp_convert.skeleton.key_mappings.renaming import apply_mapping
+from fsdp_convert.skeleton.padding import without_padding
 from fsdp_convert.skeleton.prefixes import choose_prefix, model_label, model_prefixes, peft_roots, wraps_more
-from fsdp_convert.skeleton.unnamed import has_flat_parameters, name_shadow_parameters, unflatten
+from fsdp_convert.skeleton.unnamed import has_flat_parameters, name_average_slots, name_shadow_parameters, unflatten
 from fsdp_convert.tensors.lazy import Lazy
 
 
@@ -187,11 +189,12 @@ def translate(
     names: StrPath | None,
     skipped: SkippedTensors,
     notes: Notes,
+    run: dict[str, Any] | None = None,
 ) -> dict[str, Lazy]:
-    """Undo the forms that are a trainer's own, and not the library's. `names` is the user's --names."""
+    """Undo the forms that are a trainer's own. `names` is the user's --names, and `run` the trainer's settings."""
     if not has_flat_parameters(tensors):
-        tensors = name_shadow_parameters(tensors, architecture)
-        return apply_mapping(tensors, architecture.settings, architecture.shapes, names, skipped, notes)
+        tensors = name_shadow_parameters(name_average_slots(tensors), architecture)
+        return apply_mapping(tensors, architecture.settings, architecture.shapes, names, skipped, notes, run)
     named = unflatten(tensors, architecture, world_size)
     skipped.add(
         (tensor for key, tensor in tensors.items() if named.get(key, tensor) is not tensor), SkipReason.DUPLICATE
@@ -231,7 +234,10 @@ def match_architecture(
 ) -> ModelMatch | None:
     """Find the model among the checkpoint's tensors. None if no name is the architecture's."""
     skipped, notes, world_size = SkippedTensors(), Notes(), checkpoint.contents.world_size
-    renamed = translate(checkpoint.tensors, architecture, world_size, options.names, skipped, notes)
+    renamed = translate(
+        checkpoint.tensors, architecture, world_size, options.names, skipped, notes, checkpoint.settings
+    )
+    renamed = without_padding(renamed, checkpoint, architecture, notes)
     match_under = partial(ModelMatch, checkpoint, architecture, base, options, renamed, skipped, notes)
     if (root := prompt_root(renamed)) is not None:
         return match_under(root + PROMPT_PREFIX, is_prompt=True)

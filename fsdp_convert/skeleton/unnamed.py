@@ -1,9 +1,10 @@
-"""Weights that were saved in the model's order, without names: FSDP's flat parameters, and moving averages' lists."""
+"""Weights that were not saved as a state dict: FSDP's flat parameters, and moving averages' lists and slots."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from math import prod
 
+from fsdp_convert.checkpoint.training_state import AVERAGE_SLOT, ROUTING_BIAS
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
 from fsdp_convert.tensors.boxes import Shape
@@ -92,6 +93,16 @@ def _offsets(sizes: list[int], alignment: int) -> Iterator[int]:
         yield at
         at += size
     yield at
+
+
+def name_average_slots(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
+    """Make each decay's averages a model of its own. One that does not average the routing biases has the live ones."""
+    slots = {key: match for key in tensors if (match := AVERAGE_SLOT.fullmatch(key))}
+    named = {key: tensor for key, tensor in tensors.items() if key not in slots}
+    biases = {key: tensor for key, tensor in named.items() if ROUTING_BIAS.fullmatch(key)}
+    for prefix in dict.fromkeys(f"{match['root']}{match['decay']}." for match in slots.values()):
+        named |= {prefix + key: tensor for key, tensor in biases.items()}
+    return named | {f"{match['root']}{match['decay']}.{match['name']}": tensors[key] for key, match in slots.items()}
 
 
 def is_shadow_list(keys: Iterable[str], prefix: str) -> bool:

@@ -165,7 +165,7 @@ def test_a_shard_of_a_save_with_other_shapes_is_refused(tmp_path):
         (["checkpoint-5/global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt"], "DeepSpeed"),
         (["bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "mp_rank_00_model_states.pt"], "DeepSpeed"),
         (["iter_0000100/mp_rank_00/model_optim_rng.pt"], "Megatron.*Bridge"),
-        (["iter_0000100/.metadata", "iter_0000100/common.pt", "iter_0000100/__0_0.distcp"], "Megatron"),
+        (["iter_0000100/common.pt", "iter_0000100/output_layer.weight/.zarray"], "Megatron"),
         (["100/_CHECKPOINT_METADATA"], "JAX.*Orbax"),
         (["model.gguf"], "GGUF"),
         (["consolidated.00.pth"], "convert_llama_weights_to_hf"),

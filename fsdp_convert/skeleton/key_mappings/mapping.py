@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fsdp_convert.errors import ModelError
@@ -76,6 +76,7 @@ class KeyMapping:
     signs: tuple[Pattern, ...] = ()  # names that only this trainer has
     families: tuple[Family, ...] = (Family(),)
     then: tuple[str, ...] = ()
+    when: dict[str, tuple[str, ...]] = field(default_factory=dict)  # more tables, for settings that a run turned on
     treat_as: str | None = None  # the model type by which families are chosen, in place of the base's
 
     def family(self, target: TargetModel) -> Family:
@@ -91,6 +92,10 @@ class KeyMapping:
             "pass --names with a file that has your own rows, or `treat_as:` and a listed type that is laid out "
             "alike. --raw keeps the tensors under their own names."
         )
+
+    def later_tables(self, target: TargetModel) -> list[str]:
+        turned_on = (table for name, tables in self.when.items() if target.run.get(name) for table in tables)
+        return [*self.family(target).then, *self.then, *turned_on]
 
     def all_rows(self) -> list[Row]:
         return [*self.rows, *(row for family in self.families for row in family.rows)]

@@ -11,7 +11,7 @@ MAX_WILDCARDS = 5  # each one multiplies the ways in which a name can fail to ma
 _WILDCARD = re.compile(r"\{(?P<name>[A-Za-z_]\w*)(?P<spans>\.\.\.)?\}|\((?P<choices>[\w.]*(?:\|[\w.]*)+)\)", re.ASCII)
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _PARAMETER = re.compile(
-    r"(?P<module>.+?)\.(?P<part>(?:base_layer\.)?(?:weight|bias)|lora_(?P<factor>[AaBb])(?:\.[^.]+)?\.weight"
+    r"(?P<module>.+?)\.(?P<part>(?:base_layer\.)?(?:weight|bias)|lora_(?P<factor>[AaBb])(?:\.[^.]+)?(?:\.weight)?"
     r"|magnitude|lora_magnitude_vector(?:\.[^.]+){0,2})"
 )
 

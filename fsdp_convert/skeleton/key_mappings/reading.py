@@ -63,7 +63,7 @@ def read_mapping(path: Path) -> KeyMapping:
 def _key_mapping(document: Any, path: Path) -> KeyMapping:
     if document is None:
         raise ValueError("it is empty. It needs `names:`, and under that lines of the form `stored: model's`")
-    fields = _fields(document, "names", "then", "treat_as", "trainer", "signs", "families")
+    fields = _fields(document, "names", "then", "when", "treat_as", "trainer", "signs", "families")
     listed = _list(fields, "families")
     families = [_fields(item, "model_types", "model_has", "needs", "names", "then", "warning") for item in listed]
     keys = [key for table in (fields, *families) for key in _mapping(table.get("names", {}))]
@@ -75,6 +75,7 @@ def _key_mapping(document: Any, path: Path) -> KeyMapping:
         signs=tuple(map(Pattern, _texts(fields, "signs"))),
         families=tuple(_family(family, path) for family in families) or (Family(),),
         then=_tables(fields),
+        when={name: _tables(fields["when"], name) for name in _mapping(fields.get("when", {}))},
         treat_as=_text(fields["treat_as"]) if "treat_as" in fields else None,
     )
 
@@ -133,8 +134,8 @@ def _step(text: str) -> Transform:
     return Transform(name, int(dim or 0))
 
 
-def _tables(fields: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(_known(name, TABLES, "built-in table") for name in _texts(fields, "then"))
+def _tables(fields: dict[str, Any], key: str = "then") -> tuple[str, ...]:
+    return tuple(_known(name, TABLES, "built-in table") for name in _texts(fields, key))
 
 
 def _known(word: str, choices: Collection[str], noun: str) -> str:

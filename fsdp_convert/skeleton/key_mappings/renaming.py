@@ -67,7 +67,7 @@ class Renaming:
         for prefix, model in models.items():
             if prefix is not None:
                 model = _by_name(self._renamed(model, rows, prefix))
-                for table in (*family.then, *mapping.then):
+                for table in mapping.later_tables(self.target):
                     model = self.apply(built_in(table), [prefix], model)
             results += list(model.items())
         return _by_name(results)
@@ -151,21 +151,24 @@ def apply_mapping(
     file: StrPath | None,
     skipped: SkippedTensors,
     notes: Notes,
+    run: Mapping[str, Any] | None = None,
 ) -> dict[str, Lazy]:
     """Give stored tensors the model's names and layouts: by the user's table, and the rest by their trainer's.
 
-    `settings` is the model's parsed config, `shapes` its state dict's, and `file` the user's --names. Each tensor
-    is either the source of a result or skipped. One that no table names keeps its name.
+    `settings` is the model's parsed config, `shapes` its state dict's, `file` the user's --names, and `run` the
+    trainer's own settings. Each tensor is either the source of a result or skipped. One that no table names keeps its
+    name.
     """
     own = None if file is None else read_mapping(Path(file))
     text_settings = setting(settings, "text_config") or settings
     model_type = (own and own.treat_as) or setting(text_settings, "model_type")
-    target = TargetModel(text_settings, one_of_each_kind(shapes), model_type)
+    target = TargetModel(text_settings, one_of_each_kind(shapes), model_type, run or {})
     renaming = Renaming(target, notes)
     named = {key: Named(tensor, key) for key, tensor in tensors.items()}
     if own:
         named = renaming.apply(own, own.prefixes(one_of_each_kind(named)) or [""], named)
         _report_unused_rows(own, renaming)
+        _report_unapplied_settings(own, renaming)
     named = _apply_built_in(named, renaming)
     _refuse_unknown([key for key, item in named.items() if not item.is_renamed], renaming)
     skipped.add((tensors[key] for key in renaming.left_out), SkipReason.NOT_SELECTED)
@@ -206,6 +209,15 @@ def _report_unused_rows(mapping: KeyMapping, renaming: Renaming) -> None:
         matters = len(unused) == len(rows) or any(row.steps and row not in renaming.used_rows for row in rows)
         text = f"no tensor matches {counted(len(unused), 'row')} of {mapping.name}: {some(unused)}"
         renaming.notes.add("warning" if matters else "note", "unused-rows", text)
+
+
+def _report_unapplied_settings(own: KeyMapping, renaming: Renaming) -> None:
+    """A built-in table, and what it does for a setting, passes over the tensors that the user's rows have named."""
+    settings = [name for table in TABLES for name in built_in(table).when if renaming.target.run.get(name)]
+    unapplied = [name for name in settings if name not in own.when]
+    if unapplied and any(row.targets for row in renaming.used_rows):
+        text = f"the run has {some(unapplied)}, which is not undone for the tensors that {own.name} renames"
+        renaming.notes.add("warning", "setting-unapplied", f"{text}. Say under `when:` which tables undo it, or []")
 
 
 def _refuse_unknown(keys: list[str], renaming: Renaming) -> None:

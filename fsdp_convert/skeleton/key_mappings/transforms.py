@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
+
 from fsdp_convert.tensors import views
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.computed import Materialised
+from fsdp_convert.tensors.lazy import Lazy, cast
 
 MAX_PARTS = 4096
 
@@ -18,6 +21,7 @@ class TargetModel:
     settings: Any  # the parsed config: an object in transformers, a mapping in diffusers
     names: list[str]  # one of each kind in its state dict
     model_type: str | None
+    run: Mapping[str, Any]  # the trainer's own settings
 
     def size(self, *spellings: str) -> int:
         for spelling in spellings:
@@ -137,6 +141,12 @@ def _group_qkv(tensors: list[Lazy], given: Given) -> list[Lazy]:
     return [_flatten(views.concat([_unflatten(t, 0, given.model.key_value_heads) for t in tensors], 1), 0, 2)]
 
 
+def _add_one(tensors: list[Lazy], _: Given) -> list[Lazy]:
+    """The sum is in float32, since 16 bits would lose most of a small weight."""
+    wide = [cast(tensor, torch.float32) for tensor in tensors]
+    return [Materialised("aten.add.Scalar", ((tensor, 1), {}), 0, tensor.shape, tensor.dtype) for tensor in wide]
+
+
 class Operation(NamedTuple):
     run: Callable[[list[Lazy], Given], list[Lazy]]
     takes_dim: bool = False
@@ -156,6 +166,7 @@ OPERATIONS = {
     "split_qkv": Operation(_split_qkv),
     "split_grouped_qkv": Operation(_split_grouped_qkv),
     "group_qkv": Operation(_group_qkv),
+    "add_one": Operation(_add_one, suits_lora=False),
 }
 
 
