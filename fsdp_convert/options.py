@@ -69,7 +69,7 @@ _DTYPE = Option(
     choices=("auto", "keep", *_SHORT_DTYPES.values(), *_SHORT_DTYPES),
 )
 _ROUNDING = Option(
-    "auto is stochastic for a merge, which keeps a small update.",
+    "auto is stochastic for a merge and for --quantize base.",
     default="auto",
     choices=("auto", "nearest", "stochastic"),
 )
@@ -243,6 +243,9 @@ class ConvertOptions(OutputOptions):
     raw: bool = _declare(_RAW)
     dtype: DType = _declare(_DTYPE)
     rounding: Rounding = _declare(_ROUNDING)
+    quantize: Literal["base", "fp8"] | None = _option(
+        "Write the base's own quantised form, or block FP8.", choices=("base", "fp8")
+    )
     max_shard_size: int | str = _option("Of each weights file.  [default: 5GB]", "SIZE", default="5GB")
     verify: Literal["tensors", "forward", "full"] | None = _option(
         "How far.  [default: forward; tensors for an adapter]", choices=LEVELS, affects="checks"
@@ -259,6 +262,9 @@ class ConvertOptions(OutputOptions):
         if (flags := given_flags(self, ("prompt", "text"))) and (self.raw or self.verify == "tensors"):
             other = "--raw" if self.raw else "--verify tensors"
             raise UsageError(f"{flags}: the model must run for that, and under {other} it does not. Drop one of them.")
+        excluded = ("peft", "raw", "dtype") if self.quantize == "base" else ("peft", "raw")
+        if self.quantize and (flags := given_flags(self, excluded)):
+            raise UsageError(f"--quantize {self.quantize} and {flags} exclude each other. Pass only one of them.")
         if self.branch and not self.push_to_hub:
             raise UsageError("--branch names a branch of the repo given by --push-to-hub. Pass that too.")
 

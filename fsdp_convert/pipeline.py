@@ -141,6 +141,7 @@ def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report
         model_class=skeleton.architecture.class_name or None,
         base=None if skeleton.base.is_own_config else skeleton.base.name,
         dtype=dtype_name(plan.dtype) if plan.dtype else None,
+        quantization=plan.quantization,
         rounded=plan.rounding is not None,
         rounding=plan.rounding,
         size=plan.size,

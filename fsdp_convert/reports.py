@@ -89,6 +89,7 @@ class Report(BaseReport):
     model_class: str | None = None
     base: str | None = None
     dtype: str | None = None
+    quantization: str | None = None  # fp8 or mxfp4; `dtype` is then that of the other weights
     rounded: bool = False
     rounding: str | None = None  # nearest or stochastic
     fidelity: Fidelity = Fidelity()

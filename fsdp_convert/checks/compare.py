@@ -21,7 +21,8 @@ from fsdp_convert.tensors.compare import is_copy, sample_differs
 from fsdp_convert.tensors.computed import Rescaled, is_merged
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, dtype_name, raw_bytes
 from fsdp_convert.tensors.lazy import InMemory, Lazy
-from fsdp_convert.tensors.rounding import grid_steps
+from fsdp_convert.tensors.quantised import Dequantised
+from fsdp_convert.tensors.rounding import Noise, grid_steps
 from fsdp_convert.tensors.stored import Stored, leaves
 
 _UNTRAINED = "equal to the base, so untrained"
@@ -32,7 +33,7 @@ class Findings:
     faults: dict[str, list[str]] = field(default_factory=dict)  # what is wrong -> with which tensors
     count: int = 0
     is_merge: bool = False
-    rounded_to: torch.dtype | None = None
+    rounded_to: str | None = None
     equals_base: bool = False  # in all the tensors that the base has too
 
     def require_equal(self, output: str, checkpoint: str) -> Check:
@@ -43,7 +44,7 @@ class Findings:
                 f"{output} does not hold the training in {checkpoint}.{hint} Keep the checkpoint, and "
                 f"convert it again.{listed}"
             )
-        rounding = f", once rounded to {dtype_name(self.rounded_to)}" if self.rounded_to else ""
+        rounding = f", once rounded to {self.rounded_to}" if self.rounded_to else ""
         return Check("values", "passed", f"{counted(self.count, 'tensor')} equal to the checkpoint's{rounding}")
 
 
@@ -71,7 +72,7 @@ class _FarValues:
 
 class _Outcome(NamedTuple):
     fault: str | None = None
-    rounded_to: torch.dtype | None = None
+    rounded_to: str | None = None
     far: _FarValues | None = None  # if it was not rounded to nearest
 
 
@@ -125,7 +126,9 @@ def _compare_share(group: Group, tasks: list[_Task]) -> dict[str, _Outcome]:
     outcomes = {}
     for task in tasks:
         group.check()
-        outcomes[task.name] = _compare_one(task)
+        outcomes[task.name] = (
+            _compare_codes(task, task.written) if isinstance(task.written, Dequantised) else _compare_one(task)
+        )
         for read in (task.source, task.written):
             read.release_all()
     return outcomes
@@ -163,7 +166,7 @@ def _compare_one(task: _Task) -> _Outcome:
         if torch.equal(found.to(wide), exact):
             continue
         if dtype in FLOATS and dtype.itemsize < wide.itemsize:
-            rounded_to = dtype
+            rounded_to = dtype_name(dtype)
         if found.isnan().any() or (rounded_to and (found.isinf() & exact.isfinite()).any()):
             return _Outcome("NaN or overflowed")
         if not _is_nearest(task, found, exact, box):
@@ -171,9 +174,16 @@ def _compare_one(task: _Task) -> _Outcome:
     else:
         return _Outcome(None, rounded_to)
     if dtype in HALVES and (far := _far_values(task)) and far.is_plausible():
-        return _Outcome(None, dtype, far)
+        return _Outcome(None, dtype_name(dtype), far)
     is_untrained = task.start is not None and is_copy(task.written, task.start)
     return _Outcome(_UNTRAINED if is_untrained else "different")
+
+
+def _compare_codes(task: _Task, written: Dequantised) -> _Outcome:
+    noise = Noise(task.name, written.shape)
+    if all(written.is_rounding_of(task.source.read(box, torch.float32), box, noise) for box in task.source.blocks()):
+        return _Outcome(None, written.form.name)
+    return _Outcome("different")
 
 
 def _is_nearest(task: _Task, found: torch.Tensor, exact: torch.Tensor, box: Box) -> bool:

@@ -28,7 +28,6 @@ from fsdp_convert.distributed.group import Group
 from fsdp_convert.errors import ModelError, UsageError, VerificationError
 from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import ExampleInput
-from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import cause, counted, some
 from fsdp_convert.options import CheckOptions, ConvertOptions, StrPath
 from fsdp_convert.plan.plan import Plan
@@ -96,7 +95,7 @@ class Verification:
         checks = self._check_fully(output) if level == "full" else [check_names(output)]
         checks += self._check_running(output, level, prompt)
         # These come last, since their samples lie all over files that may still be growing.
-        if level != "full":
+        if level != "full" or output.quantised:
             check_round_trip(output, self.expected)
         update = measure_update(self.expected, output, self.sample)
         self.fidelity = replace(self.fidelity, update_kept=update.update_kept, margin=update.margin)
@@ -171,15 +170,15 @@ class Verification:
         return [names, *compared]
 
     def _compare(self, output: WrittenModel) -> list[Check]:
-        expected, architecture = self.expected, self.expected.architecture
+        expected = self.expected
         own: set[Lazy] = {tensor for source in expected.sources for tensor in source.tensors.values()}
         if expected.adapter:
             comparison = compare(output.spec.adapter_tensors, expected.adapter.tensors, self.group)
         else:
-            base = with_aliases(expected.from_base.tensors, architecture.declared_ties)
+            written, wanted, base = output.comparable(expected)
             unmerged = expected.unmerged.weights if expected.unmerged else None
             expected.base.fetch(expected.weights.values())
-            comparison = compare(output.spec.weights, expected.weights, self.group, base, unmerged)
+            comparison = compare(written, wanted, self.group, base, unmerged)
         self.is_rounded = comparison.rounded_to is not None
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         if comparison.equals_base:

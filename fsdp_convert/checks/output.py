@@ -1,6 +1,6 @@
 """A converted folder, read back as the library's loader would read it, and the checks of its names and configs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.adapters import (
     DIFFUSERS_LORA,
@@ -9,11 +9,13 @@ from fsdp_convert.checkpoint.adapters import (
     read_adapter_config,
 )
 from fsdp_convert.checkpoint.layouts import pretrained_weights, read_files
+from fsdp_convert.checkpoint.quantisation import Quantised, dequantise, unquantised
+from fsdp_convert.checkpoint.training_state import is_activation_scale
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.libraries.architecture import Architecture, ModelSpec
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
-from fsdp_convert.libraries.state import KeyMatch, with_aliases
+from fsdp_convert.libraries.state import KeyMatch, LoadResult, with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -30,7 +32,24 @@ class WrittenModel:
     folder: Place
     spec: ModelSpec
     faults: list[str]  # in names and shapes
-    converted: list[str]  # the tensors whose form on disk is not their form in memory
+    converted: dict[str, Lazy]  # the tensors whose form on disk is not their form in memory, as if none were quantised
+    quantised: dict[str, Quantised] = field(default_factory=dict)  # by their plain names on disk
+    exact: dict[str, Lazy] = field(default_factory=dict)  # what each of those must be a rounding of
+    coded: set[str] = field(default_factory=set)  # the names in memory that they make up
+
+    def comparable(self, skeleton: Skeleton) -> tuple[dict[str, Lazy], dict[str, Lazy], dict[str, Lazy]]:
+        """Its weights, the expected ones and the base's. Codes can be judged only in the blocks that the files have."""
+        base = with_aliases(skeleton.from_base.tensors, skeleton.architecture.declared_ties)
+        written, expected, base = (
+            {name: tensor for name, tensor in side.items() if name not in self.coded}
+            for side in (self.spec.weights, skeleton.weights, base)
+        )
+        for key, exact in self.exact.items():
+            stored = self.quantised[key]
+            written[key], expected[key] = stored.decoded, stored.laid_out(exact)
+            if key in skeleton.base.tensors:
+                base[key] = stored.laid_out(skeleton.base.tensors[key])
+        return written, expected, base
 
 
 def _loaded_file(folder: Place, stems: tuple[str, ...]) -> Place:
@@ -45,8 +64,20 @@ def _loaded_file(folder: Place, stems: tuple[str, ...]) -> Place:
 
 
 def read_tensors(folder: Place, architecture: Architecture) -> dict[str, Lazy]:
+    return _read_weights(folder, architecture)[0]
+
+
+def _read_weights(folder: Place, architecture: Architecture) -> tuple[dict[str, Lazy], dict[str, Quantised]]:
+    """The tensors that a plain model would store, and those of them that are quantised.
+
+    Codes that cannot be dequantised stay as they are, and so fail the comparison with a model's weights.
+    """
     _loaded_file(folder, architecture.loaded_stems)
-    return next(pretrained_weights(folder)).read().tensors
+    stored, own = next(pretrained_weights(folder)).read().tensors, folder / "config.json"
+    quantised = dequantise(stored, read_json(own), folder).quantised if own.is_file() else {}
+    parts = {part for each in quantised.values() for part in each.parts}
+    plain = {name: tensor for name, tensor in stored.items() if name not in parts}
+    return plain | {name: each.weight for name, each in quantised.items()}, quantised
 
 
 def is_adapter(folder: Place) -> bool:
@@ -64,16 +95,46 @@ def read_output(folder: Place, skeleton: Skeleton) -> WrittenModel:
 
 def _read_model(folder: Place, skeleton: Skeleton) -> WrittenModel:
     architecture, own = skeleton.architecture, folder / "config.json"
-    tensors = read_tensors(folder, architecture)
+    tensors, quantised = _read_weights(folder, architecture)
     if own.is_file():
-        architecture = architecture.as_saved(read_json(own))
+        architecture = architecture.as_saved(unquantised(read_json(own)))
     loaded = architecture.match_saved(tensors)
     weights, unmatched = with_aliases(loaded.tensors, architecture.ties), loaded.unmatched
     optional = architecture.never_saved | (skeleton.architecture.shapes.keys() - skeleton.weights.keys())
     ignored = architecture.computed(unmatched) | skeleton.base.tensors.keys()
+    if quantised:
+        ignored |= {*skeleton.base.weights.stored, *filter(is_activation_scale, unmatched)}
     faults = KeyMatch(unmatched | weights, architecture.shapes, optional, ignored).faults()
     unsaved = {name: tensor for name, tensor in skeleton.weights.items() if name in optional}
-    return WrittenModel(folder, ModelSpec(architecture, unsaved | weights), faults, list(loaded.converted_from))
+    converted = {name: weights[name] for name in loaded.converted_from}
+    output = WrittenModel(folder, ModelSpec(architecture, unsaved | weights), faults, converted)
+    return _with_quantised(output, quantised, tensors, loaded, skeleton) if quantised else output
+
+
+def _with_quantised(
+    output: WrittenModel,
+    quantised: dict[str, Quantised],
+    tensors: dict[str, Lazy],
+    loaded: LoadResult,
+    skeleton: Skeleton,
+) -> WrittenModel:
+    """Arrange the expected weights as the files do, to find the exact values of each quantised tensor."""
+    architecture, expected = output.spec.architecture, skeleton.weights
+    fitting = {
+        name: expected[name]
+        for name, t in loaded.tensors.items()
+        if name in expected and t.shape == expected[name].shape
+    }
+    exact = {
+        key: tensor
+        for key, tensor in architecture.name_for_disk(fitting, loaded).items()
+        if key in quantised and tensor.shape == quantised[key].weight.shape
+    }
+    keys_of = {name: [key] for name, key in loaded.renamed_from.items()} | loaded.converted_from
+    coded = {name for name, keys in keys_of.items() if all(key in exact for key in keys)}
+    unrounded = architecture.match_saved(tensors | exact).tensors if output.converted else {}
+    converted = {name: unrounded[name] for name in output.converted}
+    return replace(output, converted=converted, quantised=quantised, exact=exact, coded=coded)
 
 
 def _read_adapter(folder: Place, skeleton: Skeleton) -> WrittenModel:
@@ -96,7 +157,7 @@ def _read_adapter(folder: Place, skeleton: Skeleton) -> WrittenModel:
     base = with_aliases(skeleton.from_base.tensors, architecture.ties)
     weights = skeleton.weights | {name: base[name] for name in (known.changed if known else ())}
     return WrittenModel(
-        folder, ModelSpec(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), []
+        folder, ModelSpec(architecture, weights, config, tensors), load_adapter(model, tensors).faults(), {}
     )
 
 
@@ -108,8 +169,8 @@ def check_names(output: WrittenModel) -> Check:
 def check_round_trip(output: WrittenModel, skeleton: Skeleton) -> None:
     """transformers' tables are trusted to reverse their own conversions only as far as a sample bears it out."""
     faults = []
-    for name in output.converted:
-        written, source = output.spec.weights[name], skeleton.weights.get(name)
+    for name, written in output.converted.items():
+        source = skeleton.weights.get(name)
         if source and written.numel and not all(_agree(written, source, box) for box in _samples(written)):
             faults.append(f"{name} changes on its way to disk and back")
     _refuse(output, faults)

@@ -125,7 +125,8 @@ def _output(report: Report) -> Lines:
 
 
 def _written(report: Report) -> str:
-    text, kept = f"{report.output}   {size_text(report.size)} {report.dtype or ''}".rstrip(), report.fidelity
+    form = " and ".join(filter(None, (report.quantization, report.dtype)))
+    text, kept = f"{report.output}   {size_text(report.size)} {form}".rstrip(), report.fidelity
     if kept.update_kept is not None and report.kind == "model":
         margin = f" (give or take {kept.margin:.0%})" if (kept.margin or 0) >= 0.01 else ""
         text += f", which keeps {kept.update_kept:.0%}{margin} of what training changed"
@@ -134,7 +135,8 @@ def _written(report: Report) -> str:
 
 def _rounding(report: Report) -> list[str]:
     exact = "keep" if report.source and report.source.dtype == "float64" else "float32"
-    return [f"{report.rounding} rounding (--dtype {exact} is exact)"] if report.rounding else []
+    advice = "" if report.quantization else f" (--dtype {exact} is exact)"
+    return [f"{report.rounding} rounding{advice}"] if report.rounding else []
 
 
 def _details(report: Report) -> Lines:

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 import torch
 
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, PEFT_CONFIG, PEFT_WEIGHTS, as_diffusers_lora
+from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.options import ConvertOptions, LoadOptions
 from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.plan import Plan, TensorFile
+from fsdp_convert.plan.quantising import quantise
 from fsdp_convert.plan.safetensors_layout import extra_files, safetensors_file, sharded_files
 from fsdp_convert.plan.side_files import model_files
 from fsdp_convert.plan.tokenizer import TokenizerChoice
@@ -25,6 +27,8 @@ _BEYOND_VLLM = ("use_dora", "modules_to_save", "trainable_token_indices", "rank_
 
 def make_plan(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     """Give each output tensor its dtype, name, file and offset. No weights are read."""
+    if skeleton.adapter and options.quantize:
+        raise ModelError("--quantize writes a whole model, and the checkpoint holds an adapter. Pass --merge too.")
     return _plan_adapter(skeleton, options) if skeleton.adapter else _plan_model(skeleton, options)
 
 
@@ -46,9 +50,19 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     for name, tensor in skeleton.passthrough.items():
         wanted = output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unmatched[name].dtype)
         named[name] = _rounded(name, tensor, wanted, options.rounding)
-    tensor_files, index = sharded_files(named, architecture.weights_stem, options.shard_bytes(), parameters)
+    rounding = _rounding_used((skeleton.weights[name], tensor) for name, tensor in kept.items())
+    quantised, codes_of = None, {}
+    if options.quantize:
+        exact = architecture.name_for_disk({name: skeleton.weights[name] for name in kept}, skeleton.from_base)
+        quantised = quantise(skeleton, named, exact | skeleton.passthrough, options)
+        parameters |= {tensor for name, tensor in quantised.tensors.items() if named.get(name) in parameters}
+        named, codes_of = quantised.tensors, quantised.codes_of
+        rounding = "stochastic" if quantised.is_stochastic else "nearest"
+    tensor_files, index = sharded_files(named, architecture.weights_stem, options.shard_bytes(), parameters, codes_of)
     dtype = main_dtype(kept.values())
-    files = model_files(skeleton, options.tokenizer, dtype) | index
+    if options.quantize == "base":
+        dtype = main_dtype(skeleton.base.weights.unquantised.values()) or dtype
+    files = model_files(skeleton, options.tokenizer, dtype, quantised) | index
     kind = "raw" if skeleton.is_raw else "model"
     return Plan(
         kind,
@@ -57,8 +71,9 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         files,
         skeleton.skipped,
         dtype,
-        _rounding_used((skeleton.weights[name], tensor) for name, tensor in kept.items()),
+        rounding,
         model_lines(skeleton),
+        quantised.form if quantised else None,
     )
 
 

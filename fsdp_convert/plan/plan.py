@@ -46,6 +46,7 @@ class Plan:
     dtype: torch.dtype | None  # of most weights
     rounding: str | None = None  # nearest or stochastic; None if the output holds the exact values
     usage: list[str] = field(default_factory=list)  # lines of Python, with {output} and {base} for those two paths
+    quantization: str | None = None  # fp8 or mxfp4; `dtype` is then that of the other weights
     unused: dict[str, Skip] = field(init=False)  # each stored tensor whose values the output does not hold
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
 """Laying tensors out in safetensors files, with their shards' names and index."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from itertools import groupby
 
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.plan.plan import Entry, TensorFile
@@ -9,12 +10,22 @@ from fsdp_convert.tensors.lazy import Lazy
 
 
 def safetensors_file(
-    path: str, tensors: dict[str, Lazy], parameters: Collection[Lazy] = (), metadata: dict[str, str] | None = None
+    path: str,
+    tensors: dict[str, Lazy],
+    parameters: Collection[Lazy] = (),
+    metadata: dict[str, str] | None = None,
+    *,
+    keeps_order: bool = False,
 ) -> TensorFile:
+    def alignment(name: str) -> int:
+        """The widest come first, so that every tensor is aligned for readers that map the file."""
+        tensor = tensors[name]
+        return max(tensor.dtype.itemsize, 4 if keeps_order and tensor.nbytes % 4 == 0 else 1)
+
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     places, end = [], 0
-    # The widest dtypes come first, so that every tensor is aligned for readers that map the file.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+    for name in sorted(tensors, key=alignment, reverse=True):
+        tensor = tensors[name]
         if not (dtype := tensor.element.safetensors_name):
             raise CheckpointError(
                 f"safetensors has no type for {name} ({tensor.element.name}). Save it in another dtype."
@@ -35,23 +46,30 @@ def extra_files(files: dict[str, dict[str, Lazy]]) -> list[TensorFile]:
 
 
 def sharded_files(
-    tensors: dict[str, Lazy], stem: str, limit: int, parameters: Collection[Lazy] = ()
+    tensors: dict[str, Lazy], stem: str, limit: int, parameters: Collection[Lazy], codes_of: Mapping[str, str]
 ) -> tuple[list[TensorFile], dict[str, bytes]]:
-    """The files of a model, and their index if there are several."""
+    """The files of a model, and their index if there are several.
+
+    Scales stay right behind their codes, which `codes_of` names, so that one reading of a weight gives both.
+    """
     shards: list[dict[str, Lazy]] = [{}]
     size = 0
-    for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.nbytes > limit:
+    for _, names in groupby(tensors, lambda name: codes_of.get(name, name)):
+        together = {name: tensors[name] for name in names}
+        nbytes = sum(tensor.nbytes for tensor in together.values())
+        if shards[-1] and size + nbytes > limit:
             shards.append({})
             size = 0
-        shards[-1][name] = tensor
-        size += tensor.nbytes
+        shards[-1] |= together
+        size += nbytes
     if len(shards) == 1:
-        return [safetensors_file(f"{stem}.safetensors", tensors, parameters)], {}
+        return [safetensors_file(f"{stem}.safetensors", tensors, parameters, keeps_order=bool(codes_of))], {}
     named = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": dict(sorted((name, path) for path, shard in named.items() for name in shard)),
     }
-    tensor_files = [safetensors_file(path, shard, parameters) for path, shard in named.items()]
+    tensor_files = [
+        safetensors_file(path, shard, parameters, keeps_order=bool(codes_of)) for path, shard in named.items()
+    ]
     return tensor_files, {f"{stem}.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}

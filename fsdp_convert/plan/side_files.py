@@ -12,6 +12,7 @@ from fsdp_convert.libraries.differences import differences
 from fsdp_convert.messages import some
 from fsdp_convert.options import StrPath
 from fsdp_convert.plan.copying import Files, json_bytes, listed, read_files, read_from_run
+from fsdp_convert.plan.quantising import Quantisation
 from fsdp_convert.plan.saved_tokenizer import SavedTokenizer
 from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.skeleton.skeleton import Skeleton
@@ -41,7 +42,12 @@ _MTP_COUNT = re.compile(r"(num_)?(nextn|mtp)_\w*layers|num_mtp_modules")
 
 
 def model_files(
-    skeleton: Skeleton, tokenizer: StrPath | None, dtype: torch.dtype | None, *, is_for_inference: bool = True
+    skeleton: Skeleton,
+    tokenizer: StrPath | None,
+    dtype: torch.dtype | None,
+    quantised: Quantisation | None = None,
+    *,
+    is_for_inference: bool = True,
 ) -> Files:
     """The configs, tokenizer, processor and the base's other files, for weights that are mostly of `dtype`."""
     architecture = skeleton.architecture
@@ -58,10 +64,34 @@ def model_files(
         configs["config.json"] = _with_eos(configs["config.json"], skeleton, saved, choice)
     if "config.json" in configs and architecture.reads_text and architecture.task_type == "SEQ_CLS":
         configs["config.json"] = _with_padding(configs["config.json"], skeleton, saved)
+    if quantised:
+        configs["config.json"] = _joined(configs["config.json"], quantised.config)
+    elif skeleton.base.is_quantized:
+        _note_plain_output(skeleton)
     settings = [architecture.config, *(saved.document(name) for name in saved.files if name.endswith("_config.json"))]
     made = saved.files | {name: json_bytes(document) for name, document in configs.items()}
+    made |= quantised.files if quantised else {}
     _report_base_tensors(skeleton)
     return _inherited_files(skeleton, set(made), with_code=any("auto_map" in each for each in settings)) | made
+
+
+def _joined(config: Json, more: Json) -> Json:
+    nested = {key: _joined(config[key], value) for key, value in more.items() if isinstance(config.get(key), dict)}
+    return config | more | nested
+
+
+def _note_plain_output(skeleton: Skeleton) -> None:
+    weights = skeleton.base.weights
+    if not skeleton.unmerged:
+        skeleton.notes.add(
+            "correction",
+            "quantization-config-dropped",
+            "quantization_config is dropped, since the checkpoint's weights are not quantised",
+        )
+    elif weights.tensors:
+        skeleton.notes.add(
+            "note", "dequantised", f"the base's {weights.scheme} weights are dequantised into a plain model"
+        )
 
 
 def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:
@@ -222,10 +252,6 @@ def _without_numbers(paths: list[str]) -> list[str]:
 def _report_base_tensors(skeleton: Skeleton) -> None:
     """Say what becomes of the base's tensors, where that is more than being replaced by trained ones."""
     base = skeleton.base
-    if skeleton.unmerged and base.is_quantized and base.tensors:
-        skeleton.notes.add(
-            "note", "dequantised", f"the base's {base.weights.scheme} weights are dequantised into a plain model"
-        )
     _name_left_out(skeleton)
     if untrained := {name: t.shape for name, t in skeleton.passthrough.items() if t is base.tensors.get(name)}:
         _check_passthrough(skeleton, untrained)

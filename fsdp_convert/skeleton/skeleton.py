@@ -162,12 +162,6 @@ def build_skeleton(
         if peft_root(match.prefix) not in (None, match.prefix):
             outside = without_peft(outside, adapter.name, skipped)
     else:
-        if base.is_quantized:
-            notes.add(
-                "correction",
-                "quantization-config-dropped",
-                "quantization_config is dropped, since the checkpoint's weights are not quantised",
-            )
         architecture, weights = skip_tied(architecture, full_weights(match, notes), skipped, notes)
     unexpected = unexpected | skip_state(match, skipped, notes)
     passthrough = passthrough_tensors(match, unexpected, Notes() if adapter else notes)

@@ -32,6 +32,7 @@ class Form(ABC):
 
     block: Shape
 
+    name: ClassVar[str]
     per_byte: ClassVar[int] = 1  # codes are packed along the last dimension
 
     @abstractmethod
@@ -92,6 +93,8 @@ class SmallFloat(Form):
 class Fp8(SmallFloat):
     """FSDP needs one dtype, so e4m3 codes may be stored as wider floats."""
 
+    name = "fp8"
+
     @property
     def limits(self) -> tuple[float, float, float]:
         limits = torch.finfo(torch.float8_e4m3fn if self.dtype in FLOATS else self.dtype)
@@ -107,7 +110,7 @@ class Fp8(SmallFloat):
 class Fp4(SmallFloat):
     """The e2m1 floats of MXFP4, two to a byte, low half first."""
 
-    per_byte = 2
+    name, per_byte = "mxfp4", 2
     limits = (0.5, 1.0, _E2M1[-1])
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
@@ -126,6 +129,8 @@ class QuantMap(Form):
     """bitsandbytes' codes of a byte each, which are positions in a stored list of values. They are only read."""
 
     values: Lazy
+
+    name = "bitsandbytes"
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return _look_up(self.values.read(dtype=torch.float32), codes)
