@@ -23,6 +23,7 @@ from fsdp_convert.options import (
     WatchOptions,
 )
 from fsdp_convert.reports import DiffReport, InspectReport, Progress, PushReport, Report, VerifyReport
+from fsdp_convert.storage.remote import forget_clients
 
 Keywords = ParamSpec("Keywords")
 Operand = TypeVar("Operand")
@@ -38,6 +39,7 @@ def _with_keywords(verb: Callable[..., Any], options: Callable[..., Any]) -> Any
 
     @functools.wraps(verb)
     def call(*operands: Any, **keywords: Any) -> Any:
+        forget_clients()
         return verb(*operands, options(**keywords), Progress())
 
     own = signature(verb)
@@ -95,7 +97,7 @@ def average(checkpoints: StrPath | Sequence[StrPath], options: AverageOptions, p
 
 @_taking(WatchOptions)
 def watch(run_folder: StrPath, options: WatchOptions, progress: Progress) -> list[Report]:
-    """Convert each step as it is saved, until `idle_timeout` seconds pass with nothing new, or a KeyboardInterrupt."""
+    """Convert each step as it is saved, until the last, `idle_timeout` seconds with nothing new, or an interrupt."""
     from fsdp_convert.commands.watch import watch_run
     from fsdp_convert.run import on_first_rank
 
@@ -157,5 +159,6 @@ def push(output: StrPath, repo: str, *, private: bool | None = None, branch: str
     """Upload a converted folder to the Hub, as one commit."""
     from fsdp_convert.publish.hub.push import push_folder
 
+    forget_clients()
     url = push_folder(os.fspath(output), repo, private=private, branch=branch)
     return PushReport(output=os.fspath(output), repo=repo, url=url)

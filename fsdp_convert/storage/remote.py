@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from fsdp_convert.errors import CheckpointError
@@ -21,6 +22,7 @@ _S3_SETTINGS = {
 # fsspec leaves the names of these fields to each file system.
 _VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
+_CLIENTS: dict[tuple[type, str], Any] = {}  # each has its own credentials and connections, which are slow to get
 
 
 def _version(entry: dict[str, Any]) -> FileVersion:
@@ -36,22 +38,45 @@ def _is_refusal(error: Exception) -> bool:
     return is_bare or isinstance(error, PermissionError | ValueError | NotImplementedError)
 
 
+def _connect(url: str) -> tuple[Any, str]:
+    """A URL's client and its path. URLs share a client unless they differ in options, such as a host or an account.
+
+    fsspec's own cache would not do: it has a client for each thread, and shares them with the host program.
+    """
+    import fsspec
+
+    protocol = url.partition("://")[0]
+    is_s3, configured = _EXTRAS.get(protocol) == "s3", fsspec.config.conf.get(protocol, {})
+    settings = {name: value for name, value in _S3_SETTINGS.items() if is_s3 and name not in configured}
+    connect = partial(fsspec.core.url_to_fs, url, skip_instance_cache=True, **settings)
+    if "::" in url:  # a file system on top of another, such as an archive
+        return connect()  # type: ignore[no-any-return]
+    kind = fsspec.get_filesystem_class(protocol)
+    if (key := (kind, repr(kind._get_kwargs_from_urls(url)))) not in _CLIENTS:
+        _CLIENTS[key] = connect()[0]
+    return _CLIENTS[key], kind._strip_protocol(url)
+
+
+def forget_clients() -> None:
+    """Let the next call of a verb read its credentials and endpoints afresh."""
+    _CLIENTS.clear()
+
+
+os.register_at_fork(after_in_child=forget_clients)
+
+
 class RemoteStore(Store):
-    """The file system that a URL names, with any options in it, such as a host or an account."""
+    """The file system that a URL names."""
 
     block_bytes = 8 << 20  # a request's latency must be spread over many bytes
 
     def __init__(self, url: str, opened: tuple[Any, str] | None = None) -> None:
-        import fsspec
-
         super().__init__()
         self._url, self.protocol = url, url.partition("://")[0]
         self.is_s3 = _EXTRAS.get(self.protocol) == "s3"
-        configured = fsspec.config.conf.get(self.protocol, {})
-        settings = {name: value for name, value in _S3_SETTINGS.items() if self.is_s3 and name not in configured}
         shown = without_password(url).rstrip("/")
         try:
-            self.files, root = opened or fsspec.core.url_to_fs(url, skip_instance_cache=True, **settings)
+            self.files, root = opened or _connect(url)
         except Exception as error:
             is_absent = isinstance(error, ImportError) and self.protocol in _EXTRAS
             advice = f"Install fsdp-convert's [{_EXTRAS[self.protocol]}] extra" if is_absent else "Check the address"
@@ -64,8 +89,7 @@ class RemoteStore(Store):
         return RemoteStore, (self._url,), {"_versions": self._versions}
 
     def snapshot(self) -> "RemoteStore":
-        """A client of S3 is slow to make, so snapshots share one, and list past its cache."""
-        return RemoteStore(self._url, (self.files, self.root) if self.is_s3 else None)
+        return RemoteStore(self._url, (self.files, self.root))
 
     def label(self, path: str) -> str:
         return self._prefix + path.lstrip("/")
@@ -79,8 +103,14 @@ class RemoteStore(Store):
         return listing
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
+        if not folder:
+            return {}
         try:
-            found = self.files.ls(folder, detail=True, **({"refresh": True} if self.is_s3 else {})) if folder else []
+            if self.is_s3:  # snapshots share their client, so each must list past its cache
+                found = self.files.ls(folder, detail=True, refresh=True)
+            else:
+                self.files.invalidate_cache(folder)
+                found = self.files.ls(folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except Exception as error:

@@ -13,6 +13,8 @@ import pytest
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
+from fsdp_convert.storage.remote import forget_clients
+
 
 class S3:
     """`before(method, path)` is called ahead of each request, which is denied if it returns true."""
@@ -20,13 +22,15 @@ class S3:
     def __init__(self):
         self.downloads: list[tuple[str, str | None]] = []  # the key and range of each
         self.before: Callable[[str, str], object] = lambda method, path: None
+        self.denies_part_copies = False
         self._moto = DomainDispatcherApplication(create_backend_app)
 
     def __call__(self, request, respond):
         method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
         if method == "GET" and not request["QUERY_STRING"]:
             self.downloads.append((path, request.get("HTTP_RANGE")))
-        if self.before(method, path):
+        copies_part = "HTTP_X_AMZ_COPY_SOURCE" in request and "partNumber" in request["QUERY_STRING"]
+        if self.before(method, path) or (copies_part and self.denies_part_copies):
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             respond("403 Forbidden", [("Content-Type", "application/xml")])
             return [b"<Error><Code>AccessDenied</Code><Message>Injected fault</Message></Error>"]
@@ -69,6 +73,7 @@ def clients_pointed_at(port: int, home: Path) -> Iterator[None]:
             patch.setenv(name, value)
         for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
             patch.delenv(name, raising=False)
+        forget_clients()
         yield
 
 
