@@ -6,7 +6,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -74,11 +74,14 @@ class Hub(ThreadingHTTPServer):
         self.repos: dict[str, Repo] = {}
         self.tokens = {WRITE_TOKEN: {"role": "write"}, READ_TOKEN: {"role": "read"}}
         self.orgs = {"team": "write", "readers": "read"}
+        self.plans: dict[str, dict] = {USER: {"isPro": False}}  # what whoami says of the user and each organisation
+        self.storage: list[dict] = []  # the rows of the settings page for repositories
         self.blobs: dict[str, bytes] = {}
         self.log: list[Request] = []
         self.faults: dict[str, list] = {}
         self.waits: list[float] = []  # those that a push would have slept
         self.latency = 0.0
+        self.before: Callable[[str], object] = lambda route: None
         self.lock = threading.Lock()
 
     def add(self, repo: str, content: Path | dict[str, bytes], *, revision: str = "main", **settings) -> Repo:
@@ -121,6 +124,8 @@ def running_hub(home: Path) -> Iterator[Hub]:
     from huggingface_hub import HfFileSystem, constants, file_download, hf_api, hf_hub_url
     from huggingface_hub.utils import _http
 
+    from fsdp_convert.storage.remote import forget_clients
+
     with Hub(home) as hub, pytest.MonkeyPatch.context() as patch:
         for name, value in hub.environment().items():
             patch.setenv(name, value)
@@ -147,6 +152,7 @@ def running_hub(home: Path) -> Iterator[Hub]:
         patch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
         patch.setattr("fsdp_convert.publish.hub.faults.time", SimpleNamespace(sleep=hub.waits.append))
         HfFileSystem.clear_instance_cache()
+        forget_clients()
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
@@ -182,6 +188,7 @@ def tree_entries(files: dict[str, bytes]) -> dict[str, dict]:
 REPO = r"([^/]+(?:/[^/]+)?)"
 ROUTES = [
     ("GET", "whoami", r"/api/whoami-v2"),
+    ("GET", "storage", r"/api(?:/organizations/[^/]+)?/settings/repositories"),
     ("POST", "create_repo", r"/api/repos/create"),
     ("POST", "validate_yaml", r"/api/validate-yaml"),
     ("GET", "auth_check", rf"/api/models/{REPO}/auth-check(/write)?"),
@@ -189,6 +196,7 @@ ROUTES = [
     ("GET", "tree", rf"/api/models/{REPO}/tree/([^/]+)(?:/(.+))?"),
     ("POST", "paths_info", rf"/api/models/{REPO}/paths-info/([^/]+)"),
     ("POST", "branch", rf"/api/models/{REPO}/branch/([^/]+)"),
+    ("DELETE", "delete_branch", rf"/api/models/{REPO}/branch/([^/]+)"),
     ("POST", "preupload", rf"/api/models/{REPO}/preupload/([^/]+)"),
     ("POST", "commit", rf"/api/models/{REPO}/commit/([^/]+)"),
     ("GET", "xet_token", rf"/api/models/{REPO}/xet-write-token/([^/]+)"),  # served only as a fault
@@ -219,7 +227,7 @@ class Handler(BaseHTTPRequestHandler):
         if answer is not None:
             self.send(*(answer if isinstance(answer, tuple) else (200, answer, {})))
 
-    do_HEAD = do_POST = do_PUT = do_GET
+    do_DELETE = do_HEAD = do_POST = do_PUT = do_GET
 
     def log_message(self, *arguments):
         pass
@@ -228,6 +236,7 @@ class Handler(BaseHTTPRequestHandler):
         for method, route, pattern in ROUTES:
             if method == self.command.replace("HEAD", "GET") and (match := re.fullmatch(pattern, path)):
                 self.entry.route = route
+                self.server.before(route)
                 fault, message = (self.server.faults.get(route) or [(None, "")]).pop()
                 if isinstance(fault, int):
                     raise Refusal(fault, message)
@@ -276,8 +285,13 @@ class Handler(BaseHTTPRequestHandler):
         return sha, repo.commits[sha]
 
     def whoami(self):
-        orgs = [{"name": name, "roleInOrg": role} for name, role in self.server.orgs.items()]
-        return {"type": "user", "name": USER, "orgs": orgs, "auth": {"accessToken": self.token(required=True)}}
+        plans, token = self.server.plans, self.token(required=True)
+        orgs = [{"name": name, "roleInOrg": role, **plans.get(name, {})} for name, role in self.server.orgs.items()]
+        return {"type": "user", "name": USER, "orgs": orgs, "auth": {"accessToken": token}, **plans[USER]}
+
+    def storage(self):
+        common = {"id": f"{USER}/other", "type": "model", "updatedAt": "2026-01-01T00:00:00.000Z"}
+        return [common | row for row in self.server.storage]
 
     def create_repo(self):
         request = json.loads(self.body)
@@ -356,6 +370,11 @@ class Handler(BaseHTTPRequestHandler):
         if branch in self.repo(name).refs:
             raise Refusal(409, "Reference already exists")
         self.repo(name).refs[branch] = sha
+        return {}
+
+    def delete_branch(self, name, branch):
+        self.revision(name, branch, write=True)
+        del self.repo(name).refs[branch]
         return {}
 
     def preupload(self, name, revision):

@@ -1,6 +1,7 @@
 """Pushing, with the real client against the loopback stand-in."""
 
 import json
+import os
 import shlex
 import traceback
 from pathlib import Path
@@ -12,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from transformers import AutoModelForCausalLM
 
 from fsdp_convert.errors import HubError, VerificationError
-from fsdp_convert.publish.hub.push import check_access, push_folder
+from fsdp_convert.publish.hub.push import check_access, push_folder, warn_of_quota
 from fsdp_convert.publish.record import check_files, read_record
 from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, front_matter, running_hub
 from tests.publish.test_card import IDS, tiny_model, write_record
@@ -120,6 +121,75 @@ def test_the_repos_gitignore_drops_nothing(server, model):
     server.add(REPO, {".gitignore": b"*.safetensors\n"})
     push(model)
     download()
+
+
+def at_step(folder, step):
+    (folder / "adapter_model.bin").write_bytes(b"weights of step %d" % step)
+    write_record(folder, "adapter")
+    edit(folder / "conversion.json", source={"step": step})
+    return folder
+
+
+@pytest.mark.parametrize("route", ["preupload", "lfs_batch", "commit"])
+def test_a_new_branch_appears_only_with_its_own_model_and_card(server, adapter, route):
+    push(at_step(adapter, 10))
+    repo, served = server.repos[REPO], set()
+    repo.commit(repo.files() | {"model-Q4.gguf": b"step 10", "README.md": b"My notes on step 10"})
+    server.before = lambda _: "step-20" in repo.refs and served.add(repo.files("step-20")["adapter_model.bin"])
+    server.fail(route, 403)
+    with pytest.raises(HubError, match="403"):
+        push(at_step(adapter, 20), branch="step-20")
+    assert repo.refs.keys() == {"main"}
+    server.faults.clear()
+    push(adapter, branch="step-20")
+    assert served == {b"weights of step 20"} and repo.refs.keys() == {"main", "step-20"}
+    assert not [name for name, data in repo.files("step-20").items() if b"step 10" in data]
+    assert b"step 20" in repo.files("step-20")["README.md"]
+
+
+@pytest.mark.parametrize("added", [b"", b"My own results.\n"])
+def test_a_later_push_brings_the_card_up_to_date_and_keeps_the_users_edits(server, adapter, added):
+    (adapter / "extra").mkdir()
+    (adapter / "extra/head.safetensors").write_bytes(b"step 10")
+    push(at_step(adapter, 10))
+    (adapter / "extra/head.safetensors").unlink()
+    repo = server.repos[REPO]
+    repo.commit(repo.files() | {"README.md": repo.files()["README.md"] + added})
+    push(at_step(adapter, 20))
+    assert not [name for name, data in repo.files().items() if b"step 10" in data]
+    assert b"step 20" in repo.files()["README.md"] and repo.files()["README.md"].endswith(added)
+
+
+def test_a_token_that_expires_again_and_again_is_renewed(server, model, monkeypatch):
+    def expire(route):
+        if route == "lfs_batch" and len(expired) < 4:
+            expired.extend(server.tokens)
+            server.tokens = {(renewed := f"hf_renewed{len(expired)}"): {"role": "write"}}
+            os.environ["HF_TOKEN"] = renewed
+
+    expired, server.before = [], expire
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    push(model)
+    assert len(expired) == 4 and "conversion.json" in server.repos[REPO].files()
+
+
+@pytest.mark.parametrize(
+    ("repo", "plans", "stored", "private", "warns"),
+    [
+        (REPO, {}, {"private": 50}, None, True),
+        (REPO, {}, {"private": 30, "public": 500}, None, False),
+        (REPO, {}, {"private": 50}, False, False),
+        (REPO, {"alice": {"isPro": True}}, {"private": 50}, None, False),
+        ("team/new", {"team": {"canPay": False}}, {"private": 50}, None, True),
+        ("team/new", {"team": {"canPay": True, "plan": "team"}}, {"private": 50}, None, False),
+        ("team/new", {}, {"private": 50}, None, False),
+    ],
+)
+def test_only_a_free_accounts_private_storage_draws_a_warning(server, caplog, repo, plans, stored, private, warns):
+    server.plans |= plans
+    server.storage = [{"visibility": visibility, "storage": size * 10**9} for visibility, size in stored.items()]
+    warn_of_quota(repo, 60 * 10**9, private=private)
+    assert any(record.name.startswith("fsdp_convert") for record in caplog.records) is warns
 
 
 def test_a_branch_is_created_and_main_is_left_alone(server, model):

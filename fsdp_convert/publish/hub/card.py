@@ -18,6 +18,7 @@ _RAW_USAGE = [
     "for file in glob.glob({output} + '/*.safetensors'):",
     "    state_dict.update(safetensors.torch.load_file(file))",
 ]
+_SUMMARY = re.compile(rb"^(A model|A PEFT adapter|Tensors) .* training checkpoint.* by fsdp-convert\.", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"\{(output|base\d*)\}")
 
 
@@ -35,7 +36,12 @@ def model_cards(record: Record, repo: str, branch: str | None = None) -> Iterato
         yield f"---\n{yaml.safe_dump(metadata, sort_keys=False, width=1 << 16)}---\n\n{text}"
 
 
-def _text(record: Record, repo: str, branch: str | None) -> str:
+def with_summary(card: bytes, record: Record) -> bytes:
+    """A card that the user has edited, with the sentence in which an earlier push named its step brought up to date."""
+    return _SUMMARY.sub(lambda _: _summary(record).encode(errors="replace"), card, count=1)
+
+
+def _summary(record: Record) -> str:
     base, step = record.base or {}, record.source.get("step")
     what = {"model": "A model", "adapter": "A PEFT adapter"}.get(record.kind, "Tensors")
     if name := base.get("id") or base.get("name"):
@@ -44,7 +50,12 @@ def _text(record: Record, repo: str, branch: str | None) -> str:
         how = f"averaged from {len(record.sources)} training checkpoints"
     else:
         how = "converted from a training checkpoint" + (f" at step {step:,}" if isinstance(step, int) else "")
-    lines = [f"# {_code(repo)}", "", f"{what} {how} by fsdp-convert."]
+    return f"{what} {how} by fsdp-convert."
+
+
+def _text(record: Record, repo: str, branch: str | None) -> str:
+    base = record.base or {}
+    lines = [f"# {_code(repo)}", "", _summary(record)]
     if base.get("id") and base.get("revision"):
         lines.append(f"The base's revision is {_code(base['revision'])}.")
     if licence := base.get("license_name") or base.get("license"):

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from huggingface_hub import get_token
@@ -17,6 +18,7 @@ _PASSING_STATUSES = {408, 412, 429, 500, 502, 503, 504}  # 412: another commit m
 NEW_TOKEN = "Make a token with write access in the Hub's settings, then set HF_TOKEN or run `hf auth login`."
 
 _LONGEST_WAIT = 600  # seconds; the Hub counts requests over five minutes
+_MOST_RENEWALS = 24  # a token from Trusted Publishers lasts an hour
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ _log = logging.getLogger(__name__)
 def with_retries(attempt: Callable[[], _T]) -> _T:
     for wait in RETRY_WAITS:
         try:
-            return attempt()
+            return _with_renewals(attempt)
         except Exception as error:
             if _status(error) not in _PASSING_STATUSES and not _is_transfer_fault(error):
                 raise
@@ -34,6 +36,18 @@ def with_retries(attempt: Callable[[], _T]) -> _T:
         if asked > wait:
             _log.warning("The Hub's rate limit was reached. Trying again in %d seconds.", asked)
         time.sleep(max(wait, asked))
+    return _with_renewals(attempt)
+
+
+def _with_renewals(attempt: Callable[[], _T]) -> _T:
+    """The client keeps one token for a whole upload. If that expires, the next attempt skips what has arrived."""
+    for _ in range(_MOST_RENEWALS):
+        token = get_token()
+        try:
+            return attempt()
+        except Exception as error:
+            if (_status(error) != 401 and not _is_transfer_fault(error)) or get_token() == token:
+                raise
     return attempt()
 
 
@@ -95,8 +109,9 @@ def explain(error: Exception) -> str:
 
 def censored(text: str) -> str:
     """`text` in one short line, without the token, the signatures of upload URLs, or local folders."""
-    text = re.sub(r"\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )\S+", "<token>", text)
-    if token := get_token():
-        text = text.replace(token, "<token>")
+    text = re.sub(r"\bhf_([A-Za-z0-9]{16,}|(jwt|oauth)_\S+)|(?<=Bearer )\S+", "<token>", text)
+    with suppress(Exception):  # the fault may be that no token can be had
+        if token := get_token():
+            text = text.replace(token, "<token>")
     text = without_folders(re.sub(r"(://[^\s?]+)\?\S+", r"\1", text))
     return " ".join(text.split())[:300]

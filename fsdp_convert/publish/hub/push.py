@@ -6,27 +6,38 @@ import logging
 import os
 import re
 import shlex
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, constants, get_token
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelInfo,
+    constants,
+    get_token,
+)
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.errors import HubError, VerificationError
-from fsdp_convert.messages import some
+from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import StrPath
-from fsdp_convert.publish.hub.card import CARD, model_cards
+from fsdp_convert.publish.hub.card import CARD, model_cards, with_summary
 from fsdp_convert.publish.hub.faults import NEW_TOKEN, censored, explain, with_retries
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, file_entry, read_record
 from fsdp_convert.storage.remote import RemoteStore, open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
 _TIMEOUT = 30.0
+_FREE_PRIVATE_BYTES = 100 * 10**9  # for all of a free user's or organisation's private repos together
 _PATH_KEY = re.compile(r"(name_or_path|_file|_path|_dir)$")
 
 _log = logging.getLogger(__name__)
@@ -41,6 +52,38 @@ def check_access(repo: str, *, private: bool | None = None) -> None:
     except Exception as error:
         # The client's exceptions can quote request headers, so they stay out of the traceback.
         raise HubError(f"Cannot push to {repo}: {explain(error)}") from None
+
+
+def warn_of_quota(repo: str, size: int, *, private: bool | None) -> None:
+    """Warn if that many more bytes would exceed a free account's private storage.
+
+    The Hub tells an account's plan and what it stores, but not its limit, which a grant may have raised.
+    """
+    with suppress(Exception):  # the push itself reports what is wrong with the token or the network
+        api = _client()
+        account = api.whoami()
+        name = repo.rpartition("/")[0] or account["name"]
+        owner = next(each for each in (account, *account.get("orgs", ())) if each["name"].lower() == name.lower())
+        if not {"isPro", "canPay"} & owner.keys() or any(map(owner.get, ("isPro", "isEnterprise", "plan"))):
+            return
+        info = _find(api, f"{name}/{repo.rpartition('/')[2]}")
+        is_private = info.private if info else private is not False
+        if (
+            is_private
+            and (used := _private_bytes(api, None if owner is account else name)) + size > _FREE_PRIVATE_BYTES
+        ):
+            _log.warning(
+                f"The Hub will probably refuse to store {size_text(size)} more in {repo}: a free account has "
+                f"{size_text(_FREE_PRIVATE_BYTES)} for private repos, and {name} uses at least {size_text(used)}. "
+                "Free some, upgrade the account, or use a public repo. The output is kept either way."
+            )
+
+
+def _private_bytes(api: HfApi, organisation: str | None) -> int:
+    """Nothing is counted where the client is too old to ask, or the token may not read the account's settings."""
+    with suppress(Exception):
+        return sum(repo.storage for repo in api.list_user_repos(organisation) if repo.visibility == "private")
+    return 0
 
 
 def push_folder(output: StrPath, repo: str, *, private: bool | None, branch: str | None) -> str:
@@ -78,9 +121,9 @@ def _check_id(repo: str) -> None:
 def _client() -> HfApi:
     if constants.HF_HUB_OFFLINE:
         raise HubError("offline mode is on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE.")
-    if not (token := get_token()):
+    if not get_token():
         raise HubError(f"no Hugging Face token was found. {NEW_TOKEN}")
-    return HfApi(token=token)
+    return HfApi(token=True)  # the client then looks the token up for each call, and renews one that expires
 
 
 def _ask(api: HfApi, method: str, route: str, **request: Any) -> Any:
@@ -135,26 +178,81 @@ def _pushable_record(folder: Place) -> Record:
 def _push(api: HfApi, folder: Place, record: Record, repo: str, private: bool | None, branch: str | None) -> str:
     """One attempt. It starts from what the repo holds now, so it is safe after a commit whose answer was lost."""
     repo = _open_repo(api, repo, private)
-    head = _open_branch(api, repo, branch)
+    try:
+        head = api.model_info(repo, revision=branch, timeout=_TIMEOUT).sha
+    except RevisionNotFoundError:
+        if branch is None:
+            raise
+        return _create_branch(api, folder, record, repo, branch)
     present = set(api.list_repo_files(repo, revision=head))
-    card = None if CARD in present else _accepted_card(api, folder, record, repo, branch)
-    is_own_card = card is not None and CARD in record.files and card == (folder / CARD).read()
-    contents = _uploads(folder, record, with_card=is_own_card) | ({CARD: card} if card else {})
+    earlier, card = _earlier_push(api, repo, head, present)
+    if card is None or (earlier and _is_unedited(card, earlier, repo, branch)):
+        card = _accepted_card(api, folder, record, repo, branch)
+    else:
+        card = with_summary(card, record)
+    contents = _uploads(folder, record, card)
+    others = present - contents.keys()
+    stale = sorted({*read_by_loaders(others, contents), *others.intersection(earlier.files if earlier else ())})
+    commit = _commit(api, repo, branch, head, record, contents, stale)
+    if stale:
+        _log.warning("Removed %s from %s, since they belong to the model that was there.", some(stale, 8), repo)
+    return commit.commit_url
+
+
+def _create_branch(api: HfApi, folder: Place, record: Record, repo: str, branch: str) -> str:
+    """A new branch is a copy of main, model and card included. So the commit is made elsewhere, and then named."""
+    contents = _uploads(folder, record, _accepted_card(api, folder, record, repo, branch))
+    scratch = f"fsdp-convert-upload-{crc32(branch.encode()):08x}"  # the next attempt clears one that a kill leaves
+    try:
+        api.create_branch(repo, branch=scratch, exist_ok=True)
+        head = api.model_info(repo, revision=scratch, timeout=_TIMEOUT).sha
+        inherited = set(api.list_repo_files(repo, revision=head)) - {*contents, ".gitattributes"}
+        commit = _commit(api, repo, scratch, head, record, contents, sorted(inherited))
+        api.create_branch(repo, branch=branch, revision=commit.oid)
+    finally:
+        with suppress(Exception):
+            api.delete_branch(repo, branch=scratch)
+    return commit.commit_url
+
+
+def _commit(
+    api: HfApi,
+    repo: str,
+    branch: str | None,
+    head: str | None,
+    record: Record,
+    contents: dict[str, Place | bytes],
+    stale: list[str],
+) -> CommitInfo:
     additions = [_addition(name, content) for name, content in contents.items()]
-    stale = read_by_loaders(present - contents.keys(), contents)
     # Otherwise the repo's own .gitignore would drop files from the commit without a word.
     api.preupload_lfs_files(repo, additions, revision=branch, free_memory=False, gitignore_content="# nothing\n")
     step = record.source.get("step")
-    commit = api.create_commit(
+    return api.create_commit(
         repo,
         [*additions, *map(CommitOperationDelete, stale)],
         commit_message=f"Upload {'weights' if step is None else f'step {step}'} with fsdp-convert",
         revision=branch,
         parent_commit=head,
     )
-    if stale:
-        _log.warning("Removed %s from %s, since loaders would mix them with the new files.", some(stale, 8), repo)
-    return commit.commit_url
+
+
+def _earlier_push(api: HfApi, repo: str, head: str | None, present: set[str]) -> tuple[Record | None, bytes | None]:
+    """The record and the card that a commit holds, if it does."""
+    with tempfile.TemporaryDirectory(prefix="fsdp-convert-") as folder:
+        for name in present & {RECORD, CARD}:
+            api.hf_hub_download(repo, name, revision=head, local_dir=folder)
+        card = Path(folder, CARD).read_bytes() if CARD in present else None
+        with suppress(VerificationError):
+            return read_record(Path(folder)), card
+        return None, card
+
+
+def _is_unedited(card: bytes, earlier: Record, repo: str, branch: str | None) -> bool:
+    """Whether a card is as the push of that record left it."""
+    if earlier.files.get(CARD) == file_entry(len(card), crc32(card)):
+        return True
+    return card.decode(errors="replace") in model_cards(earlier, repo, branch)
 
 
 def _addition(name: str, content: Place | bytes) -> CommitOperationAdd:
@@ -189,17 +287,6 @@ def _open_repo(api: HfApi, repo: str, private: bool | None) -> str:
     return info.id
 
 
-def _open_branch(api: HfApi, repo: str, branch: str | None) -> str | None:
-    """Create the branch if it is absent, and return its last commit."""
-    try:
-        return api.model_info(repo, revision=branch, timeout=_TIMEOUT).sha
-    except RevisionNotFoundError:
-        if branch is None:
-            raise
-    api.create_branch(repo, branch=branch, exist_ok=True)
-    return api.model_info(repo, revision=branch, timeout=_TIMEOUT).sha
-
-
 def _push_command(folder: Place, repo: str, private: bool | None, branch: str | None) -> str:
     words = ["fsdp-convert", "push", f"./{folder}" if str(folder).startswith("-") else str(folder), repo]
     words += ["--branch", branch] if branch else []
@@ -207,14 +294,17 @@ def _push_command(folder: Place, repo: str, private: bool | None, branch: str | 
     return shlex.join(words)
 
 
-def _uploads(folder: Place, record: Record, *, with_card: bool) -> dict[str, Place | bytes]:
-    """The recorded files, without local paths, and a record whose checksums are of those bytes."""
+def _uploads(folder: Place, record: Record, card: bytes | None) -> dict[str, Place | bytes]:
+    """The recorded files without local paths, the card, and a record whose checksums are of those bytes."""
+    with_card = CARD in record.files and card == (folder / CARD).read()
     files = {name: entry for name, entry in record.files.items() if with_card or name != CARD}
     contents: dict[str, Place | bytes] = {name: folder / name for name in files}
     for name in files:
         if name.endswith(".json"):
             contents[name] = data = _without_local_paths((folder / name).read(), (record.base or {}).get("id"))
             files[name] = file_entry(len(data), crc32(data))
+    if card is not None:
+        contents[CARD] = card
     return contents | {RECORD: replace(record, files=files, guessed_lora_alpha=None).to_bytes()}
 
 
