@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.checks.levels import Verification, report_checksums, verify_output
 from fsdp_convert.engine.devices import check_device
 from fsdp_convert.engine.writer import reading_back, write
-from fsdp_convert.errors import ModelError
+from fsdp_convert.errors import ModelError, OutputError
 from fsdp_convert.messages import counted
 from fsdp_convert.options import ConvertOptions, OutputOptions
 from fsdp_convert.plan.model import make_plan
@@ -54,6 +55,8 @@ def plan_for(destination: Destination, skeleton: Skeleton, options: ConvertOptio
 
 
 def skipped(opened: OpenedStep, destination: Destination) -> Report:
+    with suppress(OutputError):  # a run that was killed just after it published leaves the old output in its stage
+        destination.recover()
     return Report(
         status="skipped", output=str(destination), source=describe(opened.checkpoint()), notes=list(opened.notes)
     )
@@ -80,10 +83,16 @@ def produce(
     early = verification.check_source()
     if options.strict:
         enforce_strict(skeleton.notes, early)
+    destination.recover()
+    destination.look()
     if destination.existing:
         run.progress.stage(f"comparing with {destination}")
         if destination.holds(plan, identity):
             return _keep(plan, destination, verify, verification, options, run)
+    if isinstance(options, ConvertOptions) and options.push_to_hub:
+        from fsdp_convert.publish.hub.push import warn_of_quota
+
+        warn_of_quota(options.push_to_hub, plan.size, private=options.private)
     if options.dry_run:
         destination.require_room(plan)
         return replace(_report(plan, destination, []), status="planned")

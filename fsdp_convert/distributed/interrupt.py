@@ -1,10 +1,11 @@
-"""Turning a request to stop into one exception, so that a second request cannot cut the clean-up short."""
+"""Turning a request to stop into one exception, and keeping it from cutting publishing or a clean-up short."""
 
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 
@@ -18,6 +19,30 @@ class Terminated(KeyboardInterrupt):
 def interruption(number: int, *reason: str) -> KeyboardInterrupt:
     """The exception that stands for a signal."""
     return (Terminated if number == signal.SIGTERM else KeyboardInterrupt)(*reason)
+
+
+def uninterrupted(action: Callable[[], object]) -> None:
+    """Call `action`, and raise an interrupt that arrives meanwhile only once it has returned.
+
+    Python runs signal handlers in the main thread alone, so another thread is safe whichever handlers are installed.
+    """
+    outcome: Future[object] = Future()
+
+    def call() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=call).start()
+        outcome.result()
+    finally:
+        outcome.cancel()  # which succeeds only if the action has not begun
+        while not outcome.done():
+            with suppress(KeyboardInterrupt):
+                wait([outcome])
 
 
 class _Interrupt:

@@ -12,7 +12,7 @@ from fsdp_convert.errors import ConversionError, OutputError
 from fsdp_convert.messages import cause
 from fsdp_convert.publish.folder import writing_to
 from fsdp_convert.publish.protection import WORK_SUFFIX, check_space
-from fsdp_convert.publish.staging import Stage
+from fsdp_convert.publish.staging import NOT_EMPTY, Stage
 from fsdp_convert.storage.remote import RemoteStore, without_password
 from fsdp_convert.storage.store import Place, parallel_map
 
@@ -32,6 +32,29 @@ class _Stoppable(fsspec.Callback):  # type: ignore[misc]
         self._check()
 
 
+def _client(place: Place) -> Any:
+    return place.store.files if isinstance(place.store, RemoteStore) else fsspec.filesystem("file")
+
+
+def _make_parent(file: Place) -> None:
+    if not _client(file).async_impl:  # object stores have no folders, and s3fs would create the bucket
+        _client(file).makedirs(file.parent.path, exist_ok=True)
+
+
+def put_file(file: Place, data: bytes) -> None:
+    """Write a small file, on a disk or in a bucket."""
+    _make_parent(file)
+    _client(file).pipe_file(file.path, data)
+
+
+def _is_start_of(part: Place, whole: Place) -> bool:
+    """Whether a file is shorter than another, and equal to it as far as it goes."""
+    if not part.is_file() or part.size >= whole.size:
+        return False
+    spans = ((offset, min(_PART_BYTES, part.size - offset)) for offset in range(0, part.size, _PART_BYTES))
+    return all(part.read(*span) == whole.read(*span) for span in spans)
+
+
 class BucketStage(Stage):
     """For a URL, and for a mounted bucket whose files can only be written from start to end."""
 
@@ -43,8 +66,11 @@ class BucketStage(Stage):
 
     @property
     def _files(self) -> Any:
-        store = self.destination.store
-        return store.files if isinstance(store, RemoteStore) else fsspec.filesystem("file")
+        return _client(self.destination)
+
+    @property
+    def _is_s3(self) -> bool:
+        return isinstance(self.destination.store, RemoteStore) and self.destination.store.is_s3
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -68,11 +94,10 @@ class BucketStage(Stage):
 
     def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None:
         check()
-        store, target = self.destination.store, self.folder / name
-        is_s3 = isinstance(store, RemoteStore) and store.is_s3
-        settings = {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS + 1)} if is_s3 else {}
+        target = self.folder / name
+        settings = {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS + 1)} if self._is_s3 else {}
         with self.reporting():
-            self._make_parent(target)
+            _make_parent(target)
             self._files.put_file(str(file), target.path, callback=_Stoppable(check), **settings)
         file.unlink()
 
@@ -83,35 +108,57 @@ class BucketStage(Stage):
         """Publishing needs the right to delete, so a lack of it must show before any work is done."""
         super().open()
         with self.reporting():
-            self._remove(self._run)
-            self._put(self._run, b"")
-
-    def _make_parent(self, file: Place) -> None:
-        if not self._files.async_impl:  # object stores have no folders, and s3fs would create the bucket
-            self._files.makedirs(file.parent.path, exist_ok=True)
+            self._put(self.work / "probe", NOT_EMPTY)
+            self._remove(self.work / "probe")
 
     def _put(self, file: Place, data: bytes) -> None:
-        self._make_parent(file)
-        self._files.pipe_file(file.path, data)
+        put_file(file, data)
 
     def _remove(self, file: Place) -> None:
         with suppress(FileNotFoundError):
             self._files.rm_file(file.path)
+
+    def _remove_folder(self, folder: Place) -> None:
+        if not self._files.async_impl:
+            with suppress(OSError):
+                self._files.rmdir(folder.path)
 
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         self._files.invalidate_cache()  # other ranks have written files since
         parallel_map(lambda move: self._move_one(*move), moves)
 
     def _move_one(self, source: Place, target: Place) -> None:
-        self._make_parent(target)
+        _make_parent(target)
         try:
             self._files.cp_file(source.path, target.path)
         except NotImplementedError:  # as in SFTP, which can rename instead
             self._files.mv(source.path, target.path)
+        except Exception:
+            with suppress(Exception):
+                self._discard_unfinished(source, target)
+            raise
         self._remove(source)
 
+    def _discard_unfinished(self, source: Place, target: Place) -> None:
+        """S3 keeps a copy's parts out of sight. A mount stores as much of the file as was written."""
+        if self._is_s3:
+            self._abort_uploads(target.path)
+        elif _is_start_of(target.snapshot(), source.snapshot()):
+            self._remove(target)
+
+    def _abort_uploads(self, path: str) -> None:
+        """Abort the multipart uploads to a file, or to any within a folder. Their parts are billed until then."""
+        bucket, _, key = path.partition("/")
+        with suppress(OSError):  # a policy may withhold the right to list or abort them
+            for upload in self._files.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
+                if f"{upload['Key']}/".startswith(f"{key}/"):
+                    self._files.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
     def _prune(self, folder: Place) -> None:
-        if not self._files.async_impl:
+        if self._is_s3:
+            self._abort_uploads(folder.path)
+        elif not self._files.async_impl:
             for path in sorted({folder.path, *self._files.find(folder.path, withdirs=True)}, reverse=True):
-                with suppress(OSError):
-                    self._files.rmdir(path)
+                self._remove_folder(Place(folder.store, path))

@@ -4,16 +4,16 @@ import json
 import os
 import posixpath
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.distributed.group import Broken
-from fsdp_convert.distributed.interrupt import Terminated
+from fsdp_convert.distributed.interrupt import Terminated, uninterrupted
 from fsdp_convert.engine.writer import differing_file
 from fsdp_convert.errors import CheckpointError, ConversionError, OutputError, VerificationError
 from fsdp_convert.formats.contents import digest_of
@@ -21,7 +21,7 @@ from fsdp_convert.messages import some
 from fsdp_convert.options import LEVELS, OutputOptions, declared
 from fsdp_convert.plan.plan import Plan
 from fsdp_convert.publish import protection
-from fsdp_convert.publish.folder import FolderStage, is_file_system, work_folder, writing_to
+from fsdp_convert.publish.folder import FolderStage, is_file_system, remove_probes, work_folder, writing_to
 from fsdp_convert.publish.identity import Identity
 from fsdp_convert.publish.record import (
     Record,
@@ -147,7 +147,7 @@ class Destination:
                 if is_file_system(work := work_folder(real)):
                     return FolderStage(self._label, real, work, key)
                 if work.parent != real:
-                    shutil.rmtree(work, ignore_errors=True)  # what a killed probe left
+                    remove_probes(work)
         from fsdp_convert.publish.bucket import BucketStage
 
         return BucketStage(self._label, place, key)
@@ -161,25 +161,26 @@ class Destination:
         """
         key = digest_of([identity, *library_versions().values()])[:32]
         stage, may_go_on = self._new_stage(key), False
-        try:
-            stage.open()
-            stage.require_room(sizes)
-            yield stage
-        except ConversionError as error:
-            error.args = (stage.as_output(str(error)),)
-            raise
-        except (Terminated, Broken):
-            may_go_on = True
-            raise
-        finally:
-            stage.close(keep_finished=may_go_on)
+        with stage.owned():
+            try:
+                stage.open()
+                stage.require_room(sizes)
+                yield stage
+            except ConversionError as error:
+                error.args = (stage.as_output(str(error)),)
+                raise
+            except (Terminated, Broken):
+                may_go_on = True
+                raise
+            finally:
+                uninterrupted(partial(stage.close, keep_finished=may_go_on))
 
     def commit(self, stage: Stage, record: Record) -> None:
         stage.write_record(record)
         self.require_replaceable()  # again, since hours may have passed
         with self._reading():
             replacement = protection.plan_replacement(self.place, record.files)
-        stage.publish(record, replacement)
+        uninterrupted(partial(stage.publish, record, replacement))
         if kept := dict.fromkeys(name.partition(posixpath.sep)[0] for name in replacement.kept):
             self.notes.add("note", "files-kept", f"kept what is no part of the model: {some(kept, 8)}")
         if renamed := [f"{old} to {new}" for old, new in replacement.renamed.items()]:
@@ -187,30 +188,37 @@ class Destination:
                 "note", "files-renamed", f"renamed what would replace or mix with the new files: {some(renamed, 8)}"
             )
 
+    def _work(self) -> Place:
+        """The folder of its stage, as it is now."""
+        if local := self.place.local:
+            return Place(LocalStore(), str(work_folder(Path(os.path.realpath(local)))))
+        return self.place.snapshot() / protection.WORK_SUFFIX
+
+    def is_half_published(self) -> bool:
+        with self._reading():
+            return (self._work() / Stage.JOURNAL).is_file()
+
     def recover(self) -> None:
-        """Finish or undo what a killed run left, unless another run is at work there."""
-        with suppress(ConversionError, OSError):
-            if local := self.place.local:
-                is_needed = work_folder(Path(os.path.realpath(local))).is_dir()
-            else:  # a bucket has no locks, and only a journal shows that its stage is not simply in use
-                is_needed = (self.place.snapshot() / protection.WORK_SUFFIX / Stage.JOURNAL).is_file()
-            if is_needed:
-                stage = self._new_stage("recovery")
-                stage.acquire()
-                stage.close(keep_finished=True)
+        """Finish or undo what a killed run left. Refuse if that run is still alive."""
+        with self._reading():
+            work = self._work()
+            if self.options.dry_run or not (work.local.is_dir() if work.local else work.entries):
+                return
+        stage = self._new_stage("recovery")
+        with stage.owned():
+            uninterrupted(partial(stage.close, keep_finished=True))
 
 
 def open_destination(output: str, sources: Sequence[Checkpoint], options: OutputOptions) -> Destination:
-    """Refuse an output that would replace an input, and tidy up after a run that was killed there."""
+    """Refuse an output that would replace an input or the user's files. Nothing is written."""
     destination = Destination(output, options)
     for source in sources:
         protection.protect_checkpoint(destination.place, source.place)
     for what, path in (("the base", options.base), ("the tokenizer", options.tokenizer)):
         if path is not None:
             protection.protect_input(destination.place, what, open_place(os.fspath(path), LocalStore()))
-    if not options.dry_run:
-        destination.recover()
-    destination.look()
+    if options.dry_run or not destination.is_half_published():  # which can be judged only after recovery
+        destination.look()
     return destination
 
 

@@ -5,19 +5,24 @@ import errno
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from fsdp_convert.errors import OutputError
+from fsdp_convert.errors import ConversionError, OutputError
+from fsdp_convert.publish.owner import in_use, owners_files
 from fsdp_convert.publish.protection import WORK_SUFFIX, Replacement, check_space
-from fsdp_convert.publish.record import Record
-from fsdp_convert.publish.staging import Stage, uninterrupted
+from fsdp_convert.publish.record import RECORD, Record
+from fsdp_convert.publish.staging import Stage
 from fsdp_convert.storage.store import LocalStore, Place
 
 _NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
+_OCTAL = re.compile(rb"\\([0-7]{3})")  # as the kernel writes a space in its table of mounts
+_PROBE = "probe-"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -62,13 +67,26 @@ def _copy_access(original: Path, folder: Path) -> None:
         shutil.copystat(original, folder)
 
 
+def _mounts() -> dict[Path, str]:
+    """The type of the file system at each mount point. Some versions of psutil would hang on any stale mount."""
+    with suppress(OSError):
+        rows = map(bytes.split, Path("/proc/self/mounts").read_bytes().splitlines())
+        return {Path(os.fsdecode(_OCTAL.sub(_unescape, row[1]))): row[2].decode() for row in rows}
+    return {}
+
+
+def _unescape(octal: re.Match[bytes]) -> bytes:
+    return bytes([int(octal[1], 8)])
+
+
 def is_mount(folder: Path) -> bool:
     """A bind mount within one file system shows only in the kernel's table."""
-    with suppress(OSError):
-        escaped = bytes(folder).replace(b"\\", b"\\134").replace(b" ", b"\\040")
-        if any(line.split()[4] == escaped for line in Path("/proc/self/mountinfo").read_bytes().splitlines()):
-            return True
-    return folder.is_mount()
+    return folder in _mounts() or folder.is_mount()
+
+
+def _is_on_fuse(folder: Path) -> bool:
+    mounts = _mounts()
+    return next((mounts[parent] for parent in folder.parents if parent in mounts), "").partition(".")[0] == "fuse"
 
 
 def work_folder(destination: Path) -> Path:
@@ -109,12 +127,12 @@ def _made(folder: Path) -> Iterator[None]:
 
 def is_file_system(work: Path) -> bool:
     """Whether files there can be written out of order and renamed, which some mounts of a bucket do not allow."""
-    probe = work / uuid.uuid4().hex
+    probe = work / f"{_PROBE}{uuid.uuid4().hex}"
     with _made(work), suppress(FileNotFoundError):  # the run that holds the stage may clear the probe away
         number = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             try:
-                for offset in (1, 0):
+                for offset in (0, 2, 1):
                     os.pwrite(number, b"\0", offset)
             finally:
                 os.close(number)
@@ -128,13 +146,20 @@ def is_file_system(work: Path) -> bool:
     return True
 
 
+def remove_probes(work: Path) -> None:
+    """Remove what killed runs of `is_file_system` left, and their folder if that was all."""
+    with suppress(OSError):
+        for probe in work.glob(f"{_PROBE}*"):
+            probe.unlink()
+        work.rmdir()
+
+
 class FolderStage(Stage):
     def __init__(self, label: str, destination: Path, work: Path, key: str) -> None:
         store = LocalStore()
         super().__init__(label, Place(store, str(destination)), Place(store, str(work)), key)
         self._destination, self._work = destination, work
         self._made = [folder for folder in work.parents if not folder.exists()]
-        self._lock: int | None = None
 
     def reporting(self) -> AbstractContextManager[None]:
         return writing_to(self.label)
@@ -142,47 +167,55 @@ class FolderStage(Stage):
     def require_room(self, sizes: dict[str, int]) -> None:
         check_space(self._destination, sum(size for name, size in sizes.items() if name not in self.reusable))
 
-    def acquire(self) -> None:
-        with self.reporting():
-            while self._lock is None:
-                self._work.mkdir(parents=True, exist_ok=True)
-                with suppress(FileNotFoundError):  # another run finished and removed the folder just now
-                    self._take_lock()
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """A lock that other nodes see also protects an owner whose heartbeat has stopped because it is suspended."""
+        lock = None
+        try:
+            with self.reporting():
+                while lock is None:
+                    self._work.mkdir(parents=True, exist_ok=True)
+                    with suppress(FileNotFoundError):  # another run finished and removed the folder just now
+                        lock = self._take_lock()
+            with super().owned():
+                yield
+        finally:
+            with suppress(OSError, ConversionError):
+                if lock is not None:
+                    self._release_lock(lock)
+                for folder in (self._work, *self._made):
+                    folder.rmdir()
+
+    def _take_lock(self) -> BinaryIO | None:
+        """The locked file, or None if another run has just deleted it."""
+        with ExitStack() as stack:
+            lock = stack.enter_context((self._work / "lock").open("ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise in_use(self.label) from None
+            except OSError:
+                pass  # this file system has no locks
+            if not os.path.samestat(os.fstat(lock.fileno()), (self._work / "lock").stat()):
+                return None
+            stack.pop_all()
+        return lock
+
+    def _release_lock(self, lock: BinaryIO) -> None:
+        with lock:
+            if owners_files(self.work):
+                return  # it is also the lock of a run on another node
+            try:
+                (self._work / "lock").unlink(missing_ok=True)
+            except OSError:  # SMB does not delete an open file
+                lock.close()
+                (self._work / "lock").unlink()
 
     def open(self) -> None:
         super().open()
         if self._destination.is_dir():
             with self.reporting():
                 _copy_access(self._destination, Path(self.folder.path))
-
-    def _take_lock(self) -> None:
-        number = os.open(self._work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            try:
-                fcntl.flock(number, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OutputError(f"Another run is writing {self.label}. Wait for it, or choose another -o.") from None
-            except OSError:
-                pass  # no locks on this file system: a later run takes the stage over, and the earlier one fails
-            if os.path.samestat(os.fstat(number), (self._work / "lock").stat()):
-                self._lock = number
-        finally:
-            if self._lock is None:
-                os.close(number)
-
-    def close(self, *, keep_finished: bool) -> None:
-        with uninterrupted(), suppress(OSError):
-            if self._lock is not None:
-                super().close(keep_finished=keep_finished)
-                try:
-                    (self._work / "lock").unlink(missing_ok=True)
-                except OSError:  # SMB does not delete an open file
-                    os.close(self._lock)
-                    (self._work / "lock").unlink()
-                else:
-                    os.close(self._lock)
-            for folder in (self._work, *self._made):
-                folder.rmdir()
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:
@@ -195,26 +228,27 @@ class FolderStage(Stage):
     def write_record(self, record: Record) -> None:
         super().write_record(record)
         with self.reporting():
-            for path in [*Path(self.folder.path).rglob("*"), Path(self.folder.path)]:
-                _sync(path)
+            # A listing would not do, since a mount may show temporary files of its own.
+            files = [Path(name) for name in (*record.files, RECORD)]
+            for path in [*files, *{parent for file in files for parent in file.parents}]:
+                _sync(self.folder.path / path)
 
     def publish(self, record: Record, replacement: Replacement) -> None:
         """The user's own files never move, so a destination that holds some is not swapped whole."""
-        with uninterrupted(), self.reporting():
+        with self.reporting():
             if replacement.kept or replacement.renamed or not self._rename(Path(self.folder.path)):
                 super().publish(record, replacement)
-                emptied = {parent for name in replacement.leaving for parent in Path(name).parents[:-1]}
-                for parent in sorted(emptied, reverse=True):
-                    with suppress(OSError):
-                        (self._destination / parent).rmdir()
             made, self._made = self._made, []
             for parent in {self._destination, self._destination.parent, *(folder.parent for folder in made)}:
                 with suppress(PermissionError):
                     _sync(parent)
 
     def _rename(self, folder: Path) -> bool:
-        """Publish the whole folder in one step, and say whether that worked. gcsfuse renames only files."""
-        if self._work.parent == self._destination:
+        """Publish the whole folder in one step, and say whether that worked.
+
+        A mounted bucket renames a folder by moving its objects in any order, which a lost node would leave half done.
+        """
+        if self._work.parent == self._destination or _is_on_fuse(self._work):
             return False
         if self._destination.is_dir() and _access(self._destination) != _access(folder):
             return False
@@ -238,6 +272,10 @@ class FolderStage(Stage):
     def _remove(self, file: Place) -> None:
         Path(file.path).unlink(missing_ok=True)
 
+    def _remove_folder(self, folder: Place) -> None:
+        with suppress(OSError):
+            Path(folder.path).rmdir()
+
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         for source, target in moves:
             Path(target.parent.path).mkdir(parents=True, exist_ok=True)
@@ -248,5 +286,4 @@ class FolderStage(Stage):
     def _prune(self, folder: Place) -> None:
         for parent, names, _ in os.walk(folder.path, topdown=False):
             for name in names:
-                with suppress(OSError):
-                    Path(parent, name).rmdir()
+                self._remove_folder(Place(folder.store, parent) / name)

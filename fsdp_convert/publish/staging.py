@@ -1,6 +1,6 @@
 """A stage: where an output is written and verified before it is published, on any kind of storage.
 
-WORK/RUN                   an empty file with a random name, by which ranks know that they see the same stage
+WORK/owner-*               the marker and heartbeat of the run that owns it. Its ranks look for that marker too.
 WORK/KEY/output/           the files, under the key of the plan that they come from
 WORK/KEY/finished/*.crc32  the checksum of each shard that a later run with that key need not write again
 WORK/publishing.json       the journal, present while files replace the destination's one by one
@@ -8,39 +8,27 @@ WORK/publishing.json       the journal, present while files replace the destinat
 
 import json
 import logging
-import signal
 import threading
-import uuid
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.file_names import in_arrival_order
+from fsdp_convert.distributed.interrupt import uninterrupted
 from fsdp_convert.errors import ConversionError, OutputError
 from fsdp_convert.messages import counted, some
+from fsdp_convert.publish import owner
 from fsdp_convert.publish.protection import Replacement, files_under
 from fsdp_convert.publish.record import RECORD, Record, file_entry, file_fault, file_faults
 from fsdp_convert.storage.store import Place
 
+NOT_EMPTY = b"\n"  # mountpoint-s3 uploads an empty file in the background, and refuses to delete it meanwhile
+
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until publishing, or the clean-up, is done."""
-    caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if caught:
-            signal.raise_signal(caught[0])
 
 
 def _size_and_time(file: Place) -> str:
@@ -59,7 +47,7 @@ class Stage(ABC):
 
     def __init__(self, label: str, destination: Place, work: Place, key: str) -> None:
         self.label, self.destination, self.work, self.key = label, destination, work, key
-        self._run = work / uuid.uuid4().hex
+        self._marker = work / owner.new_marker()
         self._home = work / key
         self.folder = self._home / "output"
         self._journal = work / self.JOURNAL
@@ -84,6 +72,10 @@ class Stage(ABC):
         """Remove a file, if it is there."""
 
     @abstractmethod
+    def _remove_folder(self, folder: Place) -> None:
+        """Remove a folder, if it is there and empty."""
+
+    @abstractmethod
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         """Give each file a new name that is free, in any order."""
 
@@ -95,30 +87,67 @@ class Stage(ABC):
     def require_room(self, sizes: dict[str, int]) -> None:
         """Refuse if files of these sizes would not fit."""
 
-    def acquire(self) -> None:  # noqa: B027
-        """Keep other runs out, where the storage has locks."""
+    def _discard_unfinished(self, source: Place, target: Place) -> None:  # noqa: B027
+        """Remove what a move that was cut short has left of its target."""
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Own the stage within the block. It is refused, and left as it is, while another run owns it."""
+        with self.reporting():
+            abandoned = owner.wait_until_abandoned(self.work, self.label)
+        stopping = threading.Event()
+        heartbeat = threading.Thread(target=self._beat, args=[stopping], name=self._marker.name, daemon=True)
+
+        def release() -> None:
+            stopping.set()
+            heartbeat.join()
+            with suppress(ConversionError), self.reporting():
+                self._remove(self._marker)
+                self._remove_folder(self.work)
+
+        heartbeat.start()
+        try:
+            with self.reporting():
+                self._put(self._marker, NOT_EMPTY)
+                if not all(name.startswith(self._marker.name) for name in owner.owners_files(self.work) - abandoned):
+                    raise owner.in_use(self.label)  # another run came at the same moment
+                for name in abandoned:  # an owner that was only frozen can then no longer publish
+                    self._remove(self.work / name)
+            yield
+        finally:
+            uninterrupted(release)
+
+    def _beat(self, stopping: threading.Event) -> None:
+        """Show other machines that the owner is alive, for as long as no other run has taken the stage over."""
+        stopping.wait(owner.HEARTBEAT_SECONDS)
+        while not stopping.is_set():
+            file = self.work / f"{self._marker.name}.{time.monotonic_ns()}"
+            with suppress(ConversionError), self.reporting():
+                if self.is_visible():
+                    self._put(file, NOT_EMPTY)
+            stopping.wait(owner.HEARTBEAT_SECONDS)
+            with suppress(ConversionError), self.reporting():
+                self._remove(file)
 
     def open(self) -> None:
-        """Take the stage, and clear it of all but the finished shards of this plan."""
-        self.acquire()
+        """Clear the stage of all but the finished shards of this plan."""
         with self.reporting():
             kept = self._clean_up(lambda key: key == self.key)
-            self.reusable = {path.removeprefix(f"{self.key}/output/") for path in kept}
-            self._put(self._run, b"")
+        self.reusable = {path.removeprefix(f"{self.key}/output/") for path in kept}
         self._is_open = True
 
     def close(self, *, keep_finished: bool) -> None:
         """Clear the stage, or all of it but the shards that a later run could use."""
-        if self._is_open and not self.is_visible():
+        if not self.is_visible():
             return  # a later run has taken it over
-        with uninterrupted(), suppress(ConversionError), self.reporting():
+        with suppress(ConversionError), self.reporting():
             if (kept := self._clean_up(lambda _: keep_finished)) and self._is_open:
                 shards = counted(len(kept), "finished shard")
                 _log.warning("Kept %s in %s. Run the same command to go on, or delete that folder.", shards, self.work)
 
     def is_visible(self) -> bool:
         try:
-            return self._run.snapshot().is_file()
+            return self._marker.snapshot().is_file()
         except ConversionError:
             return False
 
@@ -160,7 +189,7 @@ class Stage(ABC):
         now, manifest = self.destination.snapshot(), record.to_bytes()
         leaving = {name: _size_and_time(now / name) for name in replacement.leaving}
         arriving = record.files | {RECORD: file_entry(len(manifest), crc32(manifest))}
-        with uninterrupted(), self.reporting():
+        with self.reporting():
             self._move([(self.destination / old, self.destination / new) for old, new in replacement.renamed.items()])
             self._write_journal({"key": self._home.name, "leaving": leaving, "arriving": arriving})
             self._swap_files(self.folder, replacement.leaving, list(arriving))
@@ -173,11 +202,16 @@ class Stage(ABC):
         self._remove_model(leaving)
         for batch in in_arrival_order(arriving):
             self._move([(source / name, self.destination / name) for name in batch])
+        self._remove_emptied_folders(leaving)
 
     def _remove_model(self, names: list[str]) -> None:
         for batch in reversed(in_arrival_order(names)):
             for name in batch:
                 self._remove(self.destination / name)
+
+    def _remove_emptied_folders(self, names: Iterable[str]) -> None:
+        for folder in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+            self._remove_folder(self.destination / str(folder))
 
     def _replay_journal(self) -> None:
         """Finish replacing a model, since the old one is gone in part. Undo a first publication.
@@ -192,6 +226,8 @@ class Stage(ABC):
         waiting = files_under(source) & arriving.keys()
         if RECORD not in waiting:
             return
+        for name in waiting:
+            self._discard_unfinished(source / name, self.destination / name)
         now, present = self.destination.snapshot(), files_under(self.destination)
         moved = arriving.keys() - waiting
         old = {name for name in (present & leaving.keys()) - moved if _size_and_time(now / name) == leaving[name]}
@@ -202,6 +238,7 @@ class Stage(ABC):
             self._swap_files(source, sorted(old | (arrived & waiting)), sorted(waiting))
         else:
             self._remove_model(sorted(arrived))
+            self._remove_emptied_folders(arriving)
 
     def _clean_up(self, keep: Callable[[str], bool]) -> set[str]:
         """Delete all but the finished shards under the keys that `keep` accepts, and return those shards."""
@@ -215,8 +252,7 @@ class Stage(ABC):
             key, is_done_marker, name = done_marker.removesuffix(".crc32").partition("/finished/")
             if is_done_marker and keep(key) and (shard := f"{key}/output/{name}") in found:
                 kept[shard] = done_marker
-        # An earlier run that is still alive loses its marker first, and so cannot publish what is left.
-        for name in sorted(found - {"lock", *kept, *kept.values()}, key=lambda name: "/" in name):
+        for name in found - {"lock", *filter(owner.OWNERS_FILE.fullmatch, found), *kept, *kept.values()}:
             with suppress(OSError):  # NFS keeps a deleted file for as long as it is open
                 self._remove(self.work / name)
         self._prune(self.work)

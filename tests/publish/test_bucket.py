@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import s3fs
 from huggingface_hub import snapshot_download
 
 import fsdp_convert
@@ -110,6 +111,27 @@ def _fail_at_each_write(trained, s3, bucket, overwrite, stride):
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_outage_never_leaves_a_mix_and_the_same_command_finishes(case, s3, bucket, overwrite, stride):
     _fail_at_each_write(case("llama-full"), s3, bucket, overwrite, stride)
+
+
+def test_no_unfinished_upload_of_ours_is_left_and_the_users_own_goes_on(case, s3, bucket, monkeypatch):
+    monkeypatch.setattr(s3fs.core, "MANAGED_COPY_THRESHOLD", 10_000)  # larger objects are copied in parts
+    for key in ("out/.fsdp-convert/killed/output/model.safetensors", "out/model.safetensors.mine"):
+        s3.client.create_multipart_upload(Bucket=bucket, Key=key)
+    s3.denies_part_copies = True
+    with pytest.raises(OutputError, match="Injected fault"):
+        convert(case("llama-full"), f"s3://{bucket}/out", max_shard_size="1GB")
+    uploads = s3.client.list_multipart_uploads(Bucket=bucket)["Uploads"]
+    assert [upload["Key"] for upload in uploads] == ["out/model.safetensors.mine"] and not s3.objects(bucket)
+
+
+def test_a_call_makes_one_client_for_all_of_its_urls_and_the_next_call_another(case, s3, bucket, monkeypatch):
+    made, make = [], s3fs.S3FileSystem.__init__
+    s3.upload(case("llama-full").checkpoint, bucket, "checkpoint-2/")
+    monkeypatch.setattr(s3fs.S3FileSystem, "__init__", lambda *words, **more: made.append(make(*words, **more)))
+    fsdp_convert.convert(f"s3://{bucket}/checkpoint-2", raw=True, output=(url := f"s3://{s3.new_bucket()}/out"))
+    assert len(made) == 1
+    fsdp_convert.verify(url)
+    assert len(made) == 2
 
 
 def test_a_damaged_shard_ends_the_run_while_others_wait_for_disk(case, s3, bucket, tmp_path):

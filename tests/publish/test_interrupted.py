@@ -15,7 +15,7 @@ from tests.publish.faults import snapshot
 SHARDS = ("--max-shard-size", "10kB")
 
 
-def _signal_after_three_shards(number: int) -> None:
+def signal_after_three_shards(number: int) -> None:
     mark, count = Stage.mark_finished, itertools.count(1)
 
     def mark_and_signal(*arguments):
@@ -33,7 +33,7 @@ def trained(case, tmp_path):
 
 
 def interrupt(cli, trained, number, output="out"):
-    before = partial(_signal_after_three_shards, number)
+    before = partial(signal_after_three_shards, number)
     return cli(*trained.arguments(), *SHARDS, "--threads", 1, "-o", output, before=before)
 
 
@@ -79,3 +79,12 @@ def test_ranks_go_on_from_shards_in_a_bucket(cli, trained, s3, tmp_path):
     assert "shards-reused" in result.whole.stdout
     convert(trained, tmp_path / "whole")
     assert s3.objects(bucket, "out/") == snapshot(tmp_path / "whole")
+
+
+def test_the_python_api_installs_no_signal_handler(trained, tmp_path, monkeypatch):
+    """Putting a handler back is not enough, since Python does not know of a native one, such as faulthandler's."""
+    installed = []
+    with monkeypatch.context() as patch:
+        patch.setattr(signal, "signal", lambda *arguments: installed.append(arguments))
+        convert(trained, tmp_path / "out")
+    assert not installed

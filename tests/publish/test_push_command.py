@@ -68,6 +68,7 @@ def test_a_failed_upload_names_the_command_that_finishes_it(case, cli, hub):
     assert_same_model(case("llama-full"), download())
 
 
-def test_a_dry_run_publishes_nothing(case, cli, hub):
-    cli.inline(*case("llama-full").arguments(), "--push-to-hub", REPO, "--dry-run").succeeded()
-    assert not hub.repos
+def test_a_dry_run_publishes_nothing_and_tells_of_a_full_account(case, cli, hub):
+    hub.storage = [{"visibility": "private", "storage": 100 * 10**9}]
+    result = cli.inline(*case("llama-full").arguments(), "--push-to-hub", REPO, "--dry-run").succeeded()
+    assert not hub.repos and REPO in result.stderr

@@ -1,7 +1,6 @@
 """The staging folder and the rename, with a few bytes in place of a model."""
 
 import errno
-import fcntl
 import itertools
 import os
 import random
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+import fsdp_convert
 from fsdp_convert.errors import OutputError
 from fsdp_convert.options import ConvertOptions
 from fsdp_convert.publish import folder as folders
@@ -148,7 +148,6 @@ def publish_until(name: str, output: Path, monkeypatch) -> None:
         return rename(old, new)
 
     monkeypatch.chdir(output)
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # a kill would release the lock
     monkeypatch.setattr(Path, "rename", rename_or_die)
     with pytest.raises(Killed):
         publish(output)
@@ -226,6 +225,15 @@ def test_a_half_published_output_that_the_user_deletes_does_not_come_back_in_par
     assert not list(tmp_path.iterdir())
 
 
+def test_the_same_command_finishes_a_publication_that_was_killed(case, tmp_path, monkeypatch):
+    convert = partial(
+        fsdp_convert.convert, case("llama-full").checkpoint, raw=True, output=(output := tmp_path / "out")
+    )
+    output.mkdir()
+    publish_until("config.json", output, monkeypatch)
+    assert held(output) and convert().files.keys() == held(output).keys()
+
+
 def test_a_second_run_is_refused_and_does_not_disturb_the_first(tmp_path):
     output = tmp_path / "out"
     (tmp_path / "link").symlink_to(output)
@@ -238,17 +246,21 @@ def test_a_second_run_is_refused_and_does_not_disturb_the_first(tmp_path):
     assert held(output) == NEW
 
 
-def test_without_locks_two_runs_still_do_not_mix(tmp_path, monkeypatch):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+def test_a_copy_that_a_kill_cut_short_on_a_mounted_bucket_is_made_again(tmp_path, monkeypatch):
+    def copy_or_die(source, target, copy=shutil.copyfile):
+        if target.endswith("model.safetensors"):
+            Path(target).write_bytes(NEW["model.safetensors"][:2])
+            patch.setattr(Stage, "close", lambda *_, **__: None)
+            raise Killed
+        copy(source, target)
 
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    with pytest.raises(OutputError), staged(tmp_path / "out") as (folder, commit):
-        record = fill(folder, NEW)
-        publish(tmp_path / "out", OLD)
-        fill(folder, {"config.json": NEW["config.json"]})
-        commit(record)
-    assert held(tmp_path / "out") == OLD
+    fill(output := tmp_path / "out", OLD)
+    monkeypatch.setattr(Path, "rename", _unsupported)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(shutil, "copyfile", copy_or_die)
+        publish(output)
+    recover(output)
+    assert held(output) == NEW
 
 
 def test_long_names_that_begin_alike_are_staged_apart(tmp_path):
