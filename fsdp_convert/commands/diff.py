@@ -1,6 +1,7 @@
 """The `diff` verb: whether two checkpoints or model folders hold the same weights, and where they differ."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checkpoint.layouts import read_files
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.engine.workers import Job, run_jobs
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.differences import brief, model_differences, scale_changes
@@ -19,6 +21,8 @@ from fsdp_convert.reports import DiffReport, Notes, TensorChange
 from fsdp_convert.run import Run, describe, ignored_option_notes, merged
 from fsdp_convert.skeleton.extras import EXTRA_FOLDER
 from fsdp_convert.skeleton.skeleton import Skeleton, build_skeleton, raw_skeleton
+from fsdp_convert.storage.hub import HubStore, looks_like_path
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.compare import Change
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -92,13 +96,30 @@ def _open_steps(paths: Sequence[StrPath], options: DiffOptions, notes: Notes, ru
     """--step applies to the sides that are run folders, and with two numbers gives each side its own."""
     wanted = options.steps_as_given()
     steps = (wanted[0], wanted[-1]) if isinstance(wanted, tuple) else (wanted, wanted)
-    are_runs = [wanted is not None and bool(run.steps(path)) for path in paths]
+    are_runs = [wanted is not None and not _is_hub_id(path) and bool(run.steps(path)) for path in paths]
     if not any(are_runs):
         note_ignored(options, ("step",), "neither side is a run folder", notes)
     return [
-        run.open_one_step(path, replace(options, step=step if is_run else None))
+        _open_on_hub(os.fspath(path), options, run)
+        if _is_hub_id(path)
+        else run.open_one_step(path, replace(options, step=step if is_run else None))
         for path, step, is_run in zip(paths, steps, are_runs)
     ]
+
+
+def _is_hub_id(path: StrPath) -> bool:
+    return not looks_like_path(os.fspath(path)) and not os.path.lexists(path)
+
+
+def _open_on_hub(repo: str, options: DiffOptions, run: Run) -> OpenedStep:
+    """Every weight will be read, so the files go to the Hub's cache whole."""
+    run.progress.stage(f"fetching {repo}")
+    store = HubStore(repo, None, run.group.store)
+    folder = Place(store, "")
+    if not (weights := Base(folder, repo).weight_file_names):
+        raise ModelError(f"{repo} has no weights at its top level. For a folder in it, pass hf://{repo}/FOLDER.")
+    store.download_weights(weights)
+    return run.open(Step(folder), options)
 
 
 def _skeletons(
@@ -139,7 +160,7 @@ def _own_base(path: StrPath, opened: OpenedStep, options: DiffOptions, run: Run)
     if options.base is not None:
         return run.bases.find(checkpoint, options, opened.notes)
     with suppress(ModelError):
-        if checkpoint.layout.is_pretrained and checkpoint.place.path == run.place(path).path:
+        if checkpoint.layout.is_pretrained and (_is_hub_id(path) or checkpoint.place.path == run.place(path).path):
             return run.bases.open(path, None)
         return run.bases.find(checkpoint, options, opened.notes)
     return None

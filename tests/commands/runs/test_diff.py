@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import fsdp_convert
+from tests.publish.hub_server import running_hub
 from tests.training import models
 from tests.training.assertions import codes, note_text
 from tests.training.synthetic import write_trainer_checkpoint
@@ -32,6 +33,18 @@ def test_the_changes_are_those_between_the_live_models(case, cli):
 def test_a_checkpoint_equals_its_saved_model_with_no_base_given(case, name):
     report = fsdp_convert.diff(case(name).checkpoint, case(name).truth / "model")
     assert (report.identical, report.relative_change) == (True, 0)
+
+
+def test_a_side_may_be_a_model_or_an_adapter_on_the_hub(case, cli, tmp_path):
+    saved = case("neox-lora-train")
+    with running_hub(tmp_path / "home") as hub:
+        hub.add("org/base", saved.base), hub.add("org/tuned-step-5", saved.truth / "adapter")
+        options = {"lora_alpha": saved.lora["lora_alpha"]}
+        local = fsdp_convert.diff(saved.base, saved.checkpoint, **options)
+        report = fsdp_convert.diff("org/base", saved.checkpoint, **options)
+        assert (report.first.path, report.tensors) == ("org/base", local.tensors) and not report.identical
+        assert fsdp_convert.diff(saved.checkpoint, "org/tuned-step-5", base="org/base", **options).identical
+        cli.inline("diff", "org/base", "org/absent").refused("org/absent")
 
 
 def test_an_adapter_is_compared_with_an_adapter_as_it_is_and_with_a_model_merged(case):
