@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -320,6 +321,9 @@ class WatchOptions(ConvertOptions):
     idle_timeout: float | None = _option(
         "End after this long with nothing new.  [default: never]", "SECONDS", type=float, affects="nothing"
     )
+    exec: str | Sequence[str] | None = _option(
+        "Run this for each output, with {output} and {step} filled in. No shell reads it.", "COMMAND", affects="nothing"
+    )
     on_report: Callable[[Report], object] | None = _option(None, affects="nothing")  # called as each step is done
 
     def __post_init__(self) -> None:
@@ -328,6 +332,17 @@ class WatchOptions(ConvertOptions):
             raise UsageError("watch takes every step. Drop --step, or use convert for the steps that you name.")
         if self.idle_timeout is not None and not self.idle_timeout >= 0:
             raise UsageError(f"--idle-timeout is {self.idle_timeout}, and must be a number of seconds.")
+        self.exec_words()
+
+    def exec_words(self) -> list[str]:
+        """Text is split by a shell's rules for quotes. A list is the words themselves."""
+        try:
+            words = shlex.split(self.exec) if isinstance(self.exec, str) else list(map(str, self.exec or ()))
+        except ValueError as error:
+            raise UsageError(f"--exec cannot be split into words: {error}. Check its quotes.") from error
+        if self.exec is not None and not words:
+            raise UsageError("--exec is empty. Is a shell variable unset?")
+        return words
 
     @property
     def several_steps(self) -> bool:

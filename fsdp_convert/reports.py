@@ -101,11 +101,14 @@ class Report(BaseReport):
     usage: list[str] = field(default_factory=list)  # lines of Python
     url: str | None = None
     error: str | None = None
+    command: list[str] = field(default_factory=list)  # that of `watch --exec`, if the error is its failure
     sources: list[Source] = field(default_factory=list)  # of an average; `source` is the last of them
     weights: list[float] = field(default_factory=list)  # each of those sources' share
 
     @property
     def failure(self) -> str | None:
+        if self.command:
+            return f"--exec failed for {self.output}: {self.error}"
         missed = "pushed" if self.source else "written"  # only a finished output has a source
         return f"{self.output} was not {missed}: {self.error}" if self.error else None
 

@@ -183,6 +183,7 @@ def watch(run_folder: str, **given: Any) -> None:
     """Convert each step of a running job as it is saved.
 
     Each step goes to hf-<checkpoint folder> inside -o. Steps that are already converted are skipped.
+    It ends once the step that Trainer's state calls the last is converted.
     """
     # The thread that opens new steps would otherwise wait 5 ms for the interpreter after each of its system calls.
     sys.setswitchinterval(1e-4)
@@ -197,7 +198,7 @@ def watch(run_folder: str, **given: Any) -> None:
 def diff(first: str, second: str, **given: Any) -> None:
     """Say whether and where two models' weights differ.
 
-    A and B are checkpoints or model folders. The exit status is 0 whether or not they differ.
+    A and B are checkpoints, model folders or Hub ids. The exit status is 0 whether or not they differ.
     """
     _call(api.diff, [first, second], DiffOptions, given)
 

@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -69,6 +70,7 @@ class StepPoller:
     def __init__(self, run_folder: Place) -> None:
         self.run_folder = run_folder
         self.problem: CheckpointError | None = None  # why the last look found no steps
+        self.newest: str | None = None  # the name of the latest step that a look has found
         self._known: dict[str, _Known] = {}  # by path, in the order of training
         self._deleted: list[NewStep] = []
         self._changed_at = time.monotonic()
@@ -95,15 +97,19 @@ class StepPoller:
         with self._lock:
             return step.place.path in self._known
 
-    def take(self) -> NewStep | None:
-        """The earliest step that nothing is writing to, for the caller to close. It comes again if it changes."""
+    def take(self, busy: Container[str]) -> NewStep | None:
+        """The earliest step that nothing is writing to, for the caller to close. It comes again if it changes.
+
+        The steps named in `busy` keep waiting.
+        """
         if self._failure:
             raise self._failure
         with self._lock:
-            if self._deleted:
-                return self._deleted.pop(0)
+            for at, deleted in enumerate(self._deleted):
+                if deleted.step.name not in busy:
+                    return self._deleted.pop(at)
             for known in self._known.values():
-                if known.waiting and known.is_quiet:
+                if known.waiting and known.is_quiet and known.waiting.step.name not in busy:
                     new_step, known.waiting = known.waiting, None
                     return new_step
         return None
@@ -131,6 +137,7 @@ class StepPoller:
             except CheckpointError as error:
                 steps, self.problem = [], error
             found = {step.place.path: step for step in steps}
+            self.newest = steps[-1].name if steps else self.newest
             with suppress(CheckpointError):  # a bucket that does not answer has not lost its steps
                 self._forget_deleted(folder, found)
             known = {path: self._known.pop(path, _Known()) for path in found}

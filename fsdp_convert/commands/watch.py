@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.checkpoint import OpenedStep
 from fsdp_convert.checkpoint.file_names import FileKind, file_kind
-from fsdp_convert.checkpoint.steps import Step
+from fsdp_convert.checkpoint.steps import Step, trainer_state
 from fsdp_convert.commands.convert import check_push, pushed
+from fsdp_convert.commands.executing import Commands
 from fsdp_convert.commands.polling import POLL_SECONDS, NewStep, StepPoller
 from fsdp_convert.errors import CheckpointError, ConversionError, MissingOption
 from fsdp_convert.formats.damage import Unfinished
@@ -23,29 +24,39 @@ from fsdp_convert.storage.store import Place
 
 
 def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
-    """Run until --idle-timeout has passed with nothing new, or until an interrupt, which is no failure."""
-    session = _Session(StepPoller(run.place(path)), options, run)
-    with suppress(KeyboardInterrupt), session.poller:
-        check_push(options)  # a mistake in these would fail every step, perhaps hours from now
-        if options.base is not None and not options.raw:
-            run.bases.open(options.base, options.base_revision, options.subfolder)
-        session.convert_until_idle()
+    """Run until training's last step, until --idle-timeout passes with nothing new, or until an interrupt."""
+    session = _Session(StepPoller(run.place(path)), Commands(options.exec_words(), run.progress), options, run)
+    try:
+        with suppress(KeyboardInterrupt), session.poller:
+            check_push(options)  # a mistake in these would fail every step, perhaps hours from now
+            if options.base is not None and not options.raw:
+                run.bases.open(options.base, options.base_revision, options.subfolder)
+            session.convert_until_done()
+    finally:
+        with suppress(KeyboardInterrupt):
+            session.commands.close()
+        session.report_commands()
     session.report_leftovers()
+    if session.poller.newest is None:
+        problem = session.poller.problem or "It holds no numbered checkpoint. Pass the run's folder."
+        raise CheckpointError(f"No step was saved in {session.poller.run_folder} while watching. {problem}")
     return session.reports
 
 
 @dataclass
 class _Session:
     poller: StepPoller
+    commands: Commands
     options: WatchOptions
     run: Run
     reports: list[Report] = field(default_factory=list)
     converted: dict[str, set[str]] = field(default_factory=dict)  # each step with a right output, and its files' marks
     settled: set[str] = field(default_factory=set)  # the steps whose last report was no failure
     unreadable: dict[str, tuple[Step, str, bool]] = field(default_factory=dict)  # with why, and if it has an index
+    ends_training: dict[str, bool] = field(default_factory=dict)  # for each converted step
     current: NewStep | None = None
 
-    def convert_until_idle(self) -> None:
+    def convert_until_done(self) -> None:
         while new_step := self._next_step():
             self.current = new_step
             try:
@@ -56,17 +67,21 @@ class _Session:
             gc.collect(1)  # a step's tensors and modules form cycles, and the command line collects rarely
 
     def _next_step(self) -> NewStep | None:
+        """A step whose command is pending has to wait, so that its output is not replaced under that command."""
         self.run.progress.stage(f"waiting for the next step in {self.poller.run_folder}")
         active_at, timeout = time.monotonic(), self.options.idle_timeout
-        while (new_step := self.poller.take()) is None:
+        self.report_commands()
+        while (new_step := self.poller.take(busy=self.commands.pending)) is None:
             self.run.group.check()
             self._report_lost()
+            self.report_commands()
             is_idle = timeout is not None and time.monotonic() - active_at >= timeout
-            if is_idle and not self.poller.waiting():
+            may_end = (is_idle or self.ends_training.get(self.poller.newest or "")) and not self.commands.pending
+            if may_end and not self.poller.waiting():
                 self.poller.look(into_all=True)
             if self.poller.waiting():
                 active_at = time.monotonic()
-            elif is_idle:
+            elif may_end:
                 break
             time.sleep(POLL_SECONDS)
         return new_step
@@ -102,7 +117,7 @@ class _Session:
         While only some of the model's files are new, the step may be a mix of two saves, however long the pause.
         """
         name, files = opened.name, model_files(opened.checkpoint())
-        output = output_of(f"hf-{name}", self.options)
+        output, is_last = output_of(f"hf-{name}", self.options), _ends_training(new_step.step)
         folder = self.run.place(output).snapshot()
         recorded = _recorded_writes(folder, files)
         earlier = self.converted.get(name) or recorded or new_step.first_writes(files)
@@ -122,15 +137,23 @@ class _Session:
                 raise
             self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
             return
-        self.converted[name] = set(map(write_mark, files))
+        self.converted[name], self.ends_training[name] = set(map(write_mark, files)), is_last
         if report.status != "skipped" or name not in self.settled:
-            self._finish(new_step.step, pushed(report, self.options, self.run))
+            finished = pushed(report, self.options, self.run)  # first, since the command may move the output
+            if not self.options.dry_run:
+                self.commands.start(name, opened.checkpoint().step, report, folder.snapshot())
+            self._finish(name, finished)
+
+    def report_commands(self) -> None:
+        for name, report in self.commands.failures():
+            self._finish(name, report)
 
     def _fail(self, step: Step, error: str) -> None:
-        self._finish(step, Report(status="failed", output=output_of(f"hf-{step.name}", self.options), error=error))
+        output = output_of(f"hf-{step.name}", self.options)
+        self._finish(step.name, Report(status="failed", output=output, error=error))
 
-    def _finish(self, step: Step, report: Report) -> None:
-        (self.settled.discard if report.status == "failed" else self.settled.add)(step.name)
+    def _finish(self, name: str, report: Report) -> None:
+        (self.settled.discard if report.status == "failed" else self.settled.add)(name)
         self.run.progress.finished(report)
         if self.options.on_report:
             self.options.on_report(report)
@@ -152,8 +175,18 @@ class _Session:
         left = [new_step.step for new_step in (self.current, *self.poller.waiting()) if new_step]
         if lost := [step.name for step in left if not self.poller.exists(step)]:
             self.run.progress.warning(f"missed {some(lost, 8)}: already deleted by training when watch was stopped")
-        if self.poller.problem and not (self.reports or self.unreadable or left):
-            self.run.progress.warning(f"no step was saved while watching: {self.poller.problem}")
+
+
+def _ends_training(step: Step) -> bool:
+    """Whether Trainer's state says that no step will follow. Its wish to stop does not, since pre-emption sets that."""
+    state = trainer_state(step.place)
+    with suppress(KeyError, TypeError):
+        if 0 < state["max_steps"] <= state["global_step"]:
+            return True
+        stopper = state["stateful_callbacks"]["EarlyStoppingCallback"]
+        patience, waited = stopper["args"]["early_stopping_patience"], stopper["attributes"]
+        return bool(waited["early_stopping_patience_counter"] >= patience)
+    return False
 
 
 def _recorded_writes(output: Place, files: list[Place]) -> set[str]:

@@ -1,7 +1,8 @@
 """Telling whether this process is one of torchrun's ranks, and starting a job. Neither imports torch."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psutil
 from fsdp_convert.distributed.group import Group, Result
 
 _RANK_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "RANK")
+_RANK_VARIABLE = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
 
 def run_on_rank_zero(
@@ -35,6 +37,11 @@ def under_torchrun() -> bool:
 def started_by_training() -> bool:
     """True if a rank's training script started this process, which then only inherited torchrun's variables."""
     return _has_torchrun_variables() and _descends_from_training(os.getpid())
+
+
+def without_rank_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a child that must not take itself for one of this job's ranks."""
+    return {name: value for name, value in variables.items() if not _RANK_VARIABLE.fullmatch(name)}
 
 
 def _has_torchrun_variables() -> bool:

@@ -1,8 +1,10 @@
-"""A real FSDP fine-tune of SmolLM2, converted, in transformers 4 and llama.cpp."""
+"""A real FSDP fine-tune of SmolLM2, converted, in transformers 4, llama.cpp and lm-eval."""
 
 import json
+import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from functools import partial
@@ -22,7 +24,7 @@ from tests.training.assertions import tensors_on_disk
 from tests.training.ranks import run_on_ranks
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OLD_PACKAGES = ("transformers==4.57.*", "gguf", "sentencepiece")  # The last two are for llama.cpp's converter.
+OLD_PACKAGES = ("transformers==4.57.*", "lm-eval", "gguf", "sentencepiece")  # The last two are for llama.cpp.
 LLAMA_CPP = "llama.cpp=8646=cpu*"  # Build 9222 comes without the converter.
 CHAT = [{"role": "user", "content": "What does a shard hold?"}, {"role": "assistant", "content": "Rows of a tensor."}]
 
@@ -98,6 +100,14 @@ def llama_cpp(tmp_path_factory) -> Path:
     return folder / "bin"
 
 
+def _watch(run: Path, folder: Path, *command: object) -> None:
+    """Convert the one step as the manual's examples do, and run a command on it."""
+    (folder / "run").mkdir()
+    (folder / "run/checkpoint-1").symlink_to(run / "checkpoint-1")
+    words = ["watch", "run", "--base", BASE, "--idle-timeout", 0, "--exec", shlex.join(map(str, command))]
+    _run(sys.executable, "-m", "fsdp_convert", *words, cwd=folder)
+
+
 def test_names_dtypes_and_config_fields_are_the_base_repo_s(base, run):
     ours, theirs = ({name: (t.shape, t.dtype) for name, t in tensors_on_disk(f).items()} for f in (run / "auto", base))
     assert ours == theirs
@@ -114,8 +124,9 @@ def test_transformers_4_gives_the_live_tokens_and_logits(run, old_python, tmp_pa
 
 
 def test_llama_cpp_converts_it_and_continues_as_transformers_does(run, old_python, llama_cpp, tmp_path):
-    gguf, prompt = tmp_path / "model.gguf", "The capital of France is"
-    _run(old_python, llama_cpp / "convert_hf_to_gguf.py", run / "auto", "--outfile", gguf, "--outtype", "f32")
+    gguf, prompt = tmp_path / "step-1.gguf", "The capital of France is"
+    converter = [old_python, llama_cpp / "convert_hf_to_gguf.py"]
+    _watch(run, tmp_path, *converter, "{output}", "--outfile", tmp_path / "step-{step}.gguf", "--outtype", "f32")
     greedy = ["--temp", 0, "-n", 8, "-no-cnv", "--no-display-prompt", "--special", "--threads", 1]
     answer = _run(llama_cpp / "llama-completion", "-m", gguf, "-p", prompt, *greedy, stdin=subprocess.DEVNULL)
     tokenizer = tf.AutoTokenizer.from_pretrained(run / "auto")
@@ -123,3 +134,19 @@ def test_llama_cpp_converts_it_and_continues_as_transformers_does(run, old_pytho
     model = tf.AutoModelForCausalLM.from_pretrained(run / "auto", dtype=torch.float32)
     expected = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
     assert answer.split() == tokenizer.decode(expected).split()
+
+
+def test_lm_eval_scores_each_output(run, old_python, tmp_path):
+    questions = [
+        {"text": "The capital of France is", "choices": ["Paris", "blue"], "label": 0},
+        {"text": "Two plus two equals", "choices": ["Tuesday", "four"], "label": 1},
+    ]
+    (tmp_path / "questions.json").write_text(json.dumps(questions))
+    task = {"task": "tiny", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    task |= {"dataset_path": "json", "dataset_kwargs": {"data_files": "questions.json"}, "test_split": "train"}
+    task |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "label"}
+    (tmp_path / "tiny.yaml").write_text(json.dumps(task))
+    flags = ["--model", "hf", "--model_args", "pretrained={output}", "--tasks", "tiny.yaml", "--device", "cpu"]
+    _watch(run, tmp_path, old_python, "-m", "lm_eval", *flags, "--output_path", "evals/{step}")
+    (results,) = (tmp_path / "evals/1").rglob("results*.json")
+    assert json.loads(results.read_text())["results"]["tiny"]["acc,none"] == 1

@@ -269,6 +269,76 @@ def test_it_prints_a_line_for_each_step_and_no_note_twice(run, cli):
     assert len(lines) > 3  # the note on the absent tokenizer
 
 
+def test_a_watch_that_never_saw_a_step_fails(cli):
+    cli.inline("watch", "runn", "--idle-timeout", 0).refused("runn")
+
+
+def stopper(waited):
+    state = {"args": {"early_stopping_patience": 2}, "attributes": {"early_stopping_patience_counter": waited}}
+    return {"EarlyStoppingCallback": state, "TrainerControl": {"args": {"should_training_stop": True}}}
+
+
+@pytest.mark.parametrize("last", [{"max_steps": 20}, {"max_steps": 90, "stateful_callbacks": stopper(2)}])
+def test_it_ends_with_the_step_that_trainer_calls_the_last(run, tmp_path, last):
+    run.save(5, max_steps=5)  # of a shorter run, which was then extended
+    run.save(10, max_steps=20, stateful_callbacks=stopper(1))  # saved on pre-emption
+    save_later = threading.Timer(0.5, run.save, [20], last)
+    statuses = watched(tmp_path, lambda: None, save_later.start, idle_timeout=None)
+    assert statuses == [(step, "written") for step in ("5", "10", "20")]
+
+
+def test_a_command_gets_each_output_as_one_word_and_is_repeated_only_if_it_failed(tmp_path, cli, monkeypatch, capfd):
+    write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    script = 'echo "$1|$2|$LOCAL_RANK" | tee -a seen; test $1 = 2 -o -e mended'
+    (tmp_path / "hook").write_text(script)
+    out = "my {step}; touch oops"
+    words = ("watch", "run", "--raw", "-o", out, "--idle-timeout", 0, "--json", "--exec", "sh hook {step} {output}")
+    reports = cli.inline(*words).refused("hf-checkpoint-1").json_lines()
+    assert [report["command"] for report in reports if report["status"] == "failed"] == [
+        ["sh", "hook", "1", f"{out}/hf-checkpoint-1"]
+    ]
+    (tmp_path / "mended").touch()
+    cli.inline(*words).succeeded()
+    assert (tmp_path / "seen").read_text().splitlines() == [f"{step}|{out}/hf-checkpoint-{step}|" for step in (1, 2, 1)]
+    assert not (tmp_path / "oops").exists() and capfd.readouterr().out == ""
+
+
+def test_a_command_holds_up_only_the_replacing_of_its_own_output(tmp_path, monkeypatch):
+    def save_again_and_go_on():
+        wait_for(Path("seen").exists)
+        saves.rewrite()
+        time.sleep(0.3)  # several polls
+        write_step(tmp_path / "run", 2)
+
+    monkeypatch.chdir(tmp_path)
+    saves = TwoSaves(tmp_path, "dcp")
+    read = 'cksum < "$0/model.safetensors" >> seen'
+    command = ["sh", "-c", f"{read}; until test -d out/hf-checkpoint-2; do sleep 0.02; done; {read}", "{output}"]
+    statuses = watched(tmp_path, save_again_and_go_on, overwrite=True, exec=command)
+    assert statuses == [("1", "written"), ("2", "written"), ("1", "written")]
+    before, after, _, _, replaced, _ = Path("seen").read_text().splitlines()
+    assert before == after != replaced
+
+
+def test_an_interrupt_waits_for_the_running_command_and_reports_the_others(tmp_path, monkeypatch):
+    def interrupt():
+        wait_for(Path("began").exists)
+        threading.Timer(0.3, Path("go").touch).start()
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(tmp_path)
+    write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
+    command = "sh -c 'touch began; until test -e go; do sleep 0.02; done; touch ended-{step}'"
+    assert watched(tmp_path, lambda: None, interrupt, exec=command)[-1] == ("2", "failed")
+    assert [path.name for path in tmp_path.glob("ended-*")] == ["ended-1"]
+
+
+@pytest.mark.parametrize("command", ["GPU=1 eval.sh", "sh 'unclosed", " "])
+def test_a_command_that_cannot_run_is_refused_before_any_step_is_saved(cli, command):
+    cli.inline("watch", "run", "--exec", command).refused("--exec", status=2)
+
+
 def test_a_wrong_base_fails_before_any_step_is_saved(cli):
     cli.inline("watch", "run", "--base", "./absent").refused("absent")
 
@@ -277,6 +347,7 @@ def test_each_step_goes_to_a_bucket_and_to_its_own_branch(tmp_path):
     write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
     with running_s3(tmp_path) as s3, running_hub(tmp_path / "home") as hub:
         options = {"output": f"s3://{s3.new_bucket()}/out", "push_to_hub": "alice/tuned"}
+        options["exec"] = ["mkdir", f"{tmp_path}/ran-{{step}}"]  # which fails if it is run twice
         hub.fail("commit", 403)
         reports = fsdp_convert.watch(tmp_path / "run", raw=True, idle_timeout=0, **options)
         assert all("403" in report.failure for report in reports) and len(reports) == 2
@@ -321,10 +392,11 @@ def _train(steps):
 @pytest.mark.slow
 def test_every_step_of_a_trainer_that_keeps_only_one_is_converted(tmp_path):
     models.llama().save_pretrained(tmp_path / "start")
-    job = fork(_watch_until_stopped, cwd=tmp_path)
+    job = fork(_watch_to_the_end, cwd=tmp_path)
     try:
         run_on_ranks(2, _train, 14, cwd=tmp_path)
-        wait_for((tmp_path / "hf-checkpoint-14").exists)
+        job.join(120)
+        assert job.exitcode == 0
     finally:
         job.kill()
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-14"]
@@ -333,7 +405,7 @@ def test_every_step_of_a_trainer_that_keeps_only_one_is_converted(tmp_path):
         assert_same_tensors(tensors_on_disk(tmp_path / f"hf-checkpoint-{step}"), truth)
 
 
-def _watch_until_stopped():
+def _watch_to_the_end():
     fsdp_convert.watch("run", base="start")
 
 
