@@ -105,6 +105,8 @@ def _skeleton(folder: Place, opened: OpenedStep, record: Record | None, options:
         skeleton = raw_skeleton(checkpoint, opened.notes)
     else:
         skeleton = _expected(folder, _trained(folder, checkpoint, options, opened.notes, run), options)
+    if record and record.options.get("split_experts"):
+        skeleton = skeleton.with_split_experts()
     for note in ignored_option_notes(skeleton, options):
         skeleton.notes.add("note", note.code, note.text)  # never a warning, since the option may come from the record
     return skeleton

@@ -22,8 +22,6 @@ from fsdp_convert.tensors.dtypes import FLOATS, HALVES, is_lossy, named_float
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
 from fsdp_convert.tensors.rounding import Noise, Rounded
 
-_BEYOND_VLLM = ("use_dora", "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern", "lora_bias")
-
 
 def make_plan(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     """Give each output tensor its dtype, name, file and offset. No weights are read."""
@@ -32,19 +30,9 @@ def make_plan(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     return _plan_adapter(skeleton, options) if skeleton.adapter else _plan_model(skeleton, options)
 
 
-def _without_aliases(skeleton: Skeleton, weights: dict[str, Lazy]) -> dict[str, Lazy]:
-    """Each tied tensor under the names that the base stores it under, or else once."""
-    architecture, in_base = skeleton.architecture, skeleton.from_base.tensors
-    dropped: set[str] = set()
-    for group in architecture.ties:
-        if len({weights.get(name) for name in group}) == 1:
-            dropped |= set(group) - set([name for name in group if name in in_base] or group[:1])
-    return {name: weights[name] for name in architecture.shapes if name in weights and name not in dropped}
-
-
 def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     architecture, weights = skeleton.architecture, cast_weights(skeleton, options)
-    kept = _without_aliases(skeleton, weights)
+    kept = skeleton.without_aliases(weights)
     named = architecture.name_for_disk(kept, skeleton.from_base)
     parameters = set(named.values()) - {kept[name] for name in architecture.buffers & kept.keys()}
     for name, tensor in skeleton.passthrough.items():
@@ -78,6 +66,8 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
 
 
 def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
+    from fsdp_convert.skeleton.lora.serving import note_serving  # peft takes long to import
+
     assert skeleton.adapter is not None
     architecture, stored = skeleton.architecture, skeleton.adapter.tensors
     tensors = {
@@ -92,7 +82,7 @@ def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         if chain := architecture.chain:  # it is loaded from the adapter's folder alone, tokenizer and all
             files |= {path: json_bytes(document) for path, document in chain.files.items()}
         files |= TokenizerChoice(skeleton, options.tokenizer).choose(from_base=bool(chain)).files
-        _note_serving(skeleton)
+        note_serving(skeleton)
         _note_padding(skeleton)
     rounding = _rounding_used((stored[name], tensor) for name, tensor in tensors.items())
     tensor_files, dtype = (tensor_file, *extra_files(skeleton.extras.files)), main_dtype(tensors.values())
@@ -134,19 +124,6 @@ def _note_padding(skeleton: Skeleton) -> None:
         )
 
 
-def _note_serving(skeleton: Skeleton) -> None:
-    assert skeleton.adapter is not None
-    config = skeleton.adapter.config
-    features = [field for field in _BEYOND_VLLM if config.get(field)]
-    is_more = config.get("peft_type", "LORA") != "LORA" or any("lora_" not in name for name in skeleton.adapter.tensors)
-    if (features or is_more) and not skeleton.adapter.is_prompt:
-        skeleton.notes.add(
-            "note",
-            "vllm-unsupported",
-            f"vLLM serves only plain LoRA, and this has {', '.join(features) or 'more'}: --merge serves anywhere",
-        )
-
-
 def output_dtype(stored: torch.dtype, choice: str, base: torch.dtype | None) -> torch.dtype:
     """`auto` only narrows master weights: it never widens, and never swaps one 16-bit type for the other."""
     if stored not in FLOATS or choice == "keep":
@@ -165,7 +142,7 @@ def _named_dtype(config: Json) -> torch.dtype | None:
 def cast_weights(skeleton: Skeleton, options: ConvertOptions | LoadOptions) -> dict[str, Lazy]:
     """The model's tensors in their output dtypes. Tied names still share one object."""
     architecture, choice = skeleton.architecture, options.dtype
-    base = with_aliases(skeleton.from_base.tensors, architecture.declared_ties)
+    base = with_aliases(skeleton.pretrained.tensors, architecture.declared_ties)
     usual = main_dtype(base.values()) or main_dtype(skeleton.base.weights.unquantised.values())
     if usual is None and not skeleton.base.is_own_config:
         usual = _named_dtype(architecture.as_base(skeleton.base.config).config)

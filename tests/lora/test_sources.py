@@ -7,7 +7,7 @@ import transformers
 import fsdp_convert
 from tests.lora.runs import STYLES, lora, train
 from tests.training import models
-from tests.training.assertions import assert_same_adapter, assert_same_logits, assert_same_model, codes
+from tests.training.assertions import assert_same_adapter, assert_same_logits, assert_same_model
 from tests.training.loop import STEPS
 from tests.training.recipe import Recipe
 from tests.training.recipes.trainer import with_trainer
@@ -56,12 +56,6 @@ def test_the_main_job_prints_lines_that_load_the_adapter(case, cli):
     scope = {"transformers": transformers, "peft": peft}
     exec("\n".join(report["usage"]), scope)
     assert_same_logits(made, scope["model"])
-
-
-@pytest.mark.parametrize(("name", "is_servable"), [("plain", True), ("dora", False), ("saved-norms", False)])
-def test_a_merge_is_suggested_for_what_vllm_cannot_serve(start, name, is_servable):
-    run = start(name)
-    assert ("vllm-unsupported" in codes(run.convert(run.save()), "note")) != is_servable
 
 
 @pytest.mark.parametrize(
