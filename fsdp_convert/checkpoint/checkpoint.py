@@ -120,6 +120,9 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
     note_unused(step, sidecars, adapter_names(keys), given, notes)
     if unfinished := step.why_unfinished():
         notes.add("warning", "save-unfinished", f"{step.name} may not be whole, since {unfinished}")
+    if contents.lacks_masters:
+        text = f"{contents.place} holds no float32 master weights that can be placed, so its 16-bit weights are read"
+        notes.add("note", "no-master-weights", text)
     optimizer = find_optimizer(model.layout)
     if (place := sidecars.find("trainer_state.json")) and not sidecars.trainer_state():
         notes.add("note", "trainer-state-damaged", f"{place} is damaged or empty, so the training loss is unknown")

@@ -29,7 +29,7 @@ class FileKind(Enum):
     DESCRIPTION = auto()  # the model card, and this tool's conversion.json
     TRAINING_STATE = auto()  # of an optimizer, a scheduler, a data loader or a random generator
     LOG = auto()
-    MARKER = auto()  # says whether a save has finished
+    MARKER = auto()  # says whether a save has finished, or what wrote it
     HIDDEN = auto()
     UNRELATED = auto()  # documents, data, scripts and keys, which no loader reads
     UNKNOWN = auto()
@@ -82,6 +82,7 @@ _TABLE = (
     (FileKind.TEMPLATE, r"chat_template\.(jinja|json)"),
     (FileKind.PROCESSOR, r"(\w*processor|audio_tokenizer)_config\.json"),
     (FileKind.LICENCE, r"(?i:(\w+[_-])?(LICEN[CS]E|NOTICE|USE_POLICY|COPYING)[\w.-]*)"),
+    (FileKind.MARKER, r"zero_to_(fp32|torch)\.py"),  # DeepSpeed copies these beside every save
     (FileKind.CODE, r".*\.py"),
     (FileKind.CONFIG, r"((generation|quant|quantize|hf_quant|sentence_[\w-]+)_)?config\.json"),
     (FileKind.CONFIG, r"(modules|config_sentence_transformers)\.json"),
@@ -92,12 +93,13 @@ _TABLE = (
     (FileKind.INDEX, r"\.metadata|metadata\.pkl|.*\.index\..*json"),
     (FileKind.HIDDEN, r"\..*|__pycache__"),
     (FileKind.SHARD, SHARD_FILE.pattern),
+    (FileKind.SHARD, r".*mp_rank_\d+_(model|optim)_states\.pt"),
     (FileKind.WEIGHTS, r".*\.(safetensors|ckpt)|(\w*model|consolidated|checkpoint|weights|adapter)\b.*\.(bin|pt|pth)"),
     (FileKind.WEIGHTS, r"pytorch_model_fsdp(_\d+)?\.bin"),
     (FileKind.FOREIGN_WEIGHTS, r".*\.(gguf|ggml|onnx\w*|onnx\.data|h5|keras|msgpack|ot|tflite|nemo|mlmodel)"),
     (FileKind.FOREIGN_WEIGHTS, r"(\w*model|consolidated|checkpoint|weights|adapter)\b.*\.(npz|xml)|openvino_.*"),
     (FileKind.LOG, r"events\.out\..*|.*\.(log|out)|.*results\.json|(trainer_log|logging)\.jsonl"),
-    (FileKind.UNRELATED, r"(train(ing|er)?_|eval_|optim|witness).*|latest"),
+    (FileKind.UNRELATED, r"(train(ing|er)?_|eval_|optim|witness).*"),
     (FileKind.UNRELATED, r".*\.(jsonl|csv|parquet|arrow|chk|env|pem|key)"),
     (FileKind.UNRELATED, r"(?i:.*\.(md|rst|pdf|html|ipynb|sh|png|jpe?g|gif|svg|webp|mp4|zip|tar|gz))"),
     (FileKind.TORCH_FILE, r".*\.(bin|pt|pth)"),

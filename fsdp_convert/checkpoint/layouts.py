@@ -14,7 +14,9 @@ from fsdp_convert.checkpoint.file_names import (
     MODEL_STEMS,
     PRETRAINED_FILE,
     may_hold_weights,
+    position_of,
 )
+from fsdp_convert.checkpoint.trainers import DEEPSPEED
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
 from fsdp_convert.formats.contents import Contents, digest_of
@@ -22,6 +24,7 @@ from fsdp_convert.formats.damage import MAX_RANKS, inside, missing_files, parsin
 from fsdp_convert.formats.dcp import is_dcp, read_dcp
 from fsdp_convert.formats.safetensors_files import RANK_FILE, read_safetensors
 from fsdp_convert.formats.torch_files import check_ranks, read_torch_files
+from fsdp_convert.formats.zero import ZERO_FILE, is_zero, read_zero
 from fsdp_convert.messages import some
 from fsdp_convert.storage.store import Place
 
@@ -51,6 +54,40 @@ class Layout:
 
 def _matches(pattern: str | re.Pattern[str], names: Iterable[str]) -> list[re.Match[str]]:
     return [match for match in map(re.compile(pattern).fullmatch, names) if match]
+
+
+def _zero(folder: Place) -> Iterator[Layout]:
+    if is_zero(folder):
+        yield Layout("0", folder, partial(read_zero, folder), list(filter(ZERO_FILE.fullmatch, folder.files())))
+    elif save := zero_save(folder):
+        yield Layout("0", folder, partial(read_zero, save))
+        for match in _matches(MODEL_FOLDER, folder.folders()):  # accelerate's further models
+            yield Layout(match[1], folder, partial(read_zero, folder / match[0]))
+
+
+def zero_save(folder: Place) -> Place | None:
+    """The subfolder with DeepSpeed's files, if a folder is one checkpoint around that, as Trainer's steps are.
+
+    A folder whose subfolders are DeepSpeed's numbered saves is otherwise a run, and they are its steps.
+    """
+    marker, inner = folder / DEEPSPEED.done_marker, folder.folders()
+    names = inner if marker.is_file() else [match[0] for match in _matches(r"global_step\d+|pytorch_model", inner)]
+    numbered = list(filter(position_of, names))
+    is_step = (position := position_of(folder.name)) and position.unit and len(numbered) == 1
+    if numbered and not (is_step or "trainer_state.json" in folder.entries):
+        return None
+    saves = [name for name in names if is_zero(folder / name)]
+    if len(saves) > 1:  # accelerate saves its main model first, so `latest` names another
+        meant = "pytorch_model" if "pytorch_model" in saves else read_marker(marker)
+        saves = [name for name in saves if name == meant]
+    return folder / saves[0] if saves else None
+
+
+def read_marker(file: Place) -> str:
+    """The short text in which a trainer names its last save. It is empty if the file is absent or being rewritten."""
+    with suppress(CheckpointError):
+        return file.read(0, min(file.size, 256)).decode(errors="replace").strip()
+    return ""
 
 
 def _shard_folders(folder: Place) -> Iterator[Layout]:
@@ -84,8 +121,8 @@ def pretrained_weights(folder: Place) -> Iterator[Layout]:
     return _whole_files(folder, MODEL_STEMS, is_pretrained=(folder / "config.json").is_file())
 
 
-# Master weights come first: a FULL_STATE_DICT save also holds a save_pretrained copy, which may be rounded.
-_LAYOUTS = (_shard_folders, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights)
+# Master weights come first: a ZeRO or FULL_STATE_DICT save also holds a save_pretrained copy, which may be rounded.
+_LAYOUTS = (_zero, _shard_folders, _rank_files, _full_state_dict, _plain_dcp, _adapter, pretrained_weights)
 
 
 def find_layouts(folder: Place) -> list[Layout]:
@@ -288,10 +325,6 @@ def read_modules(folders: dict[str, Place]) -> Contents:
 # Checkpoints of other frameworks, each with the tool that converts it.
 
 _FOREIGN = {
-    r"zero_to_fp32\.py|.*mp_rank_\d+_(model|optim)_states\.pt": (
-        "a DeepSpeed checkpoint",
-        "the zero_to_fp32.py script that DeepSpeed saves beside it",
-    ),
     r"mp_rank_\d+(_\d+)*|\.zarray|.*\.nemo": (
         "a Megatron-LM or NeMo checkpoint in a legacy format",
         "Megatron Bridge, or save it again with Megatron-LM's --ckpt-convert-format torch_dist",

@@ -25,6 +25,7 @@ from fsdp_convert.checkpoint.layouts import (
     loose_files,
     module_folders,
     read_modules,
+    zero_save,
 )
 from fsdp_convert.checkpoint.training_state import holds_weights
 from fsdp_convert.errors import CheckpointError
@@ -71,10 +72,10 @@ def walk(root: Place, enters: Callable[[str], bool] = lambda name: True) -> list
 def find_models(folders: list[Place]) -> list[Model]:
     """Every model in a step's folders, as `walk` gives them. The likeliest to be the main one is first."""
     root, modules = folders[0], module_folders(folders[0])
-    models = list(_models_in(root, root))
+    models, read_with_root = list(_models_in(root, root)), [*modules.values(), zero_save(root)]
     for folder in folders[1:]:
         is_part = any(is_state(name) or MODEL_FOLDER.fullmatch(name) for name in folder.relative_to(root).split("/"))
-        if not (is_part or folder in modules.values() or MANIFEST in folder.entries):
+        if not (is_part or folder in read_with_root or MANIFEST in folder.entries):
             models += _models_in(folder, root)
     if len(modules) > 1 and is_export(root):
         models[0] = replace(models[0], layout=Layout("0", root, partial(read_modules, modules)))

@@ -15,7 +15,9 @@ from fsdp_convert.checkpoint.file_names import (
     OPTIMIZER_FOLDER,
     SIDE_FOLDERS,
     WEIGHT_SUFFIXES,
+    FileKind,
     Position,
+    file_kind,
     is_archive,
     is_scratch,
     is_secondary,
@@ -30,13 +32,16 @@ from fsdp_convert.checkpoint.layouts import (
     is_export,
     laid_out_files,
     loose_files,
+    read_marker,
     refuse_foreign_files,
     refuse_foreign_names,
+    zero_save,
 )
 from fsdp_convert.checkpoint.models import Model, Priority, find_models, walk
 from fsdp_convert.checkpoint.trainers import TRAINERS, detect_trainer
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.damage import Unfinished, read_json
+from fsdp_convert.formats.zero import is_zero
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
@@ -78,7 +83,10 @@ class Step:
     @cached_property
     def folders(self) -> list[Place]:
         """Its folder and those within it, less any that are checkpoints of their own."""
-        return [] if self.place.is_file() else walk(self.place, lambda name: not position_of(name))
+        if self.place.is_file():
+            return []
+        save = zero_save(self.place)
+        return walk(self.place, lambda name: not position_of(name) or self.place / name == save)
 
     @cached_property
     def models(self) -> list[Model]:
@@ -141,7 +149,7 @@ class RunFolder:
         for name in folder.entries:
             if not is_scratch(name):
                 self._entries[position_of(name)].append(name)
-        candidates = [*folder.folders(), *loose_files(folder)]
+        candidates = [] if zero_save(folder) else [*folder.folders(), *loose_files(folder)]
         self.unnumbered_names = [name for name in candidates if _UNNUMBERED.fullmatch(name) and not position_of(name)]
 
         named = [self._step(name) for name in candidates if position_of(name)]
@@ -171,11 +179,8 @@ class RunFolder:
     @cached_property
     def _trackers(self) -> list[tuple[str, int]]:
         """Each file in which a trainer records its last finished step, with that step."""
-        found = []
-        for file in [self.folder / trainer.tracker for trainer in TRAINERS if trainer.tracker in self.folder.entries]:
-            with suppress(CheckpointError, ValueError):  # it is being rewritten
-                found.append((file.name, int(file.read())))
-        return found
+        names = [trainer.tracker for trainer in TRAINERS if trainer.tracker in self.folder.entries]
+        return [(name, last) for name in names if (last := step_number(read_marker(self.folder / name))) is not None]
 
     def _is_made_from_a_step(self, step: Step) -> bool:
         """Whether a folder is one such as `checkpoint-500-merged` or `checkpoint-500-logs`, beside `checkpoint-500`."""
@@ -238,7 +243,7 @@ def _step_of_file(file: Place) -> Step:
     if may_hold_weights(file.name):
         is_only_model = position_of(folder.name) and [model.place for model in Step(folder).models] == [file]
         return Step(folder if is_only_model else file)
-    if file.name.endswith(_PART_SUFFIXES):
+    if file.name.endswith(_PART_SUFFIXES) or file_kind(file.name) is FileKind.MARKER:
         found = _step_around(folder) or _classify(folder, wants_run=False)
         if isinstance(found, Step) and folder.is_within(found.place):
             return found
@@ -252,6 +257,8 @@ def _step_of_file(file: Place) -> Step:
 def _step_around(folder: Place) -> Step | None:
     """The checkpoint that a folder is a part of, such as its shards, its optimizer or its tokenizer."""
     parent = folder.parent
+    if is_zero(folder) and zero_save(parent) == folder:
+        return Step(parent)
     if match := MODEL_FOLDER.fullmatch(folder.name):
         # A shard folder that was copied out on its own does not make a checkpoint of the folder around it.
         is_whole_save = position_of(parent.name) or any(map(is_state, parent.entries)) or len(find_layouts(parent)) > 1

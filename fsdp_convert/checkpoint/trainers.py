@@ -32,7 +32,7 @@ class Trainer:
     # How it shows that a save has finished.
     unfinished_marker: str = ""  # a file that lies in a step for as long as it is being saved
     done_marker: str = ""  # a file that it adds to a finished step. A step that shows its signs must have this.
-    tracker: str = ""  # a file in the run folder with the number of the last finished step
+    tracker: str = ""  # a file in the run folder with the number or the name of the last finished step
     last_file: str = ""  # a pattern for what it writes last into a step, which resuming needs and converting does not
 
 
@@ -70,6 +70,8 @@ MEGATRON = Trainer(
     settings=("metadata.json", "run_config.yaml", "integrity.json"),
     tracker="latest_checkpointed_iteration.txt",
 )
+# Its `latest` lies beside the folder of a save: in a run folder, or in a step of the trainer that called it.
+DEEPSPEED = Trainer("DeepSpeed", (Sign(files=(r"[^/]+/[^/]*mp_rank_\d+_model_states\.pt",)),), done_marker="latest")
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
 
@@ -200,6 +202,8 @@ TRAINERS = (
         (Sign(in_own_step=True),),
         step_name=r"checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d{6}",
     ),
+    DEEPSPEED,
+    Trainer("DeepSpeed", (Sign(files=(r"[^/]*mp_rank_\d+_model_states\.pt",)),), tracker="latest"),
     ACCELERATE,
     Trainer(
         "diffusers",

@@ -21,7 +21,7 @@ from fsdp_convert.checks.output import (
 from fsdp_convert.checks.running import Runner
 from fsdp_convert.checks.sample import BaseSample
 from fsdp_convert.checks.settings import check_settings
-from fsdp_convert.checks.shards import check_against_base
+from fsdp_convert.checks.shards import check_against_base, check_rounded_copies
 from fsdp_convert.checks.tokenizer import check_tokenizer, tokenizer_folder
 from fsdp_convert.checks.witness import check_witness, find_witness
 from fsdp_convert.distributed.group import Group
@@ -84,6 +84,8 @@ class Verification:
         for source in skeleton.sources if "duplicates" not in skip else ():
             own = set(leaves(source.tensors.values()))
             check_duplicates([leaf for leaf in needed if leaf in own], len(source.contents.shard_files), skeleton.notes)
+        for source in skeleton.sources if "shards" not in skip else ():
+            check_rounded_copies(source.contents, skeleton.notes)
         checks = [*check_settings(skeleton, skip), *check_against_base(self.sample, skip)]
         for leaf in needed:
             leaf.refuses_zeroed_blocks = "zeroed-blocks" not in skip

@@ -1,5 +1,6 @@
 """Shard files that do not belong. A fine-tune stays near its base, and every rank's part of it about equally near."""
 
+import copy
 import math
 from collections.abc import Collection, Hashable
 from statistics import fmean, median
@@ -9,13 +10,16 @@ from fsdp_convert import thresholds
 from fsdp_convert.checks.row_order import find_misordered
 from fsdp_convert.checks.sample import BaseSample, BaseUnreadable, Window
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.formats.contents import Contents
 from fsdp_convert.messages import counted, some
-from fsdp_convert.reports import Check
+from fsdp_convert.reports import Check, Notes
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.sampling import grouped, tensor_kind
+from fsdp_convert.tensors.sampling import cosine, grouped, sample_box, tensor_kind
+from fsdp_convert.tensors.stored import Stored
 
 _NEXT_STEP = "Copy the checkpoint again, or use another step. To go on anyway, pass --skip-check shards."
+_COPIES_PER_FILE = 5
 _TINY = 1e-30  # stands for a distance of zero, which has no logarithm
 _LARGEST_LOG = math.log(4)  # larger ratios count as this, so that one odd matrix does not drown the rest
 
@@ -58,6 +62,36 @@ def check_against_base(sample: BaseSample, skip: Collection[str]) -> list[Check]
         _note_unlike(windows, is_related, skeleton)
     shards = counted(len({window.file for window in windows}), "shard")
     return [Check("base", "passed", f"{shards} compared with the base")] if is_related and "shards" not in skip else []
+
+
+def check_rounded_copies(contents: Contents, notes: Notes) -> None:
+    """Where master weights were saved with their 16-bit copies, each file's values must round to those."""
+    chunks = [
+        (master.file(number), sample_box(box), master, rounded)
+        for name, rounded in contents.rounded.items()
+        if isinstance(master := contents.tensors[name], Stored)
+        for number, box in enumerate(master.boxes())
+    ]
+    by_file, differing, unlike = grouped(chunks, lambda chunk: chunk[0]), [], []
+    for file, own in by_file.items():
+        largest = sorted(own, key=lambda chunk: chunk[1].numel)[-_COPIES_PER_FILE:]
+        pairs = [
+            [copy.copy(side).read(box, rounded.dtype).flatten().double() for side in (master, rounded)]
+            for _, box, master, rounded in largest
+        ]
+        if 2 * sum(ours.allclose(theirs, 0, 0, equal_nan=True) for ours, theirs in pairs) <= len(pairs):
+            differing.append(file)
+            if median(cosine(*pair) or 0 for pair in pairs) < thresholds.UNLIKE:
+                unlike.append(file)
+    # A script may have changed either side before it saved, as a schedule-free optimizer does, but not on one rank.
+    if odd := differing if len(differing) < len(by_file) else unlike:
+        raise CheckpointError(
+            f"The master weights in {_names(odd)} do not round to the 16-bit weights that were saved with them, so "
+            f"the files are swapped, or from another step or run. {_NEXT_STEP}"
+        )
+    if differing:
+        text = f"the master weights in {contents.place} do not round to its 16-bit weights; the masters are read"
+        notes.add("warning", "masters-differ", text)
 
 
 def _distances(sample: BaseSample) -> list[Distance]:

@@ -129,8 +129,8 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
         return [*advice, f"to restart from the weights alone: {prepare} --weights-only"]
     if checkpoint.contents.world_size > 1:
         advice.append(
-            "as it is, this resumes only under FSDP with the same state_dict_type; "
-            "FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
+            "as it is, this resumes only under the library that sharded it. FSDP also needs the same "
+            "state_dict_type: FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
         )
     return [*advice, f"to resume anywhere: {prepare}"]
 

@@ -30,6 +30,8 @@ class Contents:
     paths: dict[str, KeyPath] = field(default_factory=dict)  # how keys were nested, where that is known
     foreign: dict[str, str] = field(default_factory=dict)  # key -> the class that could not be read
     ragged: set[str] = field(default_factory=set)  # unsharded tensors whose shape or dtype differs between ranks
+    rounded: dict[str, Lazy] = field(default_factory=dict)  # the 16-bit copies that some master weights have
+    lacks_masters: bool = False  # training kept master weights, and only their 16-bit copies can be read
 
     def path(self, key: str) -> KeyPath:
         return self.paths.get(key, (key,))

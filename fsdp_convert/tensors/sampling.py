@@ -1,5 +1,7 @@
 """Which few values of a tensor or a checkpoint to look at. A sample can show a difference, but never equality."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections import Counter
@@ -7,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 from zlib import crc32
 
-import torch
-
+from fsdp_convert.deferred import torch
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import Lazy

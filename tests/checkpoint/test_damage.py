@@ -161,9 +161,6 @@ def test_a_shard_of_a_save_with_other_shapes_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("files", "phrase"),
     [
-        (["zero_to_fp32.py", "global_step5/mp_rank_00_model_states.pt"], "DeepSpeed.*zero_to_fp32"),
-        (["checkpoint-5/global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt"], "DeepSpeed"),
-        (["bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", "mp_rank_00_model_states.pt"], "DeepSpeed"),
         (["iter_0000100/mp_rank_00/model_optim_rng.pt"], "Megatron.*Bridge"),
         (["iter_0000100/common.pt", "iter_0000100/output_layer.weight/.zarray"], "Megatron"),
         (["100/_CHECKPOINT_METADATA"], "JAX.*Orbax"),
