@@ -12,6 +12,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+BITSANDBYTES := $(VENV)/bitsandbytes
 TEST_TOOLS := filelock hypothesis pillow pytest
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
@@ -21,8 +22,8 @@ SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm l
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
-test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow $(ARGS)
+test-slow: $(BITSANDBYTES)/.installed
+	PYTHONPATH=$(abspath $(BITSANDBYTES)) $(BIN)/python -m pytest -m slow $(ARGS)
 
 # These two start real servers on loopback. The first needs root, slurm-wlm and munge, and the second SeaweedFS's `weed`.
 test-slurm: $(READY)
@@ -59,8 +60,11 @@ test-trainers: $(READY)
 	$(BIN)/python -m tests.key_mappings.trainers .trainers/packages .trainers/saves
 	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/key_mappings/test_real_saves.py $(ARGS)
 
-test-gpu: $(READY)
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+# Trains, converts, loads and resumes on one GPU, and then times each --device. It fails where there is no GPU.
+test-gpu: $(BITSANDBYTES)/.installed
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	PYTHONPATH=$(abspath $(BITSANDBYTES)) $(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks.run --only devices --shape pythia-410m --cache warm
 
 # These tests download a real model, which the others are kept from doing.
 test-interop: $(READY)
@@ -101,6 +105,11 @@ $(FLOOR_VENV)/.installed: constraints-floor.txt pyproject.toml
 $(VENV)/beside-%/.installed: tests/versions/beside-%.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
+
+# It lies apart, since PEFT behaves differently once it can be imported.
+$(BITSANDBYTES)/.installed: tests/devices/requirements.txt | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX serves nothing else and no other package chooses its version.

@@ -56,7 +56,7 @@ class Runner:
     def check(self, name: str, check: Callable[["Runner"], list[Check]]) -> list[Check]:
         """The results of a check that runs a model. A refusal counts only if the CPU of one rank repeats it."""
         try:
-            if self.group.size > 1 or (self.device != "cpu" and torch.cuda.is_available()):
+            if self.group.size > 1 or self.device == "cuda":
                 with suppress(VerificationError):
                     return check(self)
             return check(Runner(Group(), "cpu", self.notes))

@@ -20,11 +20,12 @@ _USABLE = 0.9  # of the free memory; the rest is for activations and the librari
 def run_on_device(check: Callable[[torch.device], Result], choice: str, group: Group, notes: Notes) -> Result:
     """Run `check(device)` on the chosen device in full float32, and again on the CPU if it raises on a GPU.
 
+    `auto` is the CPU, since a short input is bound by reading the weights, which a GPU would only have to copy too.
     Even a mismatch is retried, so that only the CPU can refuse an output. `check` must let its errors through.
     """
     with _full_precision():
         try:
-            if (device := choose_device(choice, group)) != CPU:
+            if choice == "cuda" and (device := choose_device(choice, group)) != CPU:
                 return check(device)
         except Exception as error:
             notes.add("note", "gpu-fallback", f"a check failed on the GPU ({cause(error)}), so it ran on the CPU")
@@ -66,10 +67,10 @@ def check_device(choice: str, group: Group) -> None:
         raise UsageError(f"{group.local_size} ranks share {torch.cuda.device_count()} GPUs. Start one rank a GPU.")
 
 
-def choose_device(choice: str, group: Group, needed: int | None = None) -> torch.device:
+def choose_device(choice: str, group: Group, needed: int = 0) -> torch.device:
     """This rank's GPU if it works and has room, and otherwise the CPU, or an error if `choice` is `cuda`.
 
-    `needed` is the memory that the model will take. Without it, `auto` avoids a GPU that is half full.
+    `needed` is the memory that the model will take.
     """
     check_device(choice, group)
     has_own_gpu = torch.cuda.is_available() and group.local_size <= torch.cuda.device_count()
@@ -80,7 +81,7 @@ def choose_device(choice: str, group: Group, needed: int | None = None) -> torch
     device = torch.device("cuda", _own_gpu(group))
     if choice == "auto":
         return CPU if _obstacle(device, needed) else device
-    if obstacle := _obstacle(device, needed or 0):
+    if obstacle := _obstacle(device, needed):
         raise ModelError(f"{device} cannot hold the model: {obstacle}. Use --device cpu, or free the GPU.")
     return device
 
@@ -101,24 +102,22 @@ def _own_gpu(group: Group) -> int:
     return current or local_rank % torch.cuda.device_count()
 
 
-def _obstacle(device: torch.device, needed: int | None) -> str | None:
+def _obstacle(device: torch.device, needed: int) -> str | None:
     """Why the GPU cannot be used, if it cannot."""
     try:
-        free, total = _memory(device)
-        if (total // 2 if needed is None else needed) > _USABLE * free:
-            return f"it needs {size_text(needed or 0)}, and {size_text(free)} is free"
+        if needed > _USABLE * (free := _free_memory(device)):
+            return f"it needs {size_text(needed)}, and {size_text(free)} is free"
         torch.ones(1, device=device).sum().item()  # fails in exclusive mode, and where torch has no kernels for it
     except Exception as error:  # not all of CUDA's errors are a RuntimeError: DeferredCudaCallError is not
         return cause(error)
     return None
 
 
-def _memory(device: torch.device) -> tuple[int, int]:
-    """Free bytes, with those that this process could reuse, and all bytes."""
+def _free_memory(device: torch.device) -> int:
+    """In bytes, with those that this process could reuse."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     # Asking CUDA takes a context, and with it memory that a training run on this GPU may need. NVML is optional.
     with suppress(Exception):
         total = torch.cuda.get_device_properties(device).total_memory
-        return total - torch.cuda.device_memory_used(device) + cached, total
-    free, total = torch.cuda.mem_get_info(device)
-    return free + cached, total
+        return total - torch.cuda.device_memory_used(device) + cached
+    return torch.cuda.mem_get_info(device)[0] + cached

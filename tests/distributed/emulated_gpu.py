@@ -78,5 +78,5 @@ def install(fault=None):
                 library.impl(operator, partial(_create, operator), "PrivateUse1")
     library.impl(aten._copy_from.default, _copy, "PrivateUse1")
     OnDevice.after_product = staticmethod(after_product)
-    torch.cuda.is_available = lambda: True
+    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
     devices.choose_device = lambda choice, *_: devices.CPU if choice == "cpu" else DEVICE

@@ -58,6 +58,12 @@ def test_a_child_of_a_training_rank_leaves_the_gpu_to_training(monkeypatch):
     assert (choose_device("auto", Group()), choose_device("cuda", Group()).type) == (CPU, "cuda")
 
 
+def test_checks_run_on_the_cpu_unless_a_gpu_is_asked_for(monkeypatch):
+    pretend_gpus(monkeypatch)
+    devices = [run_on_device(lambda device: device.type, choice, Group(), Notes()) for choice in ("auto", "cuda")]
+    assert devices == ["cpu", "cuda"]
+
+
 def test_a_gpu_that_was_asked_for_and_is_busy_costs_no_output(monkeypatch):
     pretend_gpus(monkeypatch, fault=BUSY)
     assert run_on_device(lambda device: device, "cuda", Group(), notes := Notes()) == CPU
@@ -98,14 +104,14 @@ def test_ranks_never_share_a_gpu(monkeypatch):
 )
 def test_a_full_or_busy_gpu_is_passed_over_unless_it_was_asked_for(monkeypatch, state, phrase):
     pretend_gpus(monkeypatch, **state)
-    assert choose_device("auto", Group()) == choose_device("auto", Group(), 5 * GB) == CPU
+    assert choose_device("auto", Group(), 5 * GB) == CPU
     with pytest.raises(ModelError, match=f"{phrase}.*--device cpu"):
         choose_device("cuda", Group(), 5 * GB)
 
 
 def test_a_gpu_that_trains_is_not_touched_where_nvml_can_tell(monkeypatch):
     pretended = pretend_gpus(monkeypatch, 10 * GB, has_nvml=True)
-    assert choose_device("auto", Group()) == CPU
+    assert choose_device("auto", Group(), 20 * GB) == CPU
     assert not pretended.cuda.mem_get_info.called
     assert not pretended.ones.called
 

@@ -21,7 +21,16 @@ def with_tf32(fault=None):
 def verify_fully(cli, trained, *words, fault=None):
     """The notes about the GPU, after all checks have passed."""
     result = cli(
-        *trained.arguments(), *words, "--verify", "full", "-o", "out", "--json", before=partial(with_tf32, fault)
+        *trained.arguments(),
+        *words,
+        "--device",
+        "cuda",
+        "--verify",
+        "full",
+        "-o",
+        "out",
+        "--json",
+        before=partial(with_tf32, fault),
     )
     [report] = result.succeeded().json_lines()
     statuses = {check["name"]: check["status"] for check in report["checks"]}

@@ -1,0 +1,1 @@
+"""Training, converting and resuming on one kind of device: CPU ranks in `make test-slow`, CUDA in `make test-gpu`."""
