@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import shutil
 import sys
@@ -19,6 +20,7 @@ from benchmarks.shapes import LLAMA_70B, MODEL, PYTHIA, TINY_EXPERTS, TINY_QWEN3
 from benchmarks.shards import KeyPath, move_first_rank, role, values_of, write_index, write_shards
 
 _BASE_FILE_BYTES = 2 * 10**9  # each file is built in memory
+_NO_MOMENTS = {"state": {}, "param_groups": [{"params": [0]}]}
 
 
 def skeleton(shape: str) -> transformers.PreTrainedModel:
@@ -171,6 +173,47 @@ def combined(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> N
     write_shards(folder, _model_state(weights) | optimizer, ranks)
 
 
+def zero2(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """DeepSpeed's files for one parameter group, without the moments, which no converter reads."""
+    shapes = {name: tensor.shape for name, tensor in _weights(model).items()}
+    size = math.ceil(sum(shape.numel() for shape in shapes.values()) / (2 * ranks)) * 2
+    starts = dict(zip(shapes, accumulate((shape.numel() for shape in shapes.values()), initial=0)))
+    for rank in range(ranks):
+        first, end = rank * size, (rank + 1) * size
+        names = [name for name, start in starts.items() if first - shapes[name].numel() < start < end]
+        parts = [_trained(name, shapes).flatten()[max(0, first - starts[name]) : end - starts[name]] for name in names]
+        fields = {"single_partition_of_fp32_groups": [torch.cat(parts)], "base_optimizer_state": _NO_MOMENTS}
+        _save_zero_optimizer(folder, rank, {"zero_stage": 2, "partition_count": [ranks], **fields})
+    module = {name: _trained(name, shapes).bfloat16() for name in shapes}
+    _save_zero_model(folder / "global_step1/mp_rank_00_model_states.pt", module, shapes)
+
+
+def zero3(model: transformers.PreTrainedModel, ranks: int, folder: Path) -> None:
+    """As `zero2`. The ranks must divide every parameter."""
+    shapes = {name: tensor.shape for name, tensor in _weights(model).items()}
+    for rank in range(ranks):
+        flat = torch.cat([_trained(name, shapes).view(ranks, -1)[rank].clone() for name in shapes])
+        fields = {"fp32_flat_groups": [flat], "optimizer_state_dict": _NO_MOMENTS}
+        _save_zero_optimizer(folder, rank, {"zero_stage": 3, "partition_count": ranks, **fields})
+        module = {name: torch.empty(0, dtype=torch.bfloat16) for name in shapes}
+        _save_zero_model(folder / f"global_step1/zero_pp_rank_{rank}_mp_rank_00_model_states.pt", module, shapes)
+
+
+def _trained(name: str, shapes: dict[str, torch.Size]) -> torch.Tensor:
+    return values_of(f"model.{name}", shapes[name], step=1)
+
+
+def _save_zero_optimizer(folder: Path, rank: int, fields: dict[str, Any]) -> None:
+    file = folder / f"global_step1/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"optimizer_state_dict": fields}, file)
+
+
+def _save_zero_model(file: Path, module: dict[str, torch.Tensor], shapes: dict[str, torch.Size]) -> None:
+    torch.save({"module": module, "buffer_names": [], "param_shapes": [shapes], "shared_params": {}}, file)
+    (file.parent.parent / "latest").write_text(file.parent.name)
+
+
 def _training_state(parameters: dict[str, torch.Tensor]) -> tuple[dict[KeyPath, Any], dict[str, Any]]:
     """The state of AdamW with Trainer's two groups after one step, and that of its scheduler."""
     groups = [[name for name, tensor in parameters.items() if tensor.ndim == ndim] for ndim in (2, 1)]
@@ -190,7 +233,7 @@ def _training_state(parameters: dict[str, torch.Tensor]) -> tuple[dict[KeyPath, 
 
 KINDS = {
     kind.__name__: kind
-    for kind in (config, base, checkpoint, steps, long_run, hollow, lora, expert_lora, training, combined)
+    for kind in (config, base, checkpoint, steps, long_run, hollow, lora, expert_lora, training, combined, zero2, zero3)
 }
 
 if __name__ == "__main__":

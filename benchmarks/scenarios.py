@@ -15,6 +15,8 @@ from benchmarks.workspace import Workspace
 OURS = [sys.executable, "-m", "fsdp_convert"]
 RIVAL = [sys.executable, "-m", "benchmarks.rivals"]
 TO_BF16 = ["--dtype", "bfloat16", "--verify", "tensors"]
+TO_FP32 = ["--dtype", "float32", "--verify", "tensors"]
+DEEPSPEED = ("deepspeed==0.20.4", "einops", "hjson", "msgpack", "py-cpuinfo")
 SMALL_SHAPE = "pythia-70m"  # also for S3, since moto holds every object in memory
 
 
@@ -258,6 +260,31 @@ def resume(work: Workspace) -> Iterator[Scenario]:
     )
 
 
+def _zero(work: Workspace, stage: int) -> Scenario:
+    shape = "pythia-1.4b" if work.shape == "pythia-2.8b" else work.shape
+    source, base = work.input(f"zero{stage}", shape), work.input("base", shape)
+    ours = [*OURS, source, "--base", base, "-o", work.output]
+    rival = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32", source, work.output, "--safe_serialization"]
+    environment = {"PYTHONPATH": str(work.packages(*DEEPSPEED)), "DS_ACCELERATOR": "cpu"}
+    return Scenario(
+        f"{shape}, ZeRO-{stage} from 8 ranks",
+        [
+            Contender("bf16", "fsdp-convert to bf16, default verification", ours, [source]),
+            Contender("fp32", "fsdp-convert `--dtype float32 --verify tensors`", [*ours, *TO_FP32], [source]),
+            Contender("rival", "`zero_to_fp32` (fp32 only)", rival, [source], slow=True, environment=environment),
+        ],
+        [Target(key, *limit, "rival") for key in ("bf16", "fp32") for limit in (("seconds", 0.5), ("peak_gb", 0.1))],
+    )
+
+
+def zero2(work: Workspace) -> Iterator[Scenario]:
+    yield _zero(work, 2)
+
+
+def zero3(work: Workspace) -> Iterator[Scenario]:
+    yield _zero(work, 3)
+
+
 def inspect(work: Workspace) -> Iterator[Scenario]:
     ordinary, huge = work.input("checkpoint"), work.input("hollow", "llama-70b", 1024)
     # No folder is warmed: only metadata is read, and the sparse files would take minutes.
@@ -310,6 +337,6 @@ def s3(work: Workspace) -> Iterator[Scenario]:
 
 _ALL = (
     *(cold, convert, engine, memory, ranks, tensors, experts, expert_merge, chunks),
-    *(inspect, many_steps, merge, adapter, small, average, resume, s3),
+    *(inspect, many_steps, merge, adapter, small, average, resume, zero2, zero3, s3),
 )
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}

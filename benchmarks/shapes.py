@@ -15,6 +15,7 @@ PYTHIA = {
 # The second of each pair has a fifth to a seventh of the first one's parameters.
 SMALLER = dict(pairwise(list(PYTHIA)[1:]))
 LARGER = {smaller: larger for larger, smaller in pairwise(PYTHIA)}
+PYTHIA["pythia-1.4b"] = (2048, 24, 16)  # outside those pairs
 
 LLAMA_70B = {
     "vocab_size": 128256,

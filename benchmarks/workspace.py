@@ -31,5 +31,12 @@ class Workspace:
             partial.rename(home)
         return home / name
 
+    def packages(self, *requirements: str) -> Path:
+        """A folder with a rival's packages, which are installed on first use and without their dependencies."""
+        if not (home := self.folder / requirements[0]).exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", home]
+            subprocess.run([*pip, *requirements], check=True)
+        return home
+
     def delete(self) -> None:
         shutil.rmtree(self.folder)
