@@ -58,7 +58,8 @@ bench: $(READY)
 # Saves tiny models with the real trainers on CPU ranks, and converts them.
 test-trainers: $(READY)
 	$(BIN)/python -m tests.key_mappings.trainers .trainers/packages .trainers/saves
-	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/key_mappings/test_real_saves.py $(ARGS)
+	$(BIN)/python -m tests.formats.deepspeed_saves .trainers/packages .trainers/saves
+	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/key_mappings/test_real_saves.py tests/formats/test_zero.py $(ARGS)
 
 # Trains, converts, loads and resumes on one GPU, and then times each --device. It fails where there is no GPU.
 test-gpu: $(BITSANDBYTES)/.installed
