@@ -18,6 +18,7 @@ LEVELS = ("tensors", "forward", "full")
 SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base", "settings")
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MAX_WORLD_SIZE = 4096  # every rank's file lists every tensor, so the plan grows with the ranks
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
@@ -364,11 +365,21 @@ class DiffOptions(SourceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeOptions(OutputOptions):
-    target: Literal["trainer", "accelerate", "fsdp"] | None = _option(
-        "What will load it.  [default: what wrote it]", choices=("trainer", "accelerate", "fsdp"), flags=("--for",)
+    target: Literal["trainer", "accelerate", "fsdp", "dcp", "verl"] | None = _option(
+        "What will load it.  [default: trainer if that wrote it, else accelerate]",
+        choices=("trainer", "accelerate", "fsdp", "dcp", "verl"),
+        flags=("--for",),
     )
+    world_size: int | None = _option("The number of ranks that verl will go on with.", "N", type=int)
     weights_only: bool = _switch("Go on without the optimizer's state.")
     raw: bool = _declare(_RAW)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.target == "verl") != (self.world_size is not None):
+            raise UsageError("--for verl and --world-size need each other: only verl's files depend on the ranks.")
+        if self.world_size and self.world_size > _MAX_WORLD_SIZE:
+            raise UsageError(f"--world-size is {self.world_size}, and must be at most {_MAX_WORLD_SIZE}.")
 
 
 def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:

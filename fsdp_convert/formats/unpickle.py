@@ -65,7 +65,7 @@ def _dict(*args: Any) -> dict[Any, Any]:
     return dict(*(arg for arg in args if isinstance(arg, list | dict)))
 
 
-def _nested_class(owner: Any, name: str) -> Stub:
+def _nested_class(owner: Any, name: str, default: Any = None) -> Stub:
     """Pickles name nested classes through `getattr`. This looks nothing up."""
     return Stub(getattr(owner, "module", "builtins"), text(name))
 

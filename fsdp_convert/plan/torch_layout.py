@@ -1,11 +1,12 @@
 """Laying a nested state dict out as a `torch.save` zip, so that it can be written in a stream."""
 
 import io
+import itertools
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -59,14 +60,17 @@ class _Pickler(pickle.Pickler):
 
 @dataclass(frozen=True)
 class TorchFile(TensorFile):
-    members: tuple[_Member, ...]
+    """One archive, or several end to end as in a DCP shard."""
+
+    archives: tuple[tuple[int, tuple[_Member, ...]], ...]  # each with its offset, from which its members count
 
     def headers(self, checksums: Sequence[int]) -> list[tuple[int, bytes]]:
-        return _frame(self.members, checksums)
+        remaining = iter(checksums)
+        return [(start + at, data) for start, members in self.archives for at, data in _frame(members, remaining)]
 
 
-def _frame(members: Sequence[_Member], checksums: Sequence[int]) -> list[tuple[int, bytes]]:
-    pieces, listing, remaining = [], [], iter(checksums)
+def _frame(members: Sequence[_Member], remaining: Iterator[int]) -> list[tuple[int, bytes]]:
+    pieces, listing = [], []
     for name, header, start, size, data in members:
         fields = struct.pack(
             "<5H3I", _VERSION, 0, 0, 0, 33, next(remaining) if data is None else crc32(data), _IN_ZIP64, _IN_ZIP64
@@ -89,7 +93,7 @@ def _frame(members: Sequence[_Member], checksums: Sequence[int]) -> list[tuple[i
     return [*pieces, (at, directory + end)]
 
 
-def torch_file(path: str, state: Any, names: dict[Lazy, str]) -> TensorFile:
+def torch_file(path: str, state: Any, names: dict[Lazy, str]) -> TorchFile:
     """`state` is plain data with lazy tensors in it. One that occurs twice is stored once."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
@@ -107,5 +111,15 @@ def torch_file(path: str, state: Any, names: dict[Lazy, str]) -> TensorFile:
         else:
             members.append(_Member(full_name, at, start, len(content), content))
         at = start + members[-1].size
-    offset, last = _frame(members, [0] * len(entries))[-1]
-    return TorchFile(path, offset + len(last), tuple(entries), b"", tuple(members))
+    offset, last = _frame(members, itertools.repeat(0))[-1]
+    return TorchFile(path, offset + len(last), tuple(entries), b"", ((0, tuple(members)),))
+
+
+def joined(path: str, files: Sequence[TorchFile]) -> TorchFile:
+    entries: list[Entry] = []
+    archives, size = [], 0
+    for file in files:
+        entries += (replace(entry, offset=size + entry.offset) for entry in file.entries)
+        archives += [(size + start, members) for start, members in file.archives]
+        size += file.size
+    return TorchFile(path, size, tuple(entries), b"", tuple(archives))

@@ -2,8 +2,9 @@
 
 import json
 
-from fsdp_convert.checkpoint.layouts import read_files
+from fsdp_convert.checkpoint.layouts import find_layouts, find_optimizer, read_files
 from fsdp_convert.checkpoint.optimizer import OptimizerState, Parameter
+from fsdp_convert.checkpoint.training_state import optimizer_roots
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.libraries.state import KeyMatch
 from fsdp_convert.messages import counted, some
@@ -15,24 +16,27 @@ from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
-_OPTIMIZER = ("optimizer.pt", "optimizer.bin")
+_BESIDE_THE_MAIN_FILE = ("pytorch_model.bin", "adapter_model.safetensors")  # an adapter is written in two forms
 
 
 def check_resume(folder: Place, skeleton: Skeleton) -> Check:
     """Trainer loads weights non-strictly and torch loads moments unchecked, so a wrong file would pass for right."""
-    parameters, faults = Parameters(skeleton), []
-    for file in (folder / name for name in _WEIGHTS if (folder / name).is_file()):
-        faults += _weight_faults(read_files([file]).tensors, parameters)
-    if skeleton.adapter:
-        from fsdp_convert.libraries.peft.model import load_adapter
-
-        faults += load_adapter(parameters.model, read_files([folder / "adapter_model.safetensors"]).tensors).faults()
+    parameters, layout, faults = Parameters(skeleton), find_layouts(folder)[0], []
+    beside = [
+        read_files([folder / name]) for name in _BESIDE_THE_MAIN_FILE if skeleton.adapter and name in folder.entries
+    ]
+    for contents in (layout.read(), *beside):
+        contents.require(contents.tensors)
+        tensors = {str(contents.path(key)[-1]): tensor for key, tensor in contents.tensors.items()}
+        faults += _weight_faults(tensors, parameters)
     detail = "names and shapes of the weights"
-    if (folder / GROUPS_FILE).is_file():
-        saved = OptimizerState(read_files([folder / name for name in _OPTIMIZER if (folder / name).is_file()]), "")
-        faults += _state_faults(saved, json.loads((folder / GROUPS_FILE).read()), parameters)
-        detail += f", and of the optimizer's state for {counted(len(saved.slots()), 'parameter')}"
+    if optimizer := find_optimizer(layout):
+        contents = optimizer.read()
+        contents.require(contents.tensors)
+        saved = OptimizerState(contents, min(optimizer_roots(contents)))
+        if (folder / GROUPS_FILE).is_file():
+            faults += _state_faults(saved, json.loads((folder / GROUPS_FILE).read()), parameters)
+            detail += f", and of the optimizer's state for {counted(len(saved.slots()), 'parameter')}"
     if faults:
         raise VerificationError(
             f"{folder} would not resume as the trained model: {some(faults, 6)}. The checkpoint is untouched. "
@@ -43,6 +47,10 @@ def check_resume(folder: Place, skeleton: Skeleton) -> Check:
 
 def _weight_faults(tensors: dict[str, Lazy], parameters: Parameters) -> list[str]:
     shapes, skeleton = parameters.state, parameters.skeleton
+    if skeleton.adapter and tensors.keys() >= skeleton.adapter.tensors.keys():  # as PEFT's file names them
+        from fsdp_convert.libraries.peft.model import load_adapter
+
+        return load_adapter(parameters.model, {key: tensors[key] for key in skeleton.adapter.tensors}).faults()
     if skeleton.adapter:  # its frozen weights may be left to the base
         return KeyMatch(tensors, shapes, shapes.keys() - parameters.trainable, ignored=tensors).faults()
     return KeyMatch(tensors, shapes, shapes.keys() - skeleton.weights.keys()).faults()

@@ -178,24 +178,24 @@ def _is_own_order(saved: list[str], members: list[str], spellings: Spellings) ->
     return saved != in_checkpoint and members != in_flat_units and not spellings.converted & wanted
 
 
-def as_trainer_groups(groups: list[Group], parameters: Parameters, notes: Notes) -> list[Group] | None:
-    """Trainer builds two groups by its own rule, and refuses saved ones of other sizes. None if two cannot do."""
+def regrouped(groups: list[Group], wanted: list[list[str]], notes: Notes) -> list[Group] | None:
+    """The groups that a trainer builds by its own rule, since it refuses saved ones of other sizes.
+
+    Only the first of `wanted` has weight decay. None if the saved groups differ in more than that.
+    """
     filled = [group for group in groups if group["params"]] or groups
     settings = {repr(sorted((group | {"params": None, "weight_decay": None}).items())) for group in filled}
     if len(settings) > 1 or len({group.get("weight_decay") for group in filled} - {0, None}) > 1:
         return None
-    before = _decays(filled)
-    members = [name for name in parameters.trainable if name in before]
     decaying = max(filled, key=lambda group: group.get("weight_decay") or 0)
-    result: list[Group] = [
-        decaying | {"params": [name for name in members if name in parameters.decayed]},
-        decaying | {"params": [name for name in members if name not in parameters.decayed], "weight_decay": 0.0},
-    ]
-    if moved := [name for name, decay in _decays(result).items() if decay != before[name]]:
+    result: list[Group] = [decaying | {"params": wanted[0]}]
+    result += [decaying | {"params": names, "weight_decay": 0.0} for names in wanted[1:]]
+    before = _decays(filled)
+    if moved := [name for name, decay in _decays(result).items() if decay != before.get(name, decay)]:
         notes.add(
             "warning",
             "weight-decay-changes",
-            f"weight decay changes for {some(moved, 2)}: this version of Trainer groups them otherwise",
+            f"weight decay changes for {some(moved, 2)}: the trainer that goes on groups them otherwise",
         )
     return result
 

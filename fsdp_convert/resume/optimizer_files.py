@@ -1,28 +1,30 @@
-"""The optimizer's and the scheduler's files, in the form that a resume loads."""
+"""The optimizer's and the scheduler's state, in the form that a resume loads."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.optimizer import Group, nested, read_optimizer, refusal
-from fsdp_convert.checkpoint.trainers import TRANSFORMERS_TRAINER
+from fsdp_convert.checkpoint.trainers import ACCELERATE, TRANSFORMERS_TRAINER, VERL, Trainer
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.archive import Archive, plain
 from fsdp_convert.formats.contents import Contents
 from fsdp_convert.formats.damage import parsing
 from fsdp_convert.formats.torch_files import read_torch_files
 from fsdp_convert.messages import some
-from fsdp_convert.plan.plan import TensorFile
-from fsdp_convert.plan.torch_layout import torch_file
 from fsdp_convert.reports import Notes
-from fsdp_convert.resume.matching import MatchedState, as_trainer_groups, match_state
+from fsdp_convert.resume.matching import MatchedState, Slots, match_state, regrouped
 from fsdp_convert.resume.parameters import Parameters, Spellings
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
 
 GROUPS_FILE = "parameter_groups.json"  # the names behind the optimizer's positions
 _ONE_FOR_EACH_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
+_ZERO_AT_FIRST = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "momentum_buffer"}
 _SHARED_FILE = re.compile(r"extra_state_.*_rank_0\.pt|meta\.pt")  # verl's, and Lightning's
 
 
@@ -31,13 +33,22 @@ class Loader:
     """What will load the output."""
 
     target: str
-    is_trainer: bool  # or else an Accelerator
+    trainer: Trainer
+
+    @property
+    def is_trainer(self) -> bool:
+        return self.trainer is TRANSFORMERS_TRAINER
+
+    @property
+    def loads_by_name(self) -> bool:
+        return self.target in ("fsdp", "dcp")
 
 
 @dataclass(frozen=True)
 class OptimizerPlan:
-    optimizer: TensorFile
-    scheduler: TensorFile | None
+    state: dict[str, Any]  # its state dict
+    labels: dict[Lazy, str]  # of the tensors in that
+    schedule: dict[str, Any] | None
     step: int
     names: list[list[str]] | None  # of each group's members, unless their order is unknown
     is_default: bool  # whether the loader's usual optimizer has these groups, given the same frozen parameters
@@ -54,11 +65,16 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
     matched = match_state(saved, spellings, notes)
     groups, is_default = _groups(matched, parameters, loader, notes)
     step = checkpoint.step if checkpoint.step is not None else matched.step
-    schedule = _schedule(checkpoint, step, groups, loader, notes)
-    schedule_file = "scheduler.pt" if loader.is_trainer else "scheduler.bin"
+    labels = {
+        value: f"{slot} of {name}"
+        for name, slots in matched.state.items()
+        for slot, value in slots.items()
+        if isinstance(value, Lazy)
+    }
     return OptimizerPlan(
-        _optimizer_file(matched, groups, loader),
-        None if schedule is None else torch_file(schedule_file, schedule, {}),
+        _state_dict(matched, groups, parameters, loader),
+        labels,
+        _schedule(checkpoint, step, groups, loader, notes),
         step,
         [group["params"] for group in groups] if matched.has_names else None,
         is_default,
@@ -66,9 +82,13 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
 
 
 def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes: Notes) -> tuple[list[Group], bool]:
+    if loader.trainer is VERL and parameters.skeleton.checkpoint.trainer is VERL:
+        return matched.groups, True
     if not matched.has_names:
-        if loader.target == "fsdp":
-            raise refusal("FSDP loads it by name, and it is kept by position in an order that only its script knows")
+        if loader.loads_by_name or loader.trainer is VERL:
+            raise refusal(
+                f"--for {loader.target} needs its names, and it is kept in an order that only its script knows"
+            )
         notes.add(
             "warning",
             "optimizer-order-unknown",
@@ -78,48 +98,73 @@ def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes
         return matched.groups, True
     if parameters.is_raw:  # no class shows the order that the loader will choose, so the groups are built by name
         return matched.groups, False
-    if not loader.is_trainer:
+    if loader.trainer is ACCELERATE:
         return matched.groups, [group["params"] for group in matched.groups] == [parameters.trainable]
-    if groups := as_trainer_groups(matched.groups, parameters, notes):
+    if loader.is_trainer:
+        saved = {name for group in matched.groups for name in group["params"]}
+        members = [name for name in parameters.trainable if name in saved]
+        decayed = [name for name in members if name in parameters.decayed]
+        wanted = [decayed, [name for name in members if name not in parameters.decayed]]
+    else:
+        wanted = [list(parameters.shapes)]  # verl's one group holds the frozen parameters too
+    if groups := regrouped(matched.groups, wanted, notes):
         return groups, True
     notes.add(
         "warning",
         "optimizer-groups-differ",
-        "the optimizer's groups are not Trainer's own: pass it an optimizer with the same groups",
+        f"the optimizer's groups are not {loader.trainer.name}'s own: pass it an optimizer with the same groups",
     )
     return matched.groups, False
 
 
-def _optimizer_file(matched: MatchedState, groups: list[Group], loader: Loader) -> TensorFile:
+def _state_dict(matched: MatchedState, groups: list[Group], parameters: Parameters, loader: Loader) -> dict[str, Any]:
     members = [name for group in groups for name in group["params"]]
     if dropped := matched.state.keys() - set(members):
         raise refusal(f"{some(sorted(map(str, dropped)))} was trained, and is frozen in the model that Trainer gets")
-    keys = {name: name if loader.target == "fsdp" else position for position, name in enumerate(members)}
+    keys = {name: name if loader.loads_by_name else position for position, name in enumerate(members)}
     # FSDP2 refuses a file that omits a parameter which never had a gradient, and takes an empty entry.
-    listed = members if loader.target == "fsdp" else [name for name in members if name in matched.state]
-    document = {
-        "state": {keys[name]: nested(matched.state.get(name, {})) for name in listed},
+    state = {name: matched.state.get(name, {}) for name in members if loader.loads_by_name or name in matched.state}
+    if loader.target == "dcp":  # `dcp.load` wants every key that the new optimizer has after one step
+        usual = max(state.values(), key=len, default={})
+        state |= {name: _unstepped(usual, name, parameters) for name in parameters.trainable if state.get(name) == {}}
+        groups = [_default_settings(group, usual) | group for group in groups]
+    return {
+        "state": {keys[name]: nested(slots) for name, slots in state.items()},
         "param_groups": [group | {"params": [keys[name] for name in group["params"]]} for group in groups],
     }
-    labels = {
-        value: f"{slot} of {name}"
-        for name, slots in matched.state.items()
-        for slot, value in slots.items()
-        if isinstance(value, Lazy)
-    }
-    return torch_file("optimizer.pt" if loader.target == "trainer" else "optimizer.bin", document, labels)
+
+
+def _unstepped(usual: Slots, name: str, parameters: Parameters) -> Slots:
+    """The state with which a parameter that never had a gradient would start, where that is known."""
+    if not usual.keys() <= _ZERO_AT_FIRST:
+        return {}
+    slots: Slots = dict.fromkeys(usual, 0)
+    for slot, value in usual.items():
+        if isinstance(value, Lazy):
+            shape = value.shape if slot == "step" else parameters.shapes[name]
+            slots[slot] = InMemory(torch.zeros((), dtype=value.dtype).expand(shape))
+    return slots
+
+
+def _default_settings(group: Group, slots: Slots) -> Group:
+    """DeepSpeed's Adam and older versions of torch's have fewer settings, and some scripts have no scheduler."""
+    settings = {"initial_lr": group.get("lr"), "param_names": group["params"]}
+    if "exp_avg_sq" in slots:
+        arguments = inspect.signature(torch.optim.Adam).parameters
+        settings |= {name: argument.default for name, argument in arguments.items() if name != "params"}
+    return settings
 
 
 def _schedule(
     checkpoint: Checkpoint, step: int, groups: list[Group], loader: Loader, notes: Notes
 ) -> dict[str, Any] | None:
     state = read_scheduler(checkpoint)
-    if loader.is_trainer and (state is None or checkpoint.trainer is not TRANSFORMERS_TRAINER):
+    if loader.trainer is not ACCELERATE and (state is None or checkpoint.trainer is not loader.trainer):
         # Without a scheduler's file, Trainer would skip the optimizer's state in silence.
         notes.add(
             "warning",
             "schedule-rebuilt",
-            f"Trainer builds its own schedule from its arguments, and enters it at step {step}",
+            f"{loader.trainer.name} builds its own schedule from its arguments, and enters it at step {step}",
         )
         return {
             "base_lrs": [group.get("initial_lr", group.get("lr")) for group in groups],

@@ -55,6 +55,14 @@ def test_two_fsdp_ranks_reach_the_uninterrupted_weights(case, recipe, tmp_path):
     assert_same_tensors(weights, case(recipe).state(), tolerance=TOLERANCE)
 
 
+@pytest.mark.parametrize("recipe", [*RUNS, runs.TRAINER_TOKENS], ids=named)
+def test_two_ranks_reach_them_from_dcp(case, recipe, tmp_path):
+    saved = case(recipe)
+    report = prepare(saved, tmp_path, target="dcp")
+    weights = on_two_ranks(runs.finish, report.usage, "SHARDED_STATE_DICT", cwd=tmp_path)
+    assert_same_tensors(trained(weights), trained(saved.state()), tolerance=TOLERANCE)
+
+
 @needs("transformers", "5.27", "5.17 cannot load any optimizer on several CPU ranks")
 def test_two_ddp_ranks_reach_the_uninterrupted_weights(case, tmp_path):
     saved = case(runs.TRAINER_FULL)
