@@ -116,6 +116,7 @@ class Archive:
 
     def __init__(self, place: Place, start: int = 0, length: int | None = None) -> None:
         self.place, self.start = place, start
+        self.saved_as = ""  # torch names the zip's one folder after the file, if it was given an ASCII path
         self.end = start + (place.size if length is None else length)
         self._entries: dict[str, ZipEntry] = {}
         self._members: dict[str, zipfile.ZipInfo] = {}
@@ -127,6 +128,7 @@ class Archive:
         except zipfile.BadZipFile as error:
             raise damaged(place, "it is cut short, or was not written by torch.save", start) from error
         self._members = {member.filename.partition("/")[2]: member for member in members}
+        self.saved_as = self._members["data.pkl"].filename.partition("/")[0]
         if "byteorder" in self._members and self._record("byteorder") != b"little":
             raise ValueError("it was written on a big-endian machine")
         self.digest = digest_of(f"{member.CRC} {member.file_size} " for member in members)

@@ -75,7 +75,7 @@ def read_zero(folder: Place) -> Contents:
     """The model, with master weights where it has any, and the optimizer's state by name under `optimizer`."""
     model_files, optimizers = _find_ranks(folder)
     with parsing(first := model_files[0]):
-        root = Archive(first).root
+        root = _open(first).root
         if root.get("mp_world_size", 1) > 1 and all("mp_rank_00" in rank.file.name for rank in optimizers):
             raise _unsupported(folder, "tensor or pipeline parallelism")  # and the other ranks' files are missing
         if optimizers:
@@ -143,6 +143,14 @@ def _find_ranks(folder: Place) -> tuple[list[Place], list[_Optimizer]]:
     return model_files, optimizers
 
 
+def _open(file: Place) -> Archive:
+    """Only its name says whose partition a file holds, so that must be the name under which it was saved."""
+    archive = Archive(file)
+    if ZERO_FILE.fullmatch(original := f"{archive.saved_as}.pt") and original != file.name:
+        raise CheckpointError(f"{file} was saved as {original}, so it holds another rank's values. {COPY_AGAIN}")
+    return archive
+
+
 def _tensor(value: Any) -> Saved:
     if (saved := dense(value)) is None:
         raise ValueError("a partition is not a plain tensor")
@@ -151,7 +159,7 @@ def _tensor(value: Any) -> Saved:
 
 def _read_optimizer(file: Place) -> _Optimizer:
     with parsing(file):
-        archive = Archive(file)
+        archive = _open(file)
         fields = archive.root["optimizer_state_dict"]
         if not {"fp32_flat_groups", "single_partition_of_fp32_groups"} & fields.keys():
             raise _unsupported(file.parent, "the layout of a release before 0.6")
@@ -279,7 +287,7 @@ def _read_frozen(files: list[Place], root: dict[str, Any]) -> tuple[list[str], d
 
     def read(file: Place) -> tuple[str, dict[str, Saved | None]]:
         with parsing(file):
-            archive = Archive(file)
+            archive = _open(file)
             return archive.digest, {name: dense(archive.root["frozen_param_fragments"][name]) for name in shapes}
 
     ranks = parallel_map(read, files, waits=not files[0].local)
