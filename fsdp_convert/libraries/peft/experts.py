@@ -123,7 +123,7 @@ def _configs(
     """Ways to name the experts' modules, the tersest first. `modules` has those of each parameter on disk."""
     fused = {name: own for name, own in modules.items() if len(own) > 1}
     usual = sizes[max(fused, key=lambda name: len(fused[name]))]  # PEFT gives joined modules the config's rank
-    ranks, alphas = {}, {}
+    ranks, alphas = dict[str, int](), dict[str, float]()
     for name, size in sizes.items():
         joined = len(fused[name]) // architecture.shapes[name][0] if name in fused else 1
         if size != usual:  # servers look a pattern up by the expert's module, and PEFT by the fused weight
