@@ -13,10 +13,9 @@ from fsdp_convert.distributed.launch import without_rank_variables
 from fsdp_convert.errors import UsageError
 from fsdp_convert.formats.contents import digest_of
 from fsdp_convert.messages import cause
-from fsdp_convert.publish.bucket import put_file
 from fsdp_convert.publish.protection import WORK_SUFFIX
 from fsdp_convert.publish.record import RECORD
-from fsdp_convert.publish.staging import NOT_EMPTY
+from fsdp_convert.publish.staging import NOT_EMPTY, put_file
 from fsdp_convert.reports import Progress, Report
 from fsdp_convert.storage.store import Place
 

@@ -12,7 +12,7 @@ from fsdp_convert.errors import ConversionError, OutputError
 from fsdp_convert.messages import cause
 from fsdp_convert.publish.folder import writing_to
 from fsdp_convert.publish.protection import WORK_SUFFIX, check_space
-from fsdp_convert.publish.staging import NOT_EMPTY, Stage
+from fsdp_convert.publish.staging import NOT_EMPTY, Stage, make_parent, put_file
 from fsdp_convert.storage.remote import RemoteStore, without_password
 from fsdp_convert.storage.store import Place, parallel_map
 
@@ -32,21 +32,6 @@ class _Stoppable(fsspec.Callback):  # type: ignore[misc]
         self._check()
 
 
-def _client(place: Place) -> Any:
-    return place.store.files if isinstance(place.store, RemoteStore) else fsspec.filesystem("file")
-
-
-def _make_parent(file: Place) -> None:
-    if not _client(file).async_impl:  # object stores have no folders, and s3fs would create the bucket
-        _client(file).makedirs(file.parent.path, exist_ok=True)
-
-
-def put_file(file: Place, data: bytes) -> None:
-    """Write a small file, on a disk or in a bucket."""
-    _make_parent(file)
-    _client(file).pipe_file(file.path, data)
-
-
 def _is_start_of(part: Place, whole: Place) -> bool:
     """Whether a file is shorter than another, and equal to it as far as it goes."""
     if not part.is_file() or part.size >= whole.size:
@@ -63,14 +48,7 @@ class BucketStage(Stage):
 
     def __init__(self, label: str, destination: Place, key: str) -> None:
         super().__init__(label, destination, destination / WORK_SUFFIX, key)
-
-    @property
-    def _files(self) -> Any:
-        return _client(self.destination)
-
-    @property
-    def _is_s3(self) -> bool:
-        return isinstance(self.destination.store, RemoteStore) and self.destination.store.is_s3
+        self._is_s3 = isinstance(destination.store, RemoteStore) and destination.store.is_s3
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -97,7 +75,7 @@ class BucketStage(Stage):
         target = self.folder / name
         settings = {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS + 1)} if self._is_s3 else {}
         with self.reporting():
-            _make_parent(target)
+            make_parent(target)
             self._files.put_file(str(file), target.path, callback=_Stoppable(check), **settings)
         file.unlink()
 
@@ -108,27 +86,15 @@ class BucketStage(Stage):
         """Publishing needs the right to delete, so a lack of it must show before any work is done."""
         super().open()
         with self.reporting():
-            self._put(self.work / "probe", NOT_EMPTY)
+            put_file(self.work / "probe", NOT_EMPTY)
             self._remove(self.work / "probe")
-
-    def _put(self, file: Place, data: bytes) -> None:
-        put_file(file, data)
-
-    def _remove(self, file: Place) -> None:
-        with suppress(FileNotFoundError):
-            self._files.rm_file(file.path)
-
-    def _remove_folder(self, folder: Place) -> None:
-        if not self._files.async_impl:
-            with suppress(OSError):
-                self._files.rmdir(folder.path)
 
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         self._files.invalidate_cache()  # other ranks have written files since
         parallel_map(lambda move: self._move_one(*move), moves)
 
     def _move_one(self, source: Place, target: Place) -> None:
-        _make_parent(target)
+        make_parent(target)
         try:
             self._files.cp_file(source.path, target.path)
         except NotImplementedError:  # as in SFTP, which can rename instead
@@ -159,6 +125,4 @@ class BucketStage(Stage):
     def _prune(self, folder: Place) -> None:
         if self._is_s3:
             self._abort_uploads(folder.path)
-        elif not self._files.async_impl:
-            for path in sorted({folder.path, *self._files.find(folder.path, withdirs=True)}, reverse=True):
-                self._remove_folder(Place(folder.store, path))
+        super()._prune(folder)

@@ -17,7 +17,7 @@ from fsdp_convert.errors import ConversionError, OutputError
 from fsdp_convert.publish.owner import in_use, owners_files
 from fsdp_convert.publish.protection import WORK_SUFFIX, Replacement, check_space
 from fsdp_convert.publish.record import RECORD, Record
-from fsdp_convert.publish.staging import Stage
+from fsdp_convert.publish.staging import Stage, make_parent
 from fsdp_convert.storage.store import LocalStore, Place
 
 _NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
@@ -265,25 +265,9 @@ class FolderStage(Stage):
         _sync(Path(self._journal.path))
         _sync(self._work)
 
-    def _put(self, file: Place, data: bytes) -> None:
-        Path(file.parent.path).mkdir(parents=True, exist_ok=True)
-        Path(file.path).write_bytes(data)
-
-    def _remove(self, file: Place) -> None:
-        Path(file.path).unlink(missing_ok=True)
-
-    def _remove_folder(self, folder: Place) -> None:
-        with suppress(OSError):
-            Path(folder.path).rmdir()
-
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         for source, target in moves:
-            Path(target.parent.path).mkdir(parents=True, exist_ok=True)
+            make_parent(target)
             Path(source.path).rename(target.path)
         for parent in {target.parent.path for _, target in moves}:
             _sync(Path(parent))
-
-    def _prune(self, folder: Place) -> None:
-        for parent, names, _ in os.walk(folder.path, topdown=False):
-            for name in names:
-                self._remove_folder(Place(folder.store, parent) / name)

@@ -14,7 +14,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import fsspec
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.checkpoint.file_names import in_arrival_order
@@ -24,11 +26,27 @@ from fsdp_convert.messages import counted, some
 from fsdp_convert.publish import owner
 from fsdp_convert.publish.protection import Replacement, files_under
 from fsdp_convert.publish.record import RECORD, Record, file_entry, file_fault, file_faults
+from fsdp_convert.storage.remote import RemoteStore
 from fsdp_convert.storage.store import Place
 
 NOT_EMPTY = b"\n"  # mountpoint-s3 uploads an empty file in the background, and refuses to delete it meanwhile
 
 _log = logging.getLogger(__name__)
+
+
+def client_of(place: Place) -> Any:
+    return place.store.files if isinstance(place.store, RemoteStore) else fsspec.filesystem("file")
+
+
+def make_parent(file: Place) -> None:
+    if not client_of(file).async_impl:  # object stores have no folders, and s3fs would create the bucket
+        client_of(file).makedirs(file.parent.path, exist_ok=True)
+
+
+def put_file(file: Place, data: bytes) -> None:
+    """Write a small file, on a disk or in a bucket."""
+    make_parent(file)
+    client_of(file).pipe_file(file.path, data)
 
 
 def _size_and_time(file: Place) -> str:
@@ -47,6 +65,7 @@ class Stage(ABC):
 
     def __init__(self, label: str, destination: Place, work: Place, key: str) -> None:
         self.label, self.destination, self.work, self.key = label, destination, work, key
+        self._files = client_of(destination)
         self._marker = work / owner.new_marker()
         self._home = work / key
         self.folder = self._home / "output"
@@ -65,23 +84,8 @@ class Stage(ABC):
     def deliver(self, file: Path, name: str, check: Callable[[], None]) -> None: ...
 
     @abstractmethod
-    def _put(self, file: Place, data: bytes) -> None: ...
-
-    @abstractmethod
-    def _remove(self, file: Place) -> None:
-        """Remove a file, if it is there."""
-
-    @abstractmethod
-    def _remove_folder(self, folder: Place) -> None:
-        """Remove a folder, if it is there and empty."""
-
-    @abstractmethod
     def _move(self, moves: list[tuple[Place, Place]]) -> None:
         """Give each file a new name that is free, in any order."""
-
-    @abstractmethod
-    def _prune(self, folder: Place) -> None:
-        """Remove the empty folders below a folder."""
 
     @abstractmethod
     def require_room(self, sizes: dict[str, int]) -> None:
@@ -89,6 +93,22 @@ class Stage(ABC):
 
     def _discard_unfinished(self, source: Place, target: Place) -> None:  # noqa: B027
         """Remove what a move that was cut short has left of its target."""
+
+    def _remove(self, file: Place) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(file.path)
+
+    def _remove_folder(self, folder: Place) -> None:
+        """Remove a folder, if it is there and empty."""
+        if not self._files.async_impl:
+            with suppress(OSError):
+                self._files.rmdir(folder.path)
+
+    def _prune(self, folder: Place) -> None:
+        """Remove the empty folders below a folder."""
+        if not self._files.async_impl:
+            for path in sorted(self._files.find(folder.path, withdirs=True), reverse=True):
+                self._remove_folder(Place(folder.store, path))
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -108,7 +128,7 @@ class Stage(ABC):
         heartbeat.start()
         try:
             with self.reporting():
-                self._put(self._marker, NOT_EMPTY)
+                put_file(self._marker, NOT_EMPTY)
                 if not all(name.startswith(self._marker.name) for name in owner.owners_files(self.work) - abandoned):
                     raise owner.in_use(self.label)  # another run came at the same moment
                 for name in abandoned:  # an owner that was only frozen can then no longer publish
@@ -124,7 +144,7 @@ class Stage(ABC):
             file = self.work / f"{self._marker.name}.{time.monotonic_ns()}"
             with suppress(ConversionError), self.reporting():
                 if self.is_visible():
-                    self._put(file, NOT_EMPTY)
+                    put_file(file, NOT_EMPTY)
             stopping.wait(owner.HEARTBEAT_SECONDS)
             with suppress(ConversionError), self.reporting():
                 self._remove(file)
@@ -153,11 +173,11 @@ class Stage(ABC):
 
     def write(self, name: str, data: bytes) -> None:
         with self.reporting():
-            self._put(self.folder / name, data)
+            put_file(self.folder / name, data)
 
     def mark_finished(self, name: str, checksum: int) -> None:
         with self.reporting():
-            self._put(self._home / f"finished/{name}.crc32", f"{checksum:08x}".encode())
+            put_file(self._home / f"finished/{name}.crc32", f"{checksum:08x}".encode())
 
     def finished_earlier(self, name: str, size: int) -> int | None:
         """The shard is read again, since a crash can lose data that was written but not yet synced."""
@@ -195,7 +215,7 @@ class Stage(ABC):
             self._swap_files(self.folder, replacement.leaving, list(arriving))
 
     def _write_journal(self, journal: dict[str, object]) -> None:
-        self._put(self._journal, json.dumps(journal).encode())
+        put_file(self._journal, json.dumps(journal).encode())
 
     def _swap_files(self, source: Place, leaving: list[str], arriving: list[str]) -> None:
         """All old files leave before a new one arrives, so the destination never holds a mix of the two."""

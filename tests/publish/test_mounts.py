@@ -42,6 +42,7 @@ def smb(monkeypatch, mount):
 
     refuse(monkeypatch, Path, "rename", errno.EACCES, holds_open_files)
     refuse(monkeypatch, Path, "unlink", errno.EBUSY, is_open)
+    refuse(monkeypatch, os, "remove", errno.EBUSY, is_open)
 
 
 def gcsfuse(monkeypatch, mount):
