@@ -147,6 +147,14 @@ def test_a_new_branch_appears_only_with_its_own_model_and_card(server, adapter, 
     assert b"step 20" in repo.files("step-20")["README.md"]
 
 
+def test_the_card_of_a_branch_that_was_made_from_main_loads_that_branch(server, adapter):
+    for step, branch in [(10, None), (20, "step-20")]:
+        edit(at_step(adapter, step) / "conversion.json", usage=["peft.AutoPeftModel.from_pretrained({output})"])
+        push(adapter, branch=branch)
+        server.repos[REPO].refs.setdefault("step-20", server.repos[REPO].refs["main"])
+    assert b'revision="step-20"' in server.repos[REPO].files("step-20")["README.md"]
+
+
 @pytest.mark.parametrize("added", [b"", b"My own results.\n"])
 def test_a_later_push_brings_the_card_up_to_date_and_keeps_the_users_edits(server, adapter, added):
     (adapter / "extra").mkdir()

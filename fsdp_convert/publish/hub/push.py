@@ -249,10 +249,10 @@ def _earlier_push(api: HfApi, repo: str, head: str | None, present: set[str]) ->
 
 
 def _is_unedited(card: bytes, earlier: Record, repo: str, branch: str | None) -> bool:
-    """Whether a card is as the push of that record left it."""
+    """Whether a card is as the push of that record left it, on this branch or on the main one that it was made from."""
     if earlier.files.get(CARD) == file_entry(len(card), crc32(card)):
         return True
-    return card.decode(errors="replace") in model_cards(earlier, repo, branch)
+    return card.decode(errors="replace") in chain(model_cards(earlier, repo, branch), model_cards(earlier, repo))
 
 
 def _addition(name: str, content: Place | bytes) -> CommitOperationAdd:
