@@ -125,6 +125,7 @@ class _Session:
         is_repeat = name in self.converted and not rewritten
         may_be_mixed = 0 < len(rewritten) < len(files)
         if is_repeat and not folder.entries:
+            self.ends_training[name] = is_last  # the trainer's state may be what has just arrived
             return  # the user has used the output and deleted it
         if may_be_mixed and not recorded:
             self._wait_for(new_step.step, Unfinished(_partly_rewritten(name, rewritten, files)))

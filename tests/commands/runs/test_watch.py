@@ -287,6 +287,16 @@ def test_it_ends_with_the_step_that_trainer_calls_the_last(run, tmp_path, last):
     assert statuses == [(step, "written") for step in ("5", "10", "20")]
 
 
+def test_it_ends_when_the_trainers_state_comes_after_the_output_was_used_and_deleted(tmp_path):
+    def use_and_finish():
+        shutil.rmtree(tmp_path / "out/hf-checkpoint-1")
+        (tmp_path / "run/checkpoint-1/trainer_state.json").write_text('{"global_step": 1, "max_steps": 1}')
+
+    write_step(tmp_path / "run", 1)
+    (tmp_path / "run/checkpoint-1/trainer_state.json").unlink(missing_ok=True)
+    assert watched(tmp_path, use_and_finish, idle_timeout=None) == [("1", "written")]
+
+
 def test_a_command_gets_each_output_as_one_word_and_is_repeated_only_if_it_failed(tmp_path, cli, monkeypatch, capfd):
     write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
     monkeypatch.setenv("LOCAL_RANK", "3")
