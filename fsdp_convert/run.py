@@ -99,11 +99,15 @@ class Run:
         raw: bool = False,
         drops_frozen: bool = False,
     ) -> Skeleton:
-        from fsdp_convert.skeleton.skeleton import build_skeleton, raw_skeleton
+        from fsdp_convert.skeleton.skeleton import build_skeleton, raw_skeleton, with_given_config
 
         resumes = isinstance(options, ResumeOptions)
         if raw:
-            return raw_skeleton(checkpoint, notes, resumes=resumes)
+            skeleton = raw_skeleton(checkpoint, notes, resumes=resumes)
+            if options.base is None or resumes:
+                return skeleton
+            base = self.bases.open(options.base, options.base_revision, options.subfolder)
+            return with_given_config(skeleton, base.parts(options.subfolder)[0])
         self.progress.stage("rebuilding the model")
         base = self.bases.find(checkpoint, options, notes)
         return build_skeleton(checkpoint, base, options, notes, drops_frozen=drops_frozen, resumes=resumes)
@@ -213,7 +217,9 @@ def _ignored(skeleton: Skeleton, options: SourceOptions) -> Iterator[tuple[tuple
     if not getattr(options, "push_to_hub", None):
         yield ("private",), "nothing is pushed"
     if skeleton.is_raw:
-        yield (*ABOUT_THE_MODEL, *ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
+        used = () if skeleton.base.is_own_config else ("base", "base_revision", "subfolder")
+        unused = tuple(name for name in ABOUT_THE_MODEL if name not in used)
+        yield (*unused, *ABOUT_AN_ADAPTER, "tokenizer"), "--raw builds no model"
         return
     if not skeleton.base.hub:
         yield ("base_revision",), "the base is not on the Hub"

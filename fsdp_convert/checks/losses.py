@@ -56,7 +56,8 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     files = _FileAccounts(expected, output)
     left = [path for path, file in all_files(checkpoint.place).items() if not files.accounts_for(path, file)]
 
-    usual = ["the optimizer's state, which resuming needs"] if checkpoint.optimizer else []
+    has_optimizer = checkpoint.optimizer or checkpoint.optimizer_size  # Megatron's has no parameter groups beside it
+    usual = ["the optimizer's state, which resuming needs"] if has_optimizer else []
     if files.has_state or any(skip.reason is SkipReason.TRAINING_STATE for skip in skipped):
         usual.append("the trainer's state, settings and logs")
     kept = verified.fidelity.update_kept
@@ -73,6 +74,8 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     # Master weights are another matter: mixed-precision training itself computed with their nearest values.
     if expected.unmerged and kept is not None and kept + (verified.fidelity.margin or 0) < thresholds.MERGE_KEPT:
         unaccounted.append(f"{1 - kept:.0%} of the adapter's update, which --rounding stochastic would keep")
+    if any(note.code == "padding-assumed" for note in expected.notes):
+        unaccounted.append("the rows of the embeddings that were taken for padding")
     if len(expected.sources) > 1:
         unaccounted.append("each averaged step's own weights")
     if left:

@@ -52,7 +52,7 @@ def model_files(
     """The configs, tokenizer, processor and the base's other files, for weights that are mostly of `dtype`."""
     architecture = skeleton.architecture
     if skeleton.is_raw:
-        return {}
+        return {} if skeleton.base.is_own_config else _given_config(skeleton)
     choice = TokenizerChoice(skeleton, tokenizer, is_for_inference)
     saved, configs = SavedTokenizer({}), architecture.config_files(dtype)
     if architecture.reads_text:
@@ -92,6 +92,14 @@ def _note_plain_output(skeleton: Skeleton) -> None:
         skeleton.notes.add(
             "note", "dequantised", f"the base's {weights.scheme} weights are dequantised into a plain model"
         )
+
+
+def _given_config(skeleton: Skeleton) -> Files:
+    """For --raw with --base. Software that has the class, such as a server with a draft head, needs its config."""
+    base = skeleton.base
+    skeleton.notes.add("note", "config-copied", f"config.json is that of {base.name}, unchecked against the tensors")
+    made = {"config.json": json_bytes(base.config)}
+    return _inherited_files(skeleton, set(made), with_code="auto_map" in base.config) | made
 
 
 def _processor_files(skeleton: Skeleton, given: Place | None) -> Files:

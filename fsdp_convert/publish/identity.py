@@ -53,7 +53,8 @@ def identify(checkpoints: Sequence[Checkpoint], options: OutputOptions, bases: B
         source["weight"] = weight
     given = json.loads(json.dumps(given, default=str))  # as the record will hold them
     given |= {name: _path_option(name, path) for name, path in options.paths().items()}
-    base_files = [] if given.get("raw") else [_base(checkpoint, options, bases) for checkpoint in checkpoints]
+    has_base = not given.get("raw") or options.base is not None
+    base_files = [_base(checkpoint, options, bases) for checkpoint in checkpoints] if has_base else []
     return Identity(_digest([sources, given, base_files, isinstance(options, ResumeOptions)]), sources, given)
 
 

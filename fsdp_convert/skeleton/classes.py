@@ -93,13 +93,31 @@ def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, note
                     break
     except ModelError as error:
         refusals.append(partial(ModelError, str(error)))
-    if not matches:
+    best = min(matches, key=lambda match: match.rank, default=None)
+    is_lacked = base.named_class not in (None, *(each.class_name for each in offered)) and not options.model_class
+    if offered and is_lacked and not (best and _may_stand_in(best)):
+        raise _no_class(base, best.architecture if best else offered[0])
+    if best is None:
         raise refusals[0]()
-    best = min(matches, key=lambda match: match.rank)
     if any(best.mismatch):
         _refuse_later_names(matches[0])
     _report(best, matches, offered[0], notes)
     return best
+
+
+def _may_stand_in(match: ModelMatch) -> bool:
+    """A user's subclass may only add modules, which are kept beside the model. Changed layers compute otherwise."""
+    is_whole = not match.missing or (match.options.frozen_from_base and bool(match.base.tensors))
+    own = match.unexpected.keys() - match.base.tensors.keys()
+    return match.is_peft or (is_whole and not any(map(match.is_inside, own)))
+
+
+def _no_class(base: Base, nearest: Architecture) -> ModelError:
+    return ModelError(
+        f"{base.name} names the class {base.named_class}, which {nearest.library} lacks, and the checkpoint does not "
+        f"fit {nearest.class_name}. Add --raw to write the tensors under their own names, with this config beside "
+        f"them. If the base has the class in its own Python files, pass --trust-remote-code.{nearest.upgrade_advice}"
+    )
 
 
 def _refuse_later_names(first: ModelMatch) -> None:

@@ -267,6 +267,13 @@ def match_architecture(
     return match
 
 
+# Nothing shows whether the base is at fault, since a trainer's own model code may differ from the class.
+IF_BASE_IS_RIGHT = (
+    "If --base is the model that training started from, the trainer's model differs from this class: map its tensors "
+    "with --names, or pass --raw to consolidate them under their own names."
+)
+
+
 def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base) -> ModelError | None:
     """The refusal for tensors that have the model's shapes under names that no table knows."""
     weights = {key: tensor for key, tensor in tensors.items() if not may_be_state(key) or key in architecture.shapes}
@@ -277,6 +284,5 @@ def other_names(tensors: dict[str, Lazy], architecture: Architecture, base: Base
 def not_this_model(checkpoint: Checkpoint, architecture: Architecture, base: Base) -> ModelError:
     return other_names(checkpoint.tensors, architecture, base) or ModelError(
         f"The checkpoint's tensors ({some(checkpoint.tensors, 2)}) are not those of {architecture.class_name} from "
-        f"{base.name} ({some(architecture.shapes, 2)}). Pass the model that training started from as --base, "
-        f"or --raw to consolidate the tensors under their own names.{architecture.upgrade_advice}"
+        f"{base.name} ({some(architecture.shapes, 2)}). {IF_BASE_IS_RIGHT}{architecture.upgrade_advice}"
     )

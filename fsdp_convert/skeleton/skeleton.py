@@ -254,6 +254,12 @@ def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False)
     return Skeleton((checkpoint,), architecture, Base.absent(checkpoint), prefix, weights, skipped, notes)
 
 
+def with_given_config(raw: Skeleton, base: Base) -> Skeleton:
+    """Under --raw, the base's config goes along, unless its weights show that it is for tensors of other names."""
+    shared = base.tensors.keys() & raw.weights.keys()
+    return raw if 2 * len(shared) < len(base.tensors) or base.is_quantized else replace(raw, base=base)
+
+
 def _selected(checkpoint: Checkpoint) -> dict[str, Lazy]:
     if checkpoint.select is None:
         return checkpoint.tensors

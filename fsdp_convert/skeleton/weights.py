@@ -6,7 +6,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import NoteKind, Notes
-from fsdp_convert.skeleton.matching import ModelMatch, other_names
+from fsdp_convert.skeleton.matching import IF_BASE_IS_RIGHT, ModelMatch, other_names
 from fsdp_convert.skeleton.unnamed import is_shadow_list
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
@@ -31,10 +31,11 @@ def check_shapes(match: ModelMatch, tensors: dict[str, Lazy]) -> None:
             f"\n- {name}: {list(tensors[name].shape)} in the checkpoint, {list(keys.shapes[name])} in the base"
             for name in wrong[:5]
         )
-        advice = "Pass the model that training started from as --base."
+        advice = IF_BASE_IS_RIGHT
         if not match.checkpoint.contents.has_whole_shapes:
             last = max(file.name for file in match.checkpoint.contents.shard_files)
-            advice += f" If it is, the last rank's shard-*.safetensors files are missing, or {last} is a duplicate."
+            lost = f"the last rank's shard-*.safetensors files are missing, or {last} is a duplicate"
+            advice = f"If --base is the model that training started from, {lost}."
         raise ModelError(
             f"{match.base.name} does not fit the checkpoint in {counted(len(wrong), 'tensor')}. {advice}{listed}"
         )
@@ -95,7 +96,7 @@ def _frozen_from_base(match: ModelMatch, notes: Notes) -> dict[str, Lazy]:
         raise ModelError(
             f"{lacks}: {some(match.missing)}. They are not filled from the base, whose values would be untrained. If "
             f"they were frozen and left out of the save, pass --frozen-from-base. {advice}"
-            "Otherwise check that --base is the model that training started from, or use another step."
+            f"If the save is incomplete, use another step. {IF_BASE_IS_RIGHT}"
         )
     if absent := [name for name in match.missing if name not in base or base[name].shape != shapes[name]]:
         raise ModelError(
@@ -144,13 +145,8 @@ def passthrough_tensors(match: ModelMatch, unexpected: dict[str, Lazy], notes: N
 def refuse_unexpected(match: ModelMatch, unexpected: dict[str, Lazy]) -> None:
     """A tensor inside the model that its class has no place for would change what the model computes."""
     if inside := list(filter(match.is_inside, unexpected)):
-        advice = (
-            "If they belong to a PEFT method other than LoRA, pass --adapter-config. Otherwise pass"
-            if match.is_peft
-            else "Pass"
-        )
+        advice = "If they belong to a PEFT method other than LoRA, pass --adapter-config. " * match.is_peft
         raise ModelError(
             f"{match.architecture.class_name} from {match.base.name} has no place for {counted(len(inside), 'tensor')} "
-            f"of the checkpoint: {some(inside)}. {advice} the model that training started from as --base, or --raw "
-            f"to consolidate the tensors under their own names.{match.architecture.upgrade_advice}"
+            f"of the checkpoint: {some(inside)}. {advice}{IF_BASE_IS_RIGHT}{match.architecture.upgrade_advice}"
         )
