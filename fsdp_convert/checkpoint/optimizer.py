@@ -110,6 +110,8 @@ def optimizer_states(checkpoint: Checkpoint) -> list[OptimizerState]:
 
 def read_optimizer(checkpoint: Checkpoint) -> OptimizerState | None:
     """The state of the checkpoint's only optimizer, with every tensor readable."""
+    if checkpoint.optimizer is None and checkpoint.optimizer_size:
+        raise refusal(f"{checkpoint.place} holds it in {checkpoint.writer}'s own layout, without parameter groups")
     if checkpoint.optimizer is None:
         return None
     if len(states := optimizer_states(checkpoint)) != 1:

@@ -68,6 +68,7 @@ MEGATRON = Trainer(
     (Sign(keys=(r"(.*\.)?decoder\.layers\.(\d+\.)?self_attention\.linear_(qkv|proj)\..*",)),),
     state=(r"common\.pt", r"(latest_)?train_state\.pt"),
     settings=("metadata.json", "run_config.yaml", "integrity.json"),
+    base_fields=(("run_config.yaml", "model.hf_model_id"),),
     tracker="latest_checkpointed_iteration.txt",
 )
 # Its `latest` lies beside the folder of a save: in a run folder, or in a step of the trainer that called it.

@@ -1,5 +1,6 @@
 """Megatron's settings against the config. They change what a model computes, and no name or shape shows them."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -61,18 +62,31 @@ def _implied(config: Any, run: dict[str, Any]) -> dict[str, Any]:
     return implied
 
 
+def _agree(first: object, second: object) -> bool:
+    """Some configs hold an epsilon that has passed through float32."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return first == second
+
+
 def check_settings(skeleton: Skeleton, skip: Collection[str]) -> list[Check]:
     """A difference is not corrected, since programs that are built on Megatron leave unused defaults in `args`."""
     checkpoint, config = skeleton.checkpoint, skeleton.architecture.text_settings
     if checkpoint.trainer is not MEGATRON or skeleton.is_raw or "settings" in skip:
         return []
     implied = _implied(config, run := checkpoint.settings)
+    if run.get("moe_mlp_glu_interleave_size"):
+        raise ModelError(
+            f"The run in {checkpoint.place} has moe_mlp_glu_interleave_size. Before 0.21, Megatron saved such experts "
+            "with their gate and up rows interleaved, which is not undone here, and a step does not name its "
+            "release. If 0.21 or later wrote it, pass --skip-check settings."
+        )
     if not (compared := [name for name in implied if name in run]):
         return [Check("settings", "not applicable", "the step records none, so the base's config is taken on trust")]
     differing = [
         f"{name} is {run[name]} in the run, and {implied[name]} by the config"
         for name in compared
-        if run[name] != implied[name]
+        if not _agree(run[name], implied[name])
     ]
     if not differing:
         return [Check("settings", "passed", "Megatron's settings agree with the config")]

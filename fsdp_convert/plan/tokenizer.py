@@ -11,6 +11,7 @@ from fsdp_convert.options import StrPath
 from fsdp_convert.plan.copying import listed, read_files, read_from_run
 from fsdp_convert.plan.saved_tokenizer import CONFIG, FAST, SavedTokenizer
 from fsdp_convert.reports import Notes
+from fsdp_convert.skeleton.padding import KEEP_ROWS, was_cut
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import LocalStore, Place
 
@@ -182,6 +183,11 @@ class TokenizerChoice:
                 "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer",
             )
         if is_trained and rows and (needed := tokenizer.size) > rows and needed > self.base.size:
+            if was_cut(notes):
+                raise ModelError(
+                    f"The tokenizer has {needed} tokens, but the rows after the base's {rows} were taken for "
+                    f"Megatron's padding. To keep them, {KEEP_ROWS}."
+                )
             notes.add(
                 "warning",
                 "tokenizer-too-large",

@@ -115,7 +115,7 @@ def _may_stand_in(match: ModelMatch) -> bool:
 def _no_class(base: Base, nearest: Architecture) -> ModelError:
     return ModelError(
         f"{base.name} names the class {base.named_class}, which {nearest.library} lacks, and the checkpoint does not "
-        f"fit {nearest.class_name}. Add --raw to write the tensors under their own names, with this config beside "
+        f"fit {nearest.class_name}. --raw writes the tensors under their own names, with the config of --base beside "
         f"them. If the base has the class in its own Python files, pass --trust-remote-code.{nearest.upgrade_advice}"
     )
 

@@ -8,6 +8,11 @@ from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow
 
 _LIKELY_DIVISORS = (1, 2, 4, 8, 16, 32, 64, 128)  # the default is the last, and Megatron Bridge halves it
+KEEP_ROWS = "put the trained tokenizer.json in the run folder"
+
+
+def was_cut(notes: Notes) -> bool:
+    return any(note.code in ("padding-cut", "padding-assumed") for note in notes)
 
 
 def without_padding(
@@ -21,14 +26,15 @@ def without_padding(
     if not padded:
         return tensors
     rows, tokens = max(tensor.shape[0] for tensor in padded.values()), _token_count(checkpoint)
-    if tokens > wanted or not (tokens or rows in _padded_sizes(wanted, checkpoint)):
+    is_only_evidence = tokens and not _count(checkpoint, "make_vocab_size_divisible_by")
+    if tokens > wanted or not (is_only_evidence or rows in _padded_sizes(wanted, checkpoint)):
         return tensors
     text = f"cut the embeddings from {rows} rows to the base's {wanted}"
     if tokens:
         notes.add("note", "padding-cut", f"{text}; the run had {tokens} tokens, and the rest is Megatron's padding")
     else:
-        advice = "If training added tokens, pass a --base whose vocab_size counts them"
-        notes.add("assumption", "padding-assumed", f"{text}, taking the rest for Megatron's padding. {advice}")
+        text += f", taking the rest for Megatron's padding. If training added tokens, {KEEP_ROWS}"
+        notes.add("assumption", "padding-assumed", text)
     return tensors | {key: narrow(tensor, 0, 0, wanted) for key, tensor in padded.items()}
 
 
