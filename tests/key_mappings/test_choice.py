@@ -91,6 +91,16 @@ def test_prime_rls_routing_bias_and_shared_expert_are_weights_where_the_model_ha
     assert_same_tensors(values(renamed(state, model_names=[bias], model_type="glm4_moe")), expected, allow_extra=True)
 
 
+def test_prime_rls_shared_expert_of_qwen3_5_moves_into_the_mlp():
+    own = {"shared_expert.w1": GATE[0], "shared_expert.w3": UP[0], "shared_expert_gate": numbered(1, 8)}
+    state = {f"{MLP}.experts.w1": GATE} | {f"model.layers.0.{name}.weight": tensor for name, tensor in own.items()}
+    names = ("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert_gate")
+    expected = {f"{MLP}.{name}.weight": tensor for name, tensor in zip(names, own.values())}
+    result = renamed(state, model_type="qwen3_5_moe_text")
+    assert_same_tensors(values(result), expected, allow_extra=True)
+    assert not codes(result, "warning")
+
+
 def test_olmo_cores_square_experts_are_refused_since_their_shape_hides_their_layout():
     state = {"blocks.0.attention.w_out": numbered(8, 8), "blocks.0.feed_forward_moe.experts.mlp.w1": numbered(16, 8)}
     with pytest.raises(ModelError, match=r"experts\.mlp\.w1"):

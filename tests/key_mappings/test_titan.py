@@ -106,3 +106,31 @@ def test_an_unknown_tensor_of_a_layer_is_refused(tmp_path):
 def test_a_counter_inside_a_layer_is_named_as_unused(tmp_path):
     report = convert("qwen3_moe", False, tmp_path, **{"layers.0.moe.tokens_per_expert": torch.ones(EXPERTS)})
     assert "model.layers.0.moe.tokens_per_expert" in report.unused
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_moving_average_is_a_model_that_select_takes(tmp_path, kind):
+    average = models.randomized(MODELS[kind](), seed=2)
+    average.save_pretrained(tmp_path / "average")
+    slots = {f"ema.state.{name}.ema_params.decay_0p999": value for name, value in as_titan(average, True).items()}
+    assert "other-models" in codes(convert(kind, True, tmp_path, **slots))
+    assert_same_tensors(tensors_on_disk(tmp_path / "out"), tensors_on_disk(tmp_path / "truth"))
+    fsdp_convert.convert(
+        tmp_path / "step-3", base=tmp_path / "base", select="ema", output=tmp_path / "ema", verify="tensors"
+    )
+    assert_same_tensors(tensors_on_disk(tmp_path / "ema"), tensors_on_disk(tmp_path / "average"))
+
+
+def test_of_several_moving_averages_one_must_be_chosen(tmp_path):
+    averages = {"decay_0p9": 2, "half_life_0p05": 3}
+    slots = {}
+    for label, seed in averages.items():
+        (average := models.randomized(MODELS["qwen3"](), seed=seed)).save_pretrained(tmp_path / label)
+        own = {name: value for name, value in as_titan(average, True).items() if name != "lm_head.weight"}  # tied
+        slots |= {f"ema.state.{name}.ema_params.{label}": value for name, value in own.items()}
+    convert("qwen3", True, tmp_path, **slots)
+    given = {"base": tmp_path / "base", "output": tmp_path / "ema", "verify": "tensors"}
+    with pytest.raises(fsdp_convert.ConversionError, match="half_life_0p05"):
+        fsdp_convert.convert(tmp_path / "step-3", select="ema", **given)
+    fsdp_convert.convert(tmp_path / "step-3", select="ema.half_life_0p05", **given)
+    assert_same_tensors(tensors_on_disk(tmp_path / "ema"), tensors_on_disk(tmp_path / "half_life_0p05"))
