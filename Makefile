@@ -13,6 +13,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 BITSANDBYTES := $(VENV)/bitsandbytes
+RESUMERS := $(VENV)/resumers
 TEST_TOOLS := filelock hypothesis pillow pytest
 SHELL_SCRIPTS := .ci/run $(wildcard launch/*.sh launch/*.sbatch launch/*.slurm launch/*/*.sh launch/*/*.sbatch)
 
@@ -55,11 +56,12 @@ sweep: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-# Saves tiny models with the real trainers on CPU ranks, and converts them.
-test-trainers: $(READY)
+# Saves tiny models with the real trainers on CPU ranks, and converts and resumes them.
+test-trainers: $(RESUMERS)/.installed
 	$(BIN)/python -m tests.key_mappings.trainers .trainers/packages .trainers/saves
 	$(BIN)/python -m tests.formats.deepspeed_saves .trainers/packages .trainers/saves
 	TRAINER_SAVES=.trainers/saves $(BIN)/python -m pytest tests/key_mappings/test_real_saves.py tests/formats/test_zero.py $(ARGS)
+	PYTHONPATH=$(abspath $(RESUMERS)) $(BIN)/python -m pytest tests/resume/test_real_trainers.py $(ARGS)
 
 # Trains, converts, loads and resumes on one GPU, and then times each --device. It fails where there is no GPU.
 test-gpu: $(BITSANDBYTES)/.installed
@@ -108,9 +110,11 @@ $(VENV)/beside-%/.installed: tests/versions/beside-%.txt | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@
 
-# It lies apart, since PEFT behaves differently once it can be imported.
-$(BITSANDBYTES)/.installed: tests/devices/requirements.txt | $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+# These lie apart, since PEFT and accelerate behave differently once they can be imported.
+$(BITSANDBYTES)/.installed: tests/devices/requirements.txt
+$(RESUMERS)/.installed: tests/resume/requirements.txt
+$(BITSANDBYTES)/.installed $(RESUMERS)/.installed: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $^
 	touch $@
 
 # torch goes first and alone, so that TORCH_INDEX serves nothing else and no other package chooses its version.

@@ -240,8 +240,10 @@ def _differing_file(folder: Place, record: Record, plan: Plan, threads: int | No
 
 
 def _meaning(name: str, data: bytes) -> Any:
-    """A config is the same whichever version of its library stamped it."""
+    """A config is the same whichever version of its library stamped it. Users edit the settings in Trainer's state."""
     with suppress(ValueError, AttributeError):
+        if name == "trainer_state.json":
+            return json.loads(data).get("global_step")
         if name.endswith("config.json"):
             return {key: value for key, value in json.loads(data).items() if key not in _LIBRARY_STAMPS}
     return data

@@ -49,6 +49,7 @@ class OptimizerPlan:
     state: dict[str, Any]  # its state dict
     labels: dict[Lazy, str]  # of the tensors in that
     schedule: dict[str, Any] | None
+    entry: dict[str, Any]  # a scheduler's state that enters any schedule at the step
     step: int
     names: list[list[str]] | None  # of each group's members, unless their order is unknown
     is_default: bool  # whether the loader's usual optimizer has these groups, given the same frozen parameters
@@ -65,6 +66,7 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
     matched = match_state(saved, spellings, notes)
     groups, is_default = _groups(matched, parameters, loader, notes)
     step = checkpoint.step if checkpoint.step is not None else matched.step
+    entry = _entry(step, groups)
     labels = {
         value: f"{slot} of {name}"
         for name, slots in matched.state.items()
@@ -74,7 +76,8 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
     return OptimizerPlan(
         _state_dict(matched, groups, parameters, loader),
         labels,
-        _schedule(checkpoint, step, groups, loader, notes),
+        _schedule(checkpoint, entry, len(groups), loader, notes),
+        entry,
         step,
         [group["params"] for group in groups] if matched.has_names else None,
         is_default,
@@ -155,25 +158,27 @@ def _default_settings(group: Group, slots: Slots) -> Group:
     return settings
 
 
+def _entry(step: int, groups: list[Group]) -> dict[str, Any]:
+    """Only torch's schedulers record the peak rate. Where none did, the new one keeps that of its arguments."""
+    peaks = [group.get("initial_lr") for group in groups]
+    return ({} if None in peaks else {"base_lrs": peaks}) | {
+        "_last_lr": [group.get("lr") for group in groups],
+        "lr_lambdas": [None] * len(groups),
+        "last_epoch": step,
+        "_step_count": step + 1,
+    }
+
+
 def _schedule(
-    checkpoint: Checkpoint, step: int, groups: list[Group], loader: Loader, notes: Notes
+    checkpoint: Checkpoint, entry: dict[str, Any], count: int, loader: Loader, notes: Notes
 ) -> dict[str, Any] | None:
     state = read_scheduler(checkpoint)
     if loader.trainer is not ACCELERATE and (state is None or checkpoint.trainer is not loader.trainer):
         # Without a scheduler's file, Trainer would skip the optimizer's state in silence.
-        notes.add(
-            "warning",
-            "schedule-rebuilt",
-            f"{loader.trainer.name} builds its own schedule from its arguments, and enters it at step {step}",
-        )
-        return {
-            "base_lrs": [group.get("initial_lr", group.get("lr")) for group in groups],
-            "_last_lr": [group.get("lr") for group in groups],
-            "lr_lambdas": [None] * len(groups),
-            "last_epoch": step,
-            "_step_count": step + 1,
-        }
-    return state and _for_groups(state, len(groups))
+        text = f"builds its own schedule from its arguments, and enters it at step {entry['last_epoch']}"
+        notes.add("warning", "schedule-rebuilt", f"{loader.trainer.name} {text}")
+        return entry
+    return state and _for_groups(state, count)
 
 
 def _for_groups(state: dict[str, Any], count: int) -> dict[str, Any]:

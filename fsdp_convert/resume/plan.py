@@ -33,6 +33,12 @@ _COPIED = re.compile(
     r"custom_checkpoint_\d+\.pkl|scaler\.pt|trainer_state\.json|rng_state\.pth|random_states_0\.pkl"
     r"|sampler(_\d+)?\.bin|scheduler_\d+\.bin"
 )
+# Trainer fails on loading a state without a batch size, and on saving one that does not list a stateful callback.
+_TRAINER_DEFAULTS = {
+    "train_batch_size": 8,
+    **dict.fromkeys(("save_steps", "eval_steps", "logging_steps"), 500),
+    "stateful_callbacks": {"TrainerControl": {}, "EarlyStoppingCallback": []},
+}
 
 
 def plan_resume(skeleton: Skeleton, options: ResumeOptions) -> Plan:
@@ -97,8 +103,11 @@ def _tensor_files(
     elif optimizer:
         name = "optimizer.pt" if target == "trainer" else "optimizer.bin"
         files.append(torch_file(name, optimizer.state, optimizer.labels))
-    if optimizer and optimizer.schedule is not None:
-        files.append(torch_file("scheduler.pt" if loader.is_trainer else "scheduler.bin", optimizer.schedule, {}))
+    if optimizer:
+        # Both Trainer and accelerate may load DCP, and Trainer skips the optimizer unless it finds its scheduler.
+        schedules = {"scheduler.pt": optimizer.entry, "scheduler.bin": optimizer.schedule} if target == "dcp" else {}
+        schedules["scheduler.pt" if loader.is_trainer else "scheduler.bin"] = optimizer.schedule
+        files += [torch_file(name, state, {}) for name, state in schedules.items() if state is not None]
     return files, indexes
 
 
@@ -108,19 +117,24 @@ def _training_state(checkpoint: Checkpoint, optimizer: OptimizerPlan | None, loa
     files = {name: (folder / name).read() for name in folder.files() if _COPIED.fullmatch(name)}
     if optimizer and optimizer.names:
         files[GROUPS_FILE] = json.dumps(optimizer.names, indent=2).encode()
-    if loader.is_trainer:
-        _add_trainer_state(files, optimizer.step if optimizer else checkpoint.step or 0, notes)
+    if loader.is_trainer or loader.target == "dcp":
+        _add_trainer_state(files, optimizer.step if optimizer else checkpoint.step or 0, loader, notes)
     _report_limits(checkpoint, bool(optimizer and optimizer.schedule) and not loader.is_trainer, notes)
     return files
 
 
-def _add_trainer_state(files: Files, step: int, notes: Notes) -> None:
-    """Trainer fails on a state that has no batch size, so one that is made up here holds Trainer's default."""
-    is_made_up = "trainer_state.json" not in files
-    files.setdefault("trainer_state.json", json_bytes({"global_step": step, "train_batch_size": 8}))
+def _add_trainer_state(files: Files, step: int, loader: Loader, notes: Notes) -> None:
+    if is_made_up := "trainer_state.json" not in files:
+        files["trainer_state.json"] = json_bytes({"global_step": step} | _TRAINER_DEFAULTS)
+        notes.add(
+            "note",
+            "intervals-from-state",
+            "Trainer takes save_steps, eval_steps and logging_steps from trainer_state.json, whatever its arguments "
+            "say. They are written as 500: change them there",
+        )
     if installed("transformers") < (5, 6):  # its Trainer takes the batch size from trainer_state.json
         notes.add(
-            "warning" if is_made_up else "note",
+            "warning" if is_made_up and loader.is_trainer else "note",
             "batch-size-from-state",
             "the installed Trainer takes its batch size from train_batch_size in trainer_state.json, whatever its "
             f"arguments say. {'That is unknown and written as 8: correct it' if is_made_up else 'Change it'} there",

@@ -24,6 +24,8 @@ SMALL_FILES = ["--max-shard-size", "8KB"]
         ("neox-lora-train", 2, "convert", ["--merge", *SMALL_FILES]),
         ("run-folder", 2, "convert", ["--step", "all", *SMALL_FILES]),
         ("llama-full", 2, "prepare-resume", []),
+        ("llama-full", 2, "prepare-resume", ["--for", "dcp"]),
+        ("verl-full", 3, "prepare-resume", ["--for", "verl", "--world-size", 2]),
     ],
 )
 def test_ranks_write_the_bytes_of_one_process(case, cli, tmp_path, name, ranks, verb, words):

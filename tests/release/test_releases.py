@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -48,14 +49,21 @@ def test_a_stored_output_verifies(case, stored, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("model", {"merge": True}), ("adapter", {}), ("raw", {"raw": True, "dtype": "bfloat16"})]
+    ("kind", "write"),
+    [
+        ("model", partial(fsdp_convert.convert, merge=True)),
+        ("adapter", fsdp_convert.convert),
+        ("raw", partial(fsdp_convert.convert, raw=True, dtype="bfloat16")),
+        ("resume", partial(fsdp_convert.prepare_resume, target="trainer", weights_only=True)),
+        ("resume-with-optimizer", partial(fsdp_convert.prepare_resume, target="trainer")),
+    ],
 )
-def test_a_stored_output_is_up_to_date(case, stored, kind, options):
+def test_a_stored_output_is_up_to_date(case, stored, kind, write):
     versions = json.loads((stored / kind / "conversion.json").read_text())["versions"]
     if kind != "raw" and any(versions[name] != metadata.version(name) for name in ("transformers", "peft")):
         pytest.skip("other versions of the libraries write other configs")
-    report = fsdp_convert.convert(case(OUTPUTS[kind]).checkpoint, output=stored / kind, skip_existing=True, **options)
-    assert report.status == "skipped"
+    source = case(OUTPUTS.get(kind) or "verl-lora").checkpoint
+    assert write(source, output=stored / kind, skip_existing=True).status == "skipped"
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda file: f"{file.parents[1].name}-{file.stem}")

@@ -129,6 +129,15 @@ def test_dcp_holds_every_key_that_a_new_optimizer_asks_for(tmp_path):
     assert_same_tensors(saved["state"]["model.norm.weight"], wanted)
 
 
+def test_a_rate_that_no_scheduler_of_torch_set_is_not_taken_for_the_peak(tmp_path):
+    live = Live.trained(tmp_path).save_sharded()
+    live.prepare("dcp")
+    scheduler = torch.optim.lr_scheduler.LambdaLR(torch.optim.AdamW(live.model.parameters(), 3.0), lambda step: step)
+    scheduler.load_state_dict(torch.load(live.output / "scheduler.pt"))
+    scheduler.step()
+    assert scheduler.get_last_lr() == [3.0 * (loop.STEPS + 1)]
+
+
 def test_more_ranks_than_rows_give_empty_shards_and_the_source_is_still_checksummed(case, tmp_path):
     saved, output = case("verl-full"), tmp_path / "run" / STEP
     options = {"base": saved.base, "target": "verl", "output": output}
