@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,11 @@ class Training:
     four_bit: bool = False
     optimizer: str = "adamw_torch"
     witness: bool = False
+
+    @property
+    def saves_optimizer(self) -> bool:
+        """FSDP1 raises an error when it gathers the state of bitsandbytes' optimizers."""
+        return "bnb" not in self.optimizer
 
     def save_base(self, folder: Path) -> None:
         self.family(**_SIZES).bfloat16().save_pretrained(folder)
@@ -112,6 +118,8 @@ def train(training: Training, device: str) -> tuple[dict[str, torch.Tensor], lis
     trainer.add_callback(live := _KeepLiveWeights(trainer))
     if training.witness:
         trainer.add_callback(fsdp_convert.SaveConfigCallback(witness=True))
+    if not training.saves_optimizer:
+        sys.modules[tf.Trainer.__module__].save_fsdp_optimizer = lambda *_: None
     trainer.train()
     assert torch.distributed.get_backend() == ("gloo" if device == "cpu" else "nccl")
     return live.weights, _losses(trainer)

@@ -104,9 +104,12 @@ def test_the_sharded_model_gives_the_live_weights_logits(trained, tmp_path):
 
 
 def test_training_goes_on_as_it_would_have(trained, tmp_path):
-    fsdp_convert.prepare_resume(trained.checkpoint, output=tmp_path / "prepared", **trained.options)
+    weights_only = not trained.training.saves_optimizer
+    options = trained.options | {"weights_only": weights_only}
+    fsdp_convert.prepare_resume(trained.checkpoint, output=tmp_path / "prepared", **options)
     losses = runs.resume(trained.training, trained.folder / "base", tmp_path / "prepared", trained.device)
-    assert losses == pytest.approx(trained.losses, rel=0.02)
+    known = runs.SAVED_STEP + 1 if weights_only else runs.LAST_STEP  # a fresh optimizer shows from its second loss
+    assert losses[:known] == pytest.approx(trained.losses[:known], rel=0.02)
 
 
 @pytest.mark.gpu
