@@ -273,8 +273,9 @@ def _contents(folder: Place, index: Index, digest: str, indexes: list[Place]) ->
     )
     for key in index.values:
         if len(blobs := index.blobs[index.rows(key)]):
-            contents.values[key] = partial(files.read_value, *blobs[0].tolist())
-            contents.archives[key] = partial(files.archive, *blobs[0].tolist(), MAX_INDEX_BYTES)
+            file, offset, length = blobs[0].tolist()
+            contents.values[key] = partial(files.read_value, file, offset, length)
+            contents.archives[key] = partial(files.archive, file, offset, length, MAX_INDEX_BYTES)
     for key in index.tensors:
         contents.tensors[key] = readable_or_not(indexes[0], partial(_tensor, key, index, files, folder))
     return contents
