@@ -132,6 +132,7 @@ def _resuming(checkpoint: Checkpoint, report: InspectReport, absent_aliases: lis
             "as it is, this resumes only under the library that sharded it. FSDP also needs the same "
             "state_dict_type: FULL_STATE_DICT would miss pytorch_model_fsdp.bin"
         )
+        advice.append("prepare-resume --for dcp takes it to FSDP, and --for verl to verl on any number of ranks")
     return [*advice, f"to resume anywhere: {prepare}"]
 
 

@@ -69,9 +69,9 @@ def _under_fsdp(start, has_lora, arguments):
     return run_on_ranks(3, _fit, has_lora, arguments, str(start), cwd=start.parent, env=ON_CPU)[0]
 
 
-def _go_on_under_fsdp(cli, folder, has_lora, arguments):
+def _go_on_under_fsdp(cli, folder, has_lora, arguments, run="run"):
     """The losses on three FSDP2 ranks, and the same after the optimizer's moments are left out."""
-    words = ["prepare-resume", f"run/checkpoint-{HALF}", "--base", "base", "--for", "dcp"]
+    words = ["prepare-resume", f"{run}/checkpoint-{HALF}", "--base", "base", "--for", "dcp"]
     cli(*words, "-o", "resumed").succeeded()
     cli(*words, "-o", "fresh", "--weights-only").succeeded()
     return [_under_fsdp(folder / start, has_lora, arguments) for start in ("resumed", "fresh")]
@@ -94,11 +94,13 @@ def test_trainer_starts_from_a_model_folder_and_saves(cli, tmp_path):
     assert (tmp_path / f"run/checkpoint-{STEPS}/trainer_state.json").is_file()
 
 
-def _with_two_groups():
-    """A loop of the user's own, with the groups that Trainer would build and no scheduler."""
+def _own_loop(has_two_groups):
+    """A loop without a scheduler. Its two groups are those that Trainer would build."""
     model, losses = _model(False).train(), []
     groups = [{"params": [p for p in model.parameters() if p.ndim == ndim]} for ndim in (2, 1)]
-    optimizer = torch.optim.AdamW(groups, loop.LEARNING_RATE, weight_decay=0.0)
+    optimizer = torch.optim.AdamW(
+        groups if has_two_groups else model.parameters(), loop.LEARNING_RATE, weight_decay=0.0
+    )
     for step in range(1, STEPS + 1):
         losses.append(model(**training_batch(model)).loss.item())
         loop.train(model, optimizer, steps=1)
@@ -108,10 +110,14 @@ def _with_two_groups():
     return losses[HALF:]
 
 
-def test_trainer_goes_on_from_a_loop_without_it(cli, tmp_path):
+@pytest.mark.parametrize("has_two_groups", [True, False])
+def test_trainer_goes_on_from_a_loop_without_it(cli, tmp_path, has_two_groups):
     models.tied_llama().save_pretrained(tmp_path / "base")
     arguments = {"lr_scheduler_type": "constant", "max_grad_norm": 0.0, "weight_decay": 0.0}
-    assert_goes_on(alone(_with_two_groups, cwd=tmp_path), *_go_on_under_fsdp(cli, tmp_path, False, arguments))
+    unbroken, run = alone(_own_loop, has_two_groups, cwd=tmp_path), "run" if has_two_groups else "resume"
+    if not has_two_groups:
+        cli("prepare-resume", "run", "--base", "base", "--for", "trainer").succeeded()
+    assert_goes_on(unbroken, *_go_on_under_fsdp(cli, tmp_path, False, arguments, run))
 
 
 @installed("deepspeed")

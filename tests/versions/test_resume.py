@@ -66,6 +66,13 @@ def test_accelerate_loads_the_weights_and_moments(tmp_path):
     assert_same_tensors(moments(names["model"], names["optimizer"]), moments(live.model, live.optimizer))
 
 
+def test_the_printed_line_for_dcp_builds_a_model_that_the_shards_fill(tmp_path):
+    live = Live.trained(tmp_path, loop.adamw, models.tied_qwen2).save_sharded()
+    names = {"transformers": tf, "torch": torch}
+    exec("\n".join(live.prepare("dcp", weights_only=True).usage), names)
+    assert_same_tensors(names["model"].state_dict(), live.model.state_dict())
+
+
 def test_the_printed_line_for_fsdp_builds_the_trained_model(tmp_path):
     live = Live.trained(tmp_path, loop.adamw, models.tied_qwen2).save_sharded()
     names = {"transformers": tf, "torch": torch}
