@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,6 +31,16 @@ def case(tmp_path_factory: pytest.TempPathFactory) -> Callable:
 def cli(tmp_path: Path) -> CommandLine:
     """`cli(*words)` runs `python -m fsdp_convert` in `tmp_path`."""
     return CommandLine(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    seen: Counter[str] = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            seen[function := item.nodeid.partition("[")[0]] += 1
+            if seen[function] > sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish() -> None:

@@ -41,6 +41,7 @@ def test_shards_far_newer_than_the_index_and_the_others_are_named(files, tmp_pat
     assert late in late_shards(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_slow_copy_in_any_order_and_a_slow_save_draw_no_warning(files, tmp_path):
     slow_save, edited_later = (7201, 0, 1, 7200, 7202), (2, 0, 0, 1, 900_000)
     for times in (*itertools.permutations(range(0, 9000, 1800)), slow_save, edited_later):

@@ -209,6 +209,7 @@ def _allow_few_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_convert_with_64_files_open(cli, tmp_path):
     state = {"tall": numbered((1000, 2)), "short": numbered((3, 2))}
     write_dcp(state, tmp_path / "saved", 1024, cut=lambda *a: [c for c in synthetic.by_rows(*a) if c[2][0]])

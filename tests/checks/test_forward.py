@@ -134,6 +134,7 @@ def test_a_tensor_beyond_free_memory_is_not_read():
         streaming.require_memory(1 << 60, "one tensor")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.usefixtures("everything_streams")
 @pytest.mark.parametrize("build", [models.llama, models.t5])
 def test_a_prompt_gets_the_live_model_s_greedy_continuation(tmp_path, build):

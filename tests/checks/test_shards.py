@@ -42,6 +42,7 @@ def _save(bench, state, world_size=4, **options):
     return _files(write_trainer_checkpoint(state, bench.checkpoint, world_size, **options))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("accident", [swap, duplicate])
 @pytest.mark.parametrize("name", ["llama-full", "mixtral", "fsdp-tp", "neox-lora-train-save-state", "verl-lora"])
 def test_no_accident_between_two_ranks_files_gives_a_wrong_model(case, tmp_path, name, accident):

@@ -113,6 +113,7 @@ def use_sharded(trained, device="cpu"):
     return held, tokens
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["qwen-tied", "neox-lora-train", "mixtral", "t5-added-tokens"])
 def test_under_torchrun_each_rank_holds_a_shard_of_a_model_that_runs(case, tmp_path, name):
     trained = case(name)
@@ -127,6 +128,7 @@ def sharded_logits(checkpoint, base):
         return load_model(checkpoint, base=base, device="cpu")(IDS).logits
 
 
+@pytest.mark.slow
 def test_layers_that_share_parameters_are_sharded_together(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     mamba = {"n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 4, "adapter_rank": 2, "use_mamba_kernels": False}

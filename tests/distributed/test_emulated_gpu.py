@@ -39,6 +39,7 @@ def verify_fully(cli, trained, *words, fault=None):
     return [note["text"] for note in report["notes"] if note["code"] == "gpu-fallback"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "words"), [("qwen-tied", ["--prompt", "Water"]), ("neox-lora-train", ["--merge"]), ("mixtral", [])]
 )
@@ -54,6 +55,7 @@ def spoil(value, result):
     result.add_(value)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "fault",
     [

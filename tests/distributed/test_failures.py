@@ -53,6 +53,7 @@ def fail(case, tmp_path, before, **how):
     return job
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rank", [0, 2])
 def test_an_error_is_told_once_with_its_rank(case, tmp_path, rank):
     job = fail(case, tmp_path, partial(while_writing, rank, break_down))
@@ -60,6 +61,7 @@ def test_an_error_is_told_once_with_its_rank(case, tmp_path, rank):
     assert [bool(result.stderr) for result in job.ranks] == [True, False, False]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("rank", "how"),
     [(0, {}), (1, {}), (1, {"terminates": False}), (0, {"terminates": False, "keeps_store": False})],

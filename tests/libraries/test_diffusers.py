@@ -75,6 +75,7 @@ def _train(folder):
     return train_on_ranks(unet(), denoise, folder, torch.distributed.fsdp.fully_shard)
 
 
+@pytest.mark.slow
 def test_a_part_that_real_ranks_trained_goes_back_into_its_pipeline(pipeline, tmp_path):
     state, expected = run_on_ranks(2, _train, tmp_path / "run/checkpoint-2")[0]
     report = fsdp_convert.convert(tmp_path / "run", base=pipeline, output=tmp_path / "out", strict=True, verify="full")
@@ -84,6 +85,7 @@ def test_a_part_that_real_ranks_trained_goes_back_into_its_pipeline(pipeline, tm
     torch.testing.assert_close(denoise(loaded), expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("part", ["vae", "text_encoder"])
 def test_the_part_is_found_by_its_tensors(pipeline, convert, part):
     live = moved(getattr(diffusers.DiffusionPipeline.from_pretrained(pipeline), part))
@@ -105,6 +107,7 @@ def test_parts_that_fit_alike_are_told_apart_by_their_weights_or_by_the_flag(con
     assert "unet=model" in convert(second, base, overwrite=True, subfolder="unet").usage[-1]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_pipeline", [True, False])
 def test_lora_loads_with_its_alpha(pipeline, convert, tmp_path, is_pipeline):
     live, base = with_lora(unet()), pipeline if is_pipeline else pipeline / "unet"
@@ -208,6 +211,7 @@ TINY = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", EXAMPLE_INPUTS)
 def test_each_class_runs_on_its_example_inputs(convert, tmp_path, name):
     (base := getattr(diffusers, name)(**TINY[name])).save_pretrained(tmp_path / "base")

@@ -83,6 +83,7 @@ def run(tmp_path_factory):
     return folder, run_on_ranks(2, _train_with_fsdp, folder)[0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("printed", [False, True], ids=["Trainer's own groups", "the printed lines"])
 def test_one_process_continues_it_with_the_losses_of_the_uninterrupted_run(run, tmp_path, printed):
     report = fsdp_convert.prepare_resume(run[0], step=2, raw=True, output=tmp_path / "resume", strict=True)

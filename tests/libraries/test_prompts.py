@@ -32,6 +32,7 @@ def bench(tmp_path):
     return Bench(tmp_path).publish(models.tied_llama())
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("whole", [False, True], ids=["adapter alone", "whole state"])
 @pytest.mark.parametrize("method", CONFIGS)
 def test_the_output_gives_the_live_logits(bench, method, whole):

@@ -153,6 +153,7 @@ def test_an_initialiser_that_needs_training_data_is_not_merged_without_the_froze
         run.convert(run.save(config=True), merge=True)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "halves"),
     [

@@ -20,6 +20,7 @@ def _edit(folder, name="adapter_config.json", **fields):
     return file
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -49,6 +49,7 @@ def test_a_bucket_gets_what_a_folder_gets_through_two_shards_of_disk(case, s3, b
         convert(trained, url)
 
 
+@pytest.mark.slow
 def test_ranks_upload_their_own_shards_and_the_result_can_be_pushed(case, s3, bucket, tmp_path):
     trained = case("llama-full")
     command([tmp_path] * 2, *trained.arguments(), "--max-shard-size", "20kB", "-o", f"s3://{bucket}").succeeded()
@@ -107,6 +108,7 @@ def _fail_at_each_write(trained, s3, bucket, overwrite, stride):
     assert moment > 8 and shown() == new
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_outage_never_leaves_a_mix_and_the_same_command_finishes(case, s3, bucket, overwrite, stride):

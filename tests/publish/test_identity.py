@@ -52,6 +52,7 @@ def assert_replaced_only_on_request(trained, output, **options):
     assert model_files(output) == model_files(fresh)
 
 
+@pytest.mark.slow
 def test_an_output_that_is_up_to_date_is_not_touched_and_transformers_is_not_imported(trained, output):
     convert(trained, output)
     before = output.stat().st_ino

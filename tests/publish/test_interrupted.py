@@ -71,6 +71,7 @@ def test_ctrl_c_keeps_nothing(cli, trained, tmp_path):
     assert list(tmp_path.iterdir()) == [trained.folder]
 
 
+@pytest.mark.slow
 def test_ranks_go_on_from_shards_in_a_bucket(cli, trained, s3, tmp_path):
     bucket = s3.new_bucket()
     assert f"{bucket}/out/.fsdp-convert" in interrupt(cli, trained, signal.SIGTERM, f"s3://{bucket}/out").stderr

@@ -127,6 +127,7 @@ def _unsupported(*_):
 WAYS = ("absent", "swap", "no swap", "mount point", "user's files", "mounted bucket", "mounted bucket, absent")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("way", "number"), [(way, signal.SIGKILL) for way in WAYS] + [("user's files", signal.SIGINT)])
 @pytest.mark.parametrize("share", [0.15, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_signal_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, way, number, share):

@@ -14,6 +14,7 @@ from tests.training import models
 from tests.training.assertions import assert_same_tensors, note_text, tensors_on_disk
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("rows", [80, 61])
 @pytest.mark.parametrize(
     "build", [models.llama, models.tied_llama, models.t5, models.deberta, models.llava, bert, gpt2, whisper]

@@ -42,6 +42,7 @@ def test_an_id_a_revision_and_a_folder_give_the_same_files(case, hub, tmp_path):
     assert json.loads((tmp_path / "1/conversion.json").read_text())["base"]["revision"] == commit
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
 def test_a_full_model_needs_only_a_sample_of_the_bases_weights(hub, tmp_path, weights):
     model = models.llama(hidden_size=256, intermediate_size=2048)

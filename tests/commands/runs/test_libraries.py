@@ -29,6 +29,7 @@ def encoder(tmp_path):
     return model, lambda folder: library.SentenceTransformer(str(folder), device="cpu")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("make", [unet, encoder])
 def test_steps_are_averaged_compared_and_verified(make, tmp_path):
     (model, load), states, run, base = make(tmp_path), [], tmp_path / "run", tmp_path / "start"

@@ -353,6 +353,7 @@ def test_a_wrong_base_fails_before_any_step_is_saved(cli):
     cli.inline("watch", "run", "--base", "./absent").refused("absent")
 
 
+@pytest.mark.slow
 def test_each_step_goes_to_a_bucket_and_to_its_own_branch(tmp_path):
     write_step(tmp_path / "run", 1), write_step(tmp_path / "run", 2)
     with running_s3(tmp_path) as s3, running_hub(tmp_path / "home") as hub:
@@ -379,6 +380,7 @@ def _watch_together(folder):
     ]
 
 
+@pytest.mark.slow
 def test_ranks_share_the_work_on_a_deleted_step(tmp_path):
     write_step(tmp_path / "run", 1)
     assert run_on_ranks(2, _watch_together, tmp_path) == [["written", "written"]] * 2
