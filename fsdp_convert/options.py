@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 DType = Literal["auto", "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"]
 Rounding = Literal["auto", "nearest", "stochastic"]
 LEVELS = ("tensors", "forward", "full")
-SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base", "settings")
+SKIPPABLE_CHECKS = ("shards", "row-order", "duplicates", "zeroed-blocks", "dora-base", "continued-adapter", "settings")
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MAX_WORLD_SIZE = 4096  # every rank's file lists every tensor, so the plan grows with the ranks
@@ -248,6 +248,7 @@ class ConvertOptions(OutputOptions):
     quantize: Literal["base", "fp8"] | None = _option(
         "Write the base's own quantised form, or block FP8.", choices=("base", "fp8")
     )
+    split_experts: bool = _switch("Write LoRA on fused experts as plain factors for each expert.")
     max_shard_size: int | str = _option("Of each weights file.  [default: 5GB]", "SIZE", default="5GB")
     verify: Literal["tensors", "forward", "full"] | None = _option(
         "How far.  [default: forward; tensors for an adapter]", choices=LEVELS, affects="checks"

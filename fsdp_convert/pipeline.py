@@ -69,7 +69,7 @@ def wanted_skeleton(checkpoint: Checkpoint, options: ConvertOptions, notes: Note
         raise ModelError(f"--peft needs an adapter, and {checkpoint.place} holds a full model. Drop the flag.")
     skeleton = merged(skeleton, options.threads) if options.merge else skeleton
     report_ignored_options(skeleton, options)
-    return skeleton
+    return skeleton.with_split_experts() if options.split_experts else skeleton
 
 
 def produce(

@@ -5,11 +5,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import fsdp_convert
 from fsdp_convert import ConversionError
-from tests.lora.runs import STYLES, Scenario, lora
+from tests.lora.runs import ALPHA, STYLES, Scenario, lora
+from tests.training import models
 from tests.training.assertions import codes
 from tests.training.versions import needs
 
@@ -49,6 +51,25 @@ def test_bare_factors_as_prime_rl_keeps_them(start, ending):
     checkpoint = run.save(state=state, optimizer=False)
     run.assert_adapter(run.convert(checkpoint))
     run.assert_merged(run.convert(checkpoint, merge=True))
+
+
+@needs("peft", "0.22", "earlier versions cannot load each expert's factors")
+def test_stacked_factors_on_prime_rls_experts(start):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
+    config = tf.Qwen3MoeConfig(**sizes, vocab_size=models.VOCAB_SIZE, num_hidden_layers=1, num_attention_heads=4)
+    run = start(Scenario(lora(target_modules=["q_proj"]), lambda: models.randomized(tf.Qwen3MoeForCausalLM(config))))
+    run.model, mlp = run.untrained(), "model.layers.0.mlp"
+    state = {key: tensor.clone() for key, tensor in run.model.state_dict().items() if mlp not in key}
+    experts = run.model.get_submodule(f"{mlp}.experts")
+    state[f"{mlp}.router.gate.weight"] = run.model.get_parameter(f"{mlp}.gate.weight").data
+    for name, weight in zip(("w1", "w3", "w2"), (*experts.gate_up_proj.data.chunk(2, 1), experts.down_proj.data)):
+        down, up = 0.1 * torch.randn(4, 2, weight.shape[2]), 0.1 * torch.randn(4, weight.shape[1], 2)
+        parts = {name: weight.clone(), f"{name}_lora_A.0": down, f"{name}_lora_B.0": up}
+        state |= {f"{mlp}.experts.{part}": tensor for part, tensor in parts.items()}
+        weight += ALPHA / 2 * up @ down
+    checkpoint = run.save(state=state, optimizer=False)
+    run.assert_merged(run.convert(checkpoint, merge=True))
+    run.assert_adapter(run.convert(checkpoint))
 
 
 def _with_removed_module(run, style, up):
