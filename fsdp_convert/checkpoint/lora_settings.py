@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, Parts, read_adapter_config
@@ -118,6 +119,17 @@ def sign_of_qlora(sidecars: Sidecars) -> Place | None:
     with suppress(CheckpointError, OSError):  # --base is how users get past a damaged record
         if (named := sidecars.named_base()) and _QUANTISED_NAME.search(named.name.rstrip("/").rpartition("/")[2]):
             return named.place
+    return None
+
+
+def merged_before(sidecars: Sidecars, base: str) -> tuple[Place, str] | None:
+    """A log of LLaMA-Factory's, and the adapter that it last merged into a model of this name before training."""
+    for place, arguments, is_this_run in logged_arguments(sidecars):
+        given, model = arguments.get("adapter_name_or_path"), str(arguments.get("model_name_or_path"))
+        adapters = given if isinstance(given, list) else str(given).split(",") if given else []
+        merged = adapters if arguments.get("create_new_adapter") else adapters[:-1]  # the last one is trained further
+        if is_this_run and merged and Path(model).name == Path(base).name:
+            return place, str(merged[-1]).strip()
     return None
 
 

@@ -9,6 +9,7 @@ import torch
 
 from fsdp_convert import thresholds
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX
+from fsdp_convert.checkpoint.lora_settings import merged_before
 from fsdp_convert.checks.shards import Distance, refuse_outliers
 from fsdp_convert.errors import ModelError
 from fsdp_convert.messages import counted, some
@@ -33,10 +34,24 @@ def check_adapter(skeleton: Skeleton, skip: Collection[str]) -> None:
     _note_untrained(adapter.tensors, skeleton.notes)
     if "shards" not in skip and len(skeleton.sources) == 1:
         _check_sizes(adapter.tensors)
-    if "continued-adapter" not in skip and skeleton.base_adapter:
-        _refuse_continued(adapter.tensors, skeleton.base_adapter.trained)
+    if "continued-adapter" not in skip:
+        if skeleton.base_adapter:
+            _refuse_continued(adapter.tensors, skeleton.base_adapter.trained)
+        else:
+            _require_earlier_adapter(skeleton)
     if "dora-base" not in skip and not adapter.config.get("fan_in_fan_out"):
         _check_magnitudes(adapter.tensors, skeleton.trained)
+
+
+def _require_earlier_adapter(skeleton: Skeleton) -> None:
+    """Only a log can show that an adapter was merged first, unless the checkpoint holds the weights that resulted."""
+    base, is_unchecked = skeleton.base.name, any(note.code == "adapter-base-assumed" for note in skeleton.notes)
+    if is_unchecked and (logged := merged_before(skeleton.checkpoint.sidecars, base)):
+        raise ModelError(
+            f"{logged[0]} shows that training first merged the adapter {logged[1]} into {base}, and the new adapter "
+            "works only on the result. Pass that earlier adapter's folder as --base. If this base already holds it, "
+            "or training went on with that adapter, go on with --skip-check continued-adapter."
+        )
 
 
 def _refuse_continued(tensors: dict[str, Lazy], earlier: Skeleton) -> None:

@@ -14,9 +14,11 @@ from fsdp_convert import ConversionError
 from fsdp_convert.publish.hub.card import model_cards
 from fsdp_convert.publish.record import read_record
 from tests.lora.runs import STYLES, Scenario, lora, written_config
+from tests.lora.test_quantised import BLOCKS, quantise
 from tests.skeleton.bench import edit_json
 from tests.training import models
 from tests.training.assertions import codes, tensors_on_disk
+from tests.training.versions import needs
 
 
 def _loaded_as_printed(report):
@@ -36,6 +38,7 @@ def test_a_second_adapter_comes_back_on_the_first(start, first, style):
     run.assert_merged(run.convert(checkpoint, base=sft, merge=True, verify="full", strict=True))
     adapter = run.convert(checkpoint, base=sft, verify="full", strict=True)
     assert written_config(adapter)["base_model_name_or_path"] == str(sft)
+    assert "vllm-unsupported" in codes(adapter)
     run.assert_same_outputs(_loaded_as_printed(adapter))
 
 
@@ -83,6 +86,32 @@ def test_the_model_beneath_a_recorded_adapter_is_another_base(start):
     sft = run.next_stage()
     adapter = Path(run.convert(run.save(), base=sft).output)
     assert "other-base-named" in codes(run.convert(adapter, merge=True), "warning")
+
+
+def test_the_pretrained_model_is_refused_if_the_log_shows_that_an_adapter_was_merged_first(start):
+    run = start()
+    sft = run.next_stage()
+    checkpoint = run.save(config=True)
+    arguments = {"model_name_or_path": str(run.base), "adapter_name_or_path": str(sft), "create_new_adapter": True}
+    (checkpoint / "training_args.yaml").write_text(json.dumps(arguments))
+    with pytest.raises(ConversionError, match=sft.name):
+        run.convert(checkpoint, merge=True)
+    run.assert_merged(run.convert(checkpoint, base=sft, merge=True))
+    assert run.convert(checkpoint, skip_check="continued-adapter").status == "written"
+    (checkpoint / "training_args.yaml").write_text(json.dumps(arguments | {"create_new_adapter": False}))
+    assert run.convert(checkpoint).status == "written"
+
+
+@needs("transformers", "5.0", "earlier versions cannot dequantise FP8")
+def test_the_quantised_form_of_the_model_beneath_holds_both_updates(start):
+    run = start()
+    before = quantise(run, BLOCKS)
+    sft = run.next_stage()
+    report = run.convert(run.save(), base=sft, merge=True, quantize="base")
+    after = tensors_on_disk(Path(report.output))
+    changed = {name.split(".")[-2] for name in before if not torch.equal(before[name].float(), after[name].float())}
+    assert changed == {"q_proj", "v_proj", "o_proj"}
+    assert written_config(report, "config.json")["quantization_config"] == BLOCKS
 
 
 def test_an_adapter_that_was_only_trained_further_is_not_counted_twice(start):
