@@ -9,6 +9,8 @@ from fsdp_convert.errors import VerificationError
 
 NoteKind = Literal["note", "correction", "assumption", "warning"]
 
+_WIDEST_MARGIN = 0.5  # of a share of the update that is worth stating
+
 
 @dataclass(frozen=True)
 class Note:
@@ -36,6 +38,11 @@ class Fidelity:
     margin: float | None = None  # two standard errors of that
     kl: float | None = None  # of the written files' next token from the checkpoint's, in nats for each token
     top1: float | None = None  # the share of tokens at which both find the same one likeliest
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether the sample shows the share. A first quantisation can move weights far more than training did."""
+        return self.update_kept is not None and (self.margin or 0) < _WIDEST_MARGIN
 
 
 class Notes(list[Note]):

@@ -62,9 +62,9 @@ def find_losses(verified: Verification, output: Place) -> Losses:
         usual.append("the trainer's state, settings and logs")
     kept = verified.fidelity.update_kept
     if verified.is_rounded and (dtype := main_dtype(checkpoint.tensors.values())):
-        share = "" if kept is None else f" (the output keeps {kept:.0%} of what training changed)"
+        share = f" (the output keeps {kept:.0%} of what training changed)" if verified.fidelity.is_telling else ""
         usual.append(f"the weights' {dtype_name(dtype)} precision{share}")
-    if expected.unmerged:
+    if expected.unmerged and not expected.adapter:
         usual.append("the unmerged adapter")
 
     unaccounted = sorted({str(skip) for skip in skipped if skip.reason.keeps_step})

@@ -127,7 +127,7 @@ def _output(report: Report) -> Lines:
 def _written(report: Report) -> str:
     form = " and ".join(filter(None, (report.quantization, report.dtype)))
     text, kept = f"{report.output}   {size_text(report.size)} {form}".rstrip(), report.fidelity
-    if kept.update_kept is not None and report.kind == "model":
+    if kept.is_telling and report.kind == "model":
         margin = f" (give or take {kept.margin:.0%})" if (kept.margin or 0) >= 0.01 else ""
         text += f", which keeps {kept.update_kept:.0%}{margin} of what training changed"
     return text
