@@ -181,7 +181,7 @@ class _Reader:
         is_gpt_oss = self.scheme == "mxfp4" and codes.dtype == scales.dtype == torch.uint8 and len(codes.shape) == 4
         if is_gpt_oss:
             codes = reshape(codes, (*codes.shape[:2], prod(codes.shape[2:])))
-        kind = Fp4 if is_gpt_oss else self._kind_of(name)
+        kind = Fp4 if is_gpt_oss else self._kind_of(name, scales)
         shape = (*codes.shape[:-1], codes.shape[-1] * kind.per_byte)
         # Other tools do not agree on which dimension of fused experts a row of scales belongs to.
         is_known = len(shape) < 3 or self.scheme in ("fp8", "mxfp8", "mxfp4") or all(n == 1 for n in scales.shape[1:])
@@ -192,13 +192,15 @@ class _Reader:
         decoded = Dequantised(form, codes, reshape(scales, block_counts(shape, block)), shape, self.dtype)
         return Quantised(transpose(decoded) if is_gpt_oss else decoded, decoded, (name, beside[0]), is_gpt_oss)
 
-    def _kind_of(self, name: str) -> type[SmallFloat]:
+    def _kind_of(self, name: str, scales: Lazy) -> type[SmallFloat]:
         dtype = self.stored[name].dtype
         if self.scheme == "fp8" and dtype == torch.int8:  # DeepSeek-V4 keeps its experts in FP4 beside FP8 layers
             return Fp4
+        if self.scheme == "compressed-tensors" and dtype == scales.dtype == torch.uint8:  # its integers have floats
+            return Fp4
         if dtype in _FP8 or (self.scheme == "fp8" and dtype in FLOATS):
             return Fp8
-        raise ValueError(f"holds {dtype_name(dtype)} codes, and only the FP8 form of {self.scheme} can be dequantised")
+        raise ValueError(f"holds {dtype_name(dtype)} codes, which are neither FP8 nor MXFP4")
 
     def _bitsandbytes(self, name: str) -> Quantised:
         """It quantises the flattened weight, and with `nested_` tensors also the scales. The sizes are in JSON."""

@@ -89,8 +89,9 @@ def _note_plain_output(skeleton: Skeleton) -> None:
             "quantization_config is dropped, since the checkpoint's weights are not quantised",
         )
     elif weights.tensors:
+        advice = "" if weights.scheme == "bitsandbytes" else " (--quantize base keeps their form)"
         skeleton.notes.add(
-            "note", "dequantised", f"the base's {weights.scheme} weights are dequantised into a plain model"
+            "note", "dequantised", f"the base's {weights.scheme} weights are dequantised into a plain model{advice}"
         )
 
 

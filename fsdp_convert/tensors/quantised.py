@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 from typing import Any, ClassVar
 
@@ -101,7 +100,13 @@ class Fp8(SmallFloat):
         return limits.eps, limits.tiny, limits.max
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        return codes.float() if self.dtype in FLOATS else _look_up(_fp8_values(self.dtype), codes)
+        """torch's cast from e4m3 is slow, so the bits move to their places in a float16, whose bias is 8 more."""
+        if self.dtype != torch.float8_e4m3fn:
+            return codes.float()
+        bits = empty(codes.shape, torch.int16).copy_(codes.view(torch.int8)).mul_(1 << 7).bitwise_and_(~(1 << 14))
+        values = empty(codes.shape, torch.float32).copy_(bits.view(torch.float16)).mul_(1 << 8)
+        has_nan = any(abs(float(end)) > self.limits[2] for end in torch.aminmax(values))
+        return codes.float() if has_nan else values
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
         return (self.nearest(values) if self.dtype in FLOATS else values).to(self.dtype)
@@ -146,12 +151,6 @@ class Nf4(QuantMap):
         return _look_up(torch.cartesian_prod(values, values), codes)
 
 
-@cache
-def _fp8_values(dtype: torch.dtype) -> torch.Tensor:
-    """Looking codes up is five times as fast as torch's cast."""
-    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
-
-
 def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     """`table` holds one float32 for each byte, or a pair of them."""
     entries = table.view(torch.int64).flatten() if table.ndim == 2 else table
@@ -186,7 +185,9 @@ def _spread(scales: torch.Tensor, block: Shape, box: Box) -> torch.Tensor:
     factors = _factors(scales)
     for dim, length in reversed(list(enumerate(block))):
         if length > 1 and factors.shape[dim] > 1:
-            factors = factors.repeat_interleave(length, dim).narrow(dim, box.starts[dim] % length, box.sizes[dim])
+            sizes = (*factors.shape[: dim + 1], length, *factors.shape[dim + 1 :])
+            repeated = empty(sizes, torch.float32).copy_(factors.unsqueeze(dim + 1)).flatten(dim, dim + 1)
+            factors = repeated.narrow(dim, box.starts[dim] % length, box.sizes[dim])
     return factors
 
 

@@ -15,7 +15,7 @@ from fsdp_convert.checkpoint.base import Bases
 from fsdp_convert.storage.store import LocalStore
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import InMemory
-from fsdp_convert.tensors.quantised import Dequantised, Fp4
+from fsdp_convert.tensors.quantised import Dequantised, Fp4, Fp8
 from tests.lora.bitsandbytes_bases import ARCHIVE, BASES
 from tests.lora.runs import STYLES, Scenario, lora, train, written_config
 from tests.skeleton.bench import Bench, edit_json
@@ -173,6 +173,13 @@ def test_4_bits_that_lack_a_part_are_never_merged_into(start, tmp_path, part):
     save_file(stored, run.base / "model.safetensors")
     with pytest.raises(ConversionError, match=LAYER):
         run.convert(run.save(), merge=True)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_every_fp8_code_has_torch_s_value(dtype):
+    every = torch.arange(256, dtype=torch.uint8)
+    for some in (every.view(dtype), every[every % 128 != 127].view(dtype)):  # with and without e4m3's NaN
+        assert torch.equal(Fp8((1,), dtype).decode(some).view(torch.int32), some.float().view(torch.int32))
 
 
 def test_any_box_of_a_dequantised_tensor_is_that_part_of_the_whole():

@@ -12,8 +12,8 @@ import fsdp_convert
 from fsdp_convert import ConversionError, UsageError, VerificationError
 from tests.distributed.launcher import command, files_of
 from tests.lora.runs import ALPHA, Run, Scenario, lora, written_config
-from tests.lora.test_quantised import BLOCKS, FORMS, FP8, LAYER, gpt_oss, in_mxfp4, quantise
-from tests.skeleton.bench import Bench, gpt2
+from tests.lora.test_quantised import BLOCKS, COMPRESSED, FORMS, FP8, LAYER, gpt_oss, in_mxfp4, quantise
+from tests.skeleton.bench import Bench, edit_json, gpt2
 from tests.training import models
 from tests.training.assertions import codes, tensors_on_disk
 from tests.training.synthetic import write_trainer_checkpoint
@@ -149,6 +149,26 @@ def test_mxfp4_experts_keep_a_small_update(tmp_path):
     assert 0.8 < _kept(before, exact, _dequantised(run.model_class, tmp_path / "out", config)) < 1.1
 
 
+def test_mxfp4_as_compressed_tensors_packs_it_keeps_a_small_update(tmp_path):
+    def decoded(tensors):
+        sizes, packed = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), tensors[f"{LAYER}.weight_packed"].long()
+        values = torch.cat([sizes, -sizes])[torch.stack([packed % 16, packed // 16], -1)].view(128, -1, 32)
+        return {LAYER: (values * (tensors[f"{LAYER}.weight_scale"][..., None] - 127.0).exp2()).flatten(1)}
+
+    bench = Bench(tmp_path).publish(live := models.llama(**WIDE))
+    stored = {name: tensor for name, tensor in tensors_on_disk(bench.base).items() if LAYER not in name}
+    stored[f"{LAYER}.weight_packed"] = torch.randint(256, (128, 64), dtype=torch.uint8)
+    stored[f"{LAYER}.weight_scale"] = torch.randint(120, 124, (128, 4), dtype=torch.uint8)
+    save_file(stored, bench.base / "model.safetensors", {"format": "pt"})
+    edit_json(bench.base / "config.json", quantization_config=COMPRESSED | {"format": "mxfp4-pack-quantized"})
+    exact = {LAYER: decoded(stored)[LAYER] + 0.002 * torch.randn(128, 128)}
+    live.get_parameter(f"{LAYER}.weight").data = exact[LAYER]
+    bench.convert(live, quantize="base", verify="full")
+    out = tensors_on_disk(bench.output)
+    assert _forms(out) == _forms(stored)
+    assert 0.8 < _kept(decoded(stored), exact, decoded(out)) < 1.1
+
+
 @pytest.mark.parametrize(
     ("declaration", "options", "named"),
     [
@@ -246,6 +266,24 @@ def test_fp8_over_a_base_of_that_form_keeps_a_small_update(tmp_path):
     exact = {name: tensor for name, tensor in exact.items() if out[name].dtype == FP8}
     before, after = ({name: _decoded(side, name, **form) for name in exact} for side in (stored, out))
     assert 0.9 < _kept(before, exact, after) < 1.1
+
+
+def test_fp8_leaves_mtp_layers_plain_and_lists_them(tmp_path):
+    bench, name = Bench(tmp_path).publish(models.llama(**WIDE), torch.bfloat16), "model.layers.1.eh_proj"
+    live, mtp = bench.train(), {f"{name}.weight": torch.randn(128, 256).bfloat16()}
+    save_file(tensors_on_disk(bench.base) | mtp, bench.base / "model.safetensors", {"format": "pt"})
+    bench.convert(live, quantize="fp8", verify="full")
+    assert not _changed(mtp, tensors_on_disk(bench.output))
+    assert name in bench.written()["quantization_config"]["modules_to_not_convert"]
+
+
+@pytest.mark.parametrize(("update", "is_stated"), [(1e-6, False), (1e-2, True)])
+def test_a_share_that_drowns_in_a_first_quantisation_is_not_stated(cli, tmp_path, update, is_stated):
+    bench = Bench(tmp_path).publish(live := models.llama(**WIDE))
+    state = {name: tensor + update * torch.randn_like(tensor) for name, tensor in live.state_dict().items()}
+    checkpoint = write_trainer_checkpoint(state, tmp_path / "full")
+    said = cli.inline(checkpoint, "--base", bench.base, "--quantize", "fp8", "-o", "out").succeeded().stdout
+    assert ("%" in said) == is_stated
 
 
 def test_a_model_without_linear_layers_is_refused(tmp_path):
