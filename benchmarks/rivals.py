@@ -4,6 +4,8 @@ Each imports only what it needs, since start-up is part of its time.
 """
 
 import os
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +39,16 @@ def peft_merge(adapter: str, base: str, out: str) -> None:
     PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out)
 
 
+def merge_then_quantize(shards: str, base: str, out: str) -> None:
+    (merged := Path(out, "merged")).mkdir(parents=True)
+    subprocess.run([Path(sys.executable).with_name("accelerate"), "merge-weights", shards, merged], check=True)
+    shutil.copy(Path(base, "config.json"), merged)
+
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(merged, Path(out, "fp8"), scheme="FP8_BLOCK", ignore=["re:.*embed_in", "embed_out", "lm_head"])
+
+
 def bare(shards: str, out: str) -> None:
     """The limit that the disk sets: read every shard file, and meanwhile write half as many bytes."""
     files = sorted(Path(shards).glob("*.distcp"))
@@ -62,4 +74,5 @@ def bare(shards: str, out: str) -> None:
 
 
 if __name__ == "__main__":
-    {rival.__name__: rival for rival in (torch_save, by_hand, peft_merge, bare)}[sys.argv[1]](*sys.argv[2:])
+    rivals = (torch_save, by_hand, peft_merge, merge_then_quantize, bare)
+    {rival.__name__: rival for rival in rivals}[sys.argv[1]](*sys.argv[2:])

@@ -17,6 +17,10 @@ RIVAL = [sys.executable, "-m", "benchmarks.rivals"]
 TO_BF16 = ["--dtype", "bfloat16", "--verify", "tensors"]
 TO_FP32 = ["--dtype", "float32", "--verify", "tensors"]
 DEEPSPEED = ("deepspeed==0.20.4", "einops", "hjson", "msgpack", "py-cpuinfo")
+LLM_COMPRESSOR = (
+    *("llmcompressor==0.15.0", "compressed-tensors==0.20.1", "auto-round==0.16.1", "datasets==5.2.0", "dill"),
+    *("loguru", "multiprocess", "nvidia-ml-py", "pandas", "py-cpuinfo", "pyarrow", "xxhash"),
+)
 SMALL_SHAPE = "pythia-70m"  # also for S3, since moto holds every object in memory
 
 
@@ -220,6 +224,22 @@ def merge(work: Workspace) -> Iterator[Scenario]:
     )
 
 
+def quantize(work: Workspace) -> Iterator[Scenario]:
+    source = work.input("checkpoint")
+    rival = [*RIVAL, "merge_then_quantize", source / MODEL, work.input("base"), work.output]
+    label = "`accelerate merge-weights`, then llm-compressor's `model_free_ptq`"
+    environment = {"PYTHONPATH": str(work.packages(*LLM_COMPRESSOR))}
+    yield Scenario(
+        f"{work.shape}, fp32 shards from 8 ranks, default verification",
+        [
+            _ours(work, "bf16", "fsdp-convert to bf16", []),
+            _ours(work, "fp8", "fsdp-convert `--quantize fp8`", ["--quantize", "fp8"]),
+            Contender("rival", label, rival, [source], slow=True, environment=environment),
+        ],
+        [Target("fp8", "seconds", 2.0, "bf16"), Target("fp8", "seconds", 0.33, "rival"), Target("fp8", "peak_gb", 0.7)],
+    )
+
+
 def adapter(work: Workspace) -> Iterator[Scenario]:
     source = work.input("lora")
     ours = [*OURS, source, "--base", work.input("base"), "-o", work.output, "--peft", "--lora-alpha", "32"]
@@ -337,6 +357,6 @@ def s3(work: Workspace) -> Iterator[Scenario]:
 
 _ALL = (
     *(cold, convert, engine, memory, ranks, tensors, experts, expert_merge, chunks),
-    *(inspect, many_steps, merge, adapter, small, average, resume, zero2, zero3, s3),
+    *(inspect, many_steps, merge, quantize, adapter, small, average, resume, zero2, zero3, s3),
 )
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}
