@@ -39,6 +39,7 @@ from fsdp_convert.tensors.dtypes import dtype_name
 
 _BROKEN_URL = re.compile(r"(?!file://)\w\w+:/")
 _LIBRARY_STAMPS = ("transformers_version", "peft_version", "_diffusers_version")
+_TRAINER_SETTINGS = ("train_batch_size", "save_steps", "eval_steps", "logging_steps", "stateful_callbacks")
 
 
 class Destination:
@@ -242,10 +243,9 @@ def _differing_file(folder: Place, record: Record, plan: Plan, threads: int | No
 def _meaning(name: str, data: bytes) -> Any:
     """A config is the same whichever version of its library stamped it. Users edit the settings in Trainer's state."""
     with suppress(ValueError, AttributeError):
-        if name == "trainer_state.json":
-            return json.loads(data).get("global_step")
-        if name.endswith("config.json"):
-            return {key: value for key, value in json.loads(data).items() if key not in _LIBRARY_STAMPS}
+        if name.endswith(("config.json", "trainer_state.json")):
+            ignored = _LIBRARY_STAMPS if name.endswith("config.json") else _TRAINER_SETTINGS
+            return {key: value for key, value in json.loads(data).items() if key not in ignored}
     return data
 
 
