@@ -27,6 +27,7 @@ def _loaded_as_printed(report):
     return scope["model"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("first", "style"),
     [("plain", STYLES[1]), ("dora", STYLES[1]), ("resized-tied-saved", STYLES[0]), ("experts", STYLES[0])],

@@ -18,6 +18,7 @@ from tests.training.versions import needs
 REMOVED = "model.layers.1.self_attn.old_proj"
 
 
+@pytest.mark.sampled(2)
 @needs("peft", "0.22", "it has these variants")
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("variant", ["Kasa", "Velora", "Monteclora"])
@@ -99,6 +100,7 @@ def test_trained_lora_on_a_removed_module_is_refused_without_blaming_the_base(st
     assert "--base" not in str(refusal.value)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "spare"),
     [

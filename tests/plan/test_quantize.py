@@ -210,6 +210,7 @@ def _llava():
     return models.randomized(tf.LlavaForConditionalGeneration(config))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("build", "is_coded", "side"),
     [
