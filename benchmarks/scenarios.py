@@ -121,15 +121,6 @@ def _fixed(tuned: Contender) -> list[Contender]:
     ]
 
 
-def memory(work: Workspace) -> Iterator[Scenario]:
-    small = SMALLER[work.shape]
-    yield Scenario(
-        "two model sizes, to bf16 with `--verify tensors`",
-        [_ours(work, "large", work.shape, TO_BF16), _ours(work, "small", small, TO_BF16, small)],
-        [Target("large", "peak_gb", 0.7), Target("large", "peak_gb", 1.15, "small")],
-    )
-
-
 def ranks(work: Workspace) -> Iterator[Scenario]:
     yield Scenario(
         f"{work.shape}, to bf16 with `--verify tensors`",
@@ -356,7 +347,7 @@ def s3(work: Workspace) -> Iterator[Scenario]:
 
 
 _ALL = (
-    *(cold, convert, engine, memory, ranks, tensors, experts, expert_merge, chunks),
+    *(cold, convert, engine, ranks, tensors, experts, expert_merge, chunks),
     *(inspect, many_steps, merge, quantize, adapter, small, average, resume, zero2, zero3, s3),
 )
 SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}

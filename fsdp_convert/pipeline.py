@@ -100,7 +100,7 @@ def produce(
     with destination.stage(plan.file_sizes(), identity.digest) as stage:
         run.progress.stage("fetching the base")
         skeleton.base.fetch(plan.tensors())
-        run.read_ahead.stop()
+        run.read_ahead.stop()  # the writer has its own, in the order of the plan
         writing = write(plan, stage, group, options.threads, run.progress, read_once=options.verifies_in_one_pass)
         with writing as (folder, written):
             found = verify(plan, folder, verification, options)

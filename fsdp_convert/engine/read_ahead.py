@@ -1,19 +1,22 @@
-"""Bringing shards into the page cache while the imports and the planning would leave the disk idle."""
+"""Keeping the page cache ahead of the writer, so that the disk is idle neither during imports nor during casts."""
 
 import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.stored import leaves
+from fsdp_convert.tensors.stored import Stored, leaves
 
 _THREADS = 4  # each waits for the interpreter after a read, and the others keep the disk busy meanwhile
-_SMALL_BYTES = 1 << 20  # a smaller tensor would take more time from the imports than it saves
+_SMALL_BYTES = 256 << 10  # a smaller chunk would take more of the interpreter's time than it saves
+_LEAD_BYTES = 3 << 30  # about what a disk reads during the imports
 
 Range = tuple[Path, int, int]  # a file, an offset and a length
 
@@ -22,22 +25,48 @@ class ReadAhead:
     """It is only advice to the kernel: nothing waits for it, and the real read reports any error."""
 
     def __init__(self) -> None:
-        self._ranges: Iterator[Range] = iter(())
-        self._lock = threading.Lock()
+        self._turn = threading.Condition()
+        self._ranges: Iterator[tuple[Lazy, Range]] = iter(())
+        self._read: dict[Lazy, list[Range]] = {}  # for each tensor that is still needed
+        self._room = 0
+        self._evicts = False
 
-    def start(self, tensors: Iterable[Lazy]) -> None:
-        """Read the tensors' local files in this order, up to half of the free memory."""
-        self._ranges = _ranges(tensors, psutil.virtual_memory().available // 2)
-        for _ in range(_THREADS):
+    def start(self, tensors: Iterable[Lazy], sharers: int = 1) -> None:
+        """Read the tensors' local files in this order. `sharers` processes do so on this node."""
+        large = leaves(tensor for tensor in tensors if tensor.nbytes >= _SMALL_BYTES)
+        stored = [tensor for tensor in large if tensor.nbytes >= _SMALL_BYTES * len(tensor.indices)]
+        free = psutil.virtual_memory().available // sharers
+        with self._turn:
+            self._ranges, self._read = _ranges(stored), {tensor: [] for tensor in stored}
+            self._room = min(_LEAD_BYTES // sharers, free // 2)
+            self._evicts = 1.5 * sum(tensor.nbytes for tensor in stored) > free  # with an output of half its size
+        for _ in range(_THREADS if stored else 0):
             threading.Thread(target=self._work, daemon=True).start()
 
+    def passed(self, tensor: Lazy) -> None:
+        """Make room for the next tensors. If the job cannot fit in memory, evicting now spares the kernel a search."""
+        with self._turn:
+            ranges = self._read.pop(tensor, [])
+            self._room += sum(length for _, _, length in ranges)
+            self._turn.notify_all()
+        for path, offset, length in ranges if self._evicts and hasattr(os, "posix_fadvise") else ():
+            with suppress(OSError), path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
     def stop(self) -> None:
-        """The writer needs the disk. Under a job's memory limit, reading on could also evict what it will need."""
-        self._ranges = iter(())
+        with self._turn:
+            self._ranges, self._read = iter(()), {}
+            self._turn.notify_all()
 
     def _next(self) -> Range | None:
-        with self._lock:
-            return next(self._ranges, None)
+        with self._turn:
+            self._turn.wait_for(lambda: self._room > 0 or not self._read)
+            for tensor, found in self._ranges:
+                if tensor in self._read:
+                    self._read[tensor].append(found)
+                    self._room -= found[2]
+                    return found
+        return None
 
     def _work(self) -> None:
         with suppress(OSError, CheckpointError), Path(os.devnull).open("wb") as nowhere:
@@ -46,11 +75,15 @@ class ReadAhead:
                     os.sendfile(nowhere.fileno(), file.fileno(), offset, length)  # which copies nothing
 
 
-def _ranges(tensors: Iterable[Lazy], room: int) -> Iterator[Range]:
-    for tensor in leaves(tensor for tensor in tensors if tensor.nbytes >= _SMALL_BYTES):
+def _ranges(tensors: list[Stored]) -> Iterator[tuple[Lazy, Range]]:
+    # FUSE drops a file's pages whenever it is opened, so a mounted bucket would be downloaded twice.
+    mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype.startswith("fuse")]
+
+    @cache
+    def cached_path(file: Place) -> Path | None:
+        return None if (path := file.local) is None or any(map(path.resolve().is_relative_to, mounts)) else path
+
+    for tensor in tensors:
         for chunk in range(len(tensor.indices)):
-            if path := tensor.file(chunk).local:
-                offset, length = tensor.byte_range(chunk)
-                if (room := room - length) < 0:
-                    return
-                yield path, offset, length
+            if path := cached_path(tensor.file(chunk)):
+                yield tensor, (path, *tensor.byte_range(chunk))

@@ -19,6 +19,7 @@ from zlib_ng.zlib_ng import crc32
 from fsdp_convert.distributed.group import Group, Stopped
 from fsdp_convert.engine.files import ComparedFile, Differs, FileWriter
 from fsdp_convert.engine.following import COMPLETE, Listener, following
+from fsdp_convert.engine.read_ahead import ReadAhead
 from fsdp_convert.engine.reader import LazyReader, alone_quietly, check_values, load_through_dcp
 from fsdp_convert.plan.plan import Plan, TensorFile
 from fsdp_convert.reports import Progress
@@ -119,6 +120,7 @@ class _WritingPlanner(_Planner):
             ]
         )
         self.reader = LazyReader(self.tensors, group, threads, on_release=self._source_passed)
+        self._read_ahead = ReadAhead()
         self._room = threading.Semaphore(target.local_files or len(tensor_files))
         self._deliveries = ThreadPoolExecutor(1)
         self._failure: BaseException | None = None
@@ -133,6 +135,7 @@ class _WritingPlanner(_Planner):
 
     def run(self) -> None:
         try:
+            self._read_ahead.start(self.tensors.values(), self.group.local_size)
             load_through_dcp({}, self.reader, self)
             for file in self.files:
                 if file.checksum is None:  # it has only empty tensors
@@ -140,6 +143,7 @@ class _WritingPlanner(_Planner):
             self._deliveries.shutdown()
             self._check()
         finally:
+            self._read_ahead.stop()
             self._failure = self._failure or Stopped("Writing was stopped.")
             self._deliveries.shutdown()
             for file in self.files:
@@ -180,6 +184,7 @@ class _WritingPlanner(_Planner):
             self._failure = self._failure or error
 
     def _source_passed(self, tensor: Lazy) -> None:
+        self._read_ahead.passed(tensor)
         for file in self._drawn_on.pop(tensor, ()):
             self._count_down(file)
 
