@@ -22,7 +22,7 @@ from tests.training.synthetic import by_rows, write_trainer_checkpoint
 
 State = dict[str, torch.Tensor]
 Trial = tuple[str, bool, str]  # what was tried, whether it is sound, and the outcome
-WORLD_SIZES = (2, 8, 32)
+WORLD_SIZES = (2, 8, 32, 128)
 
 
 def changed(state: State, pattern: str, change: Callable[[torch.Tensor], torch.Tensor]) -> State:

@@ -3,6 +3,7 @@
 # A file's distance from the base, against the other files' in the same matrices
 DISTANCE_RATIO = 1.08  # the least that is refused, as a factor in either direction
 CHANCE = 1e-3  # that noise alone gives any of the files such a ratio
+MANY_FILES = 64  # from this many, a file must also stand out from the scatter of all files
 AGREEING_KINDS = 0.75  # the share of the kinds of matrix, at least two, that must each show half of the difference
 
 # Correlations of sampled values with the base's

@@ -7,7 +7,7 @@ That shows what a sample will cost before any of the base is read.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -41,6 +41,7 @@ _WINDOW_NUMEL = 256
 _WINDOWS_PER_WEIGHT = 6
 _FEWEST_MATRICES = thresholds.UNLIKE_KINDS  # for each file, however many files there are
 _READS_FOR_KINDS = 256  # that covering the files leaves, so that every kind of matrix is sampled too
+_SECOND_MATRICES, _SECOND_ROWS, _SECOND_OTHERS = 64, 4, 8  # of a second sample: rows in each chunk, and other files
 _SHARE = 0.008  # of the base's bytes, which leaves room within 1% for its headers
 _FEWEST_BYTES, _MOST_BYTES = 256 << 10, 192 << 20
 _BYTES_FOR_A_REQUEST = 64 << 10  # what it is worth reading in vain to save one
@@ -82,7 +83,7 @@ class Window:
 
 
 class BaseSample:
-    """Reads at most 1% of the base, and makes few requests of a remote one. Reads raise `BaseUnreadable`.
+    """Each draw reads at most 1% of the base, and makes few requests of a remote one. Reads raise `BaseUnreadable`.
 
     Only matrices are sampled. Norms and biases start out constant, and training may take them anywhere.
     """
@@ -92,15 +93,32 @@ class BaseSample:
         base = with_aliases(skeleton.from_base.tensors, skeleton.architecture.declared_ties)
         self.pairs = _pairs(skeleton, base)
         size = sum(tensor.nbytes for tensor in leaves(base.values()))
-        self._bytes_left = min(max(_SHARE * size, _FEWEST_BYTES), _MOST_BYTES)
-        self._reserve = self._bytes_left / 2  # never spent on saving requests
         self._is_remote = skeleton.base.folder.local is None
         self._limits = _REMOTE if self._is_remote or skeleton.checkpoint.place.local is None else _LOCAL
-        self._reads_left = (_REMOTE if self._is_remote else _LOCAL).reads
+        self._budget = (
+            min(max(_SHARE * size, _FEWEST_BYTES), _MOST_BYTES),
+            (_REMOTE if self._is_remote else _LOCAL).reads,
+        )
+        self._bytes_left, self._reads_left = self._budget
+        self._reserve = self._bytes_left / 2  # never spent on saving requests
         self.windows: list[Window] = []
 
     def draw(self) -> None:
         self.windows = self._choose(sum(len(source.contents.shard_files) for source in self.skeleton.sources))
+
+    def draw_again(self, suspects: Collection[Place]) -> list[Window]:
+        """Other rows, and more of them, from these files and a few others. `windows` stays as it is."""
+        self._bytes_left, self._reads_left = self._budget
+        found, matrices = list[Window](), 0
+        for tensor in filter(self._is_even, varied_order(self.pairs)):
+            shuffled = sorted(range(len(tensor.cuts)), key=lambda chunk: fixed_random(str(chunk)))
+            if own := [chunk for chunk in shuffled if tensor.file(chunk) in suspects]:
+                chunks = sorted(own + [chunk for chunk in shuffled if chunk not in own][:_SECOND_OTHERS])
+                rows = _SECOND_ROWS * len(self.pairs[tensor])
+                found += self._sample_chunks(tensor, chunks, rows, fixed_random(f"{tensor.name} again"))
+                if (matrices := matrices + 1) == _SECOND_MATRICES:
+                    break
+        return found
 
     def is_in_body(self, name: str) -> bool:
         """False for heads and embeddings, which are initialised again for a new task or a new tokenizer."""
@@ -111,9 +129,12 @@ class BaseSample:
         is_expert = "expert" in name or len(self.architecture.shapes[name]) == 3
         return self.is_in_body(name) and not is_expert
 
+    def _is_even(self, tensor: Stored) -> bool:
+        return any(self.trains_evenly(pair.name) for pair in self.pairs[tensor])
+
     def _choose(self, file_count: int) -> list[Window]:
         matrices = max(_FEWEST_MATRICES, self._limits.windows // max(file_count, _WINDOWS_PER_WEIGHT))
-        even = {tensor for tensor, pairs in self.pairs.items() if any(self.trains_evenly(p.name) for p in pairs)}
+        even = set(filter(self._is_even, self.pairs))
         per_chunk = max(1, matrices // max(1, len(even)))  # a model with few matrices gives more rows of each
         quota, kinds, found = FileQuota(file_count, matrices), set(), list[Window]()
         for tensor in varied_order(self.pairs):
@@ -129,19 +150,24 @@ class BaseSample:
         return found
 
     def _sample(self, tensor: Stored, count: int) -> list[Window]:
-        """At least `count` windows where they fit. They run along the base's rows, also if it is stored transposed."""
+        """At least `count` windows where they fit, spread over the chunks."""
+        total = len(tensor.indices)
+        taken, phase = min(count, total), fixed_random(tensor.name[::-1])  # unrelated to the order of tensors
+        chosen = [(2 * step + 1) * total // (2 * taken) for step in range(taken)]
+        return self._sample_chunks(tensor, chosen, -(-count // taken), phase)
+
+    def _sample_chunks(self, tensor: Stored, chosen: list[int], each: int, phase: float) -> list[Window]:
+        """The windows run along the base's rows, also if it is stored transposed."""
         addresses, chunks = Addresses(tensor, self.pairs[tensor]), tensor.boxes()
-        taken, phase = min(count, len(chunks)), fixed_random(tensor.name[::-1])  # unrelated to the order of tensors
 
         def along_rows(chunk: Box) -> list[Box]:
-            return spread_boxes(chunk, -(-count // taken), _WINDOW_NUMEL, phase)
+            return spread_boxes(chunk, each, _WINDOW_NUMEL, phase)
 
         def along_columns(chunk: Box) -> list[Box]:
             return [transposed(box) for box in along_rows(transposed(chunk))]
 
         reads = {way: addresses.spans(addresses.read(way(chunks[0])[0]), 1) for way in (along_rows, along_columns)}
         place = min(reads, key=lambda way: len(reads[way]))
-        chosen = [(2 * step + 1) * len(chunks) // (2 * taken) for step in range(taken)]
         return self.read(tensor, [(tensor.file(chunk), box) for chunk in chosen for box in place(chunks[chunk])])
 
     def read(self, tensor: Stored, sites: list[tuple[Place, Box]]) -> list[Window]:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Collection, Hashable
-from statistics import fmean, median
+from collections.abc import Callable, Collection, Hashable
+from itertools import combinations
+from statistics import NormalDist, fmean, median, quantiles
 from typing import NamedTuple
 
 from fsdp_convert import thresholds
@@ -20,6 +21,7 @@ from fsdp_convert.tensors.stored import Stored
 
 _NEXT_STEP = "Copy the checkpoint again, or use another step. To go on anyway, pass --skip-check shards."
 _COPIES_PER_FILE = 5
+_SUSPECTS = 4  # that are sampled again
 _TINY = 1e-30  # stands for a distance of zero, which has no logarithm
 _LARGEST_LOG = math.log(4)  # larger ratios count as this, so that one odd matrix does not drown the rest
 
@@ -56,7 +58,8 @@ def check_against_base(sample: BaseSample, skip: Collection[str]) -> list[Check]
     parts = [*grouped(body, lambda w: tensor_kind(w.name)).values(), *grouped(body, lambda w: w.file).values()]
     is_related = any(median(window.correlation for window in part) > thresholds.UNLIKE for part in parts)
     if is_related and "shards" not in skip:
-        refuse_outliers(_distances(sample), skeleton.base.name)
+        first = _distances(sample, sample.windows)
+        refuse_outliers(first, skeleton.base.name, lambda files: _distances(sample, sample.draw_again(files)))
     # `--raw` has no class and no base, and an adapter's frozen weights have a comparison of their own.
     if skeleton.architecture.class_name and not skeleton.trained.adapter:
         _note_unlike(windows, is_related, skeleton)
@@ -94,27 +97,39 @@ def check_rounded_copies(contents: Contents, notes: Notes) -> None:
         notes.add("warning", "masters-differ", text)
 
 
-def _distances(sample: BaseSample) -> list[Distance]:
-    windows = [w for w in sample.windows if sample.trains_evenly(w.name) and not math.isnan(w.distance)]
+def _distances(sample: BaseSample, windows: list[Window]) -> list[Distance]:
+    windows = [w for w in windows if sample.trains_evenly(w.name) and not math.isnan(w.distance)]
     return [
         Distance(file, (tensor, name), tensor_kind(name), fmean(window.distance for window in own))
         for (file, tensor, name), own in grouped(windows, lambda w: (w.file, w.tensor, w.name)).items()
     ]
 
 
-def refuse_outliers(distances: list[Distance], start: str) -> None:
-    """Refuse the files that lie nearer to the start of training than the others, or further from it."""
+def refuse_outliers(
+    distances: list[Distance], start: str, measure_again: Callable[[list[Place]], list[Distance]] | None = None
+) -> None:
+    """Refuse the files that lie nearer to the start of training than the others, or further from it.
+
+    Some rows move far more than others, so distances that come from a sample must be confirmed by a second one.
+    """
+    if not (ratios := _find_outliers(distances)):
+        return
+    files = sorted(ratios, key=lambda file: -abs(ratios[file]))
+    if measure_again and not _find_outliers(measure_again(files[:_SUSPECTS])):
+        return
+    worst = abs(ratios[files[0]])
+    factor = f"{math.exp(worst):.2f} times" + " or more" * (worst >= _LARGEST_LOG)
+    raise CheckpointError(
+        f"The weights in {_names([file for file in files if abs(ratios[file]) > 0.75 * worst])} do not go with the "
+        f"other ranks': their distances from {start} differ by {factor}. The folder mixes files of different steps or "
+        f"runs. {_NEXT_STEP}"
+    )
+
+
+def _find_outliers(distances: list[Distance]) -> dict[Place, float]:
+    """Frozen matrices cannot show a file of another step, and would hide it, so the others are tried first."""
     groups = [same for same in grouped(distances, lambda d: d.peers).values() if len({d.file for d in same}) > 1]
-    trained = [same for same in groups if all(distance.value for distance in same)]
-    # Frozen matrices cannot show a file of another step, and would hide it.
-    if ratios := _outliers(trained) or _outliers(groups):
-        worst = max(ratios.values(), key=abs)
-        files = [file for file, ratio in ratios.items() if abs(ratio) > 0.75 * abs(worst)]
-        factor = f"{math.exp(abs(worst)):.2f} times" + " or more" * (abs(worst) >= _LARGEST_LOG)
-        raise CheckpointError(
-            f"The weights in {_names(files)} do not go with the other ranks': their distances from {start} "
-            f"differ by {factor}. The folder mixes files of different steps or runs. {_NEXT_STEP}"
-        )
+    return _outliers([same for same in groups if all(distance.value for distance in same)]) or _outliers(groups)
 
 
 def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
@@ -126,15 +141,27 @@ def _outliers(groups: list[list[Distance]]) -> dict[Place, float]:
     by_file = grouped((pair for same in groups for pair in _log_ratios(same)), lambda pair: pair[0].file)
     means = {file: fmean(ratio for _, ratio in own) for file, own in by_file.items()}
     pooled_noise, found = _noise_within_files(by_file, len(groups)), {}
+    usual = _usual_among(list(means.values()))
     for file, own in by_file.items():
         sign = math.copysign(1, mean := means[file])
         kinds = sorted(sign * fmean(r for _, r in same) for same in grouped(own, lambda pair: pair[0].kind).values())
         weakest = kinds[int(len(kinds) * (1 - thresholds.AGREEING_KINDS))]
-        if len(kinds) > 1 and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO):
+        if len(kinds) > 1 and abs(mean) > usual and min(abs(mean), 2 * weakest) > math.log(thresholds.DISTANCE_RATIO):
             noises = (noise for noise in (pooled_noise, _noise_without(file, groups)) if noise.freedom > 0)
             if any(noise.chance(mean, len(own)) * len(by_file) < thresholds.CHANCE for noise in noises):
                 found[file] = mean
     return found
+
+
+def _usual_among(means: list[float]) -> float:
+    """The largest mean that so many sound files reach. Each has few rows, and some rows move more in every layer.
+
+    The scatter is Rousseeuw and Croux's Qn, which still holds when half of the files are of another step.
+    """
+    if len(means) < thresholds.MANY_FILES:
+        return 0.0
+    differences = [abs(one - other) for one, other in combinations(means[:: 1 + len(means) // 256], 2)]
+    return 2.22 * quantiles(differences)[0] * NormalDist().inv_cdf(1 - thresholds.CHANCE / 2 / len(means))
 
 
 class _Noise(NamedTuple):

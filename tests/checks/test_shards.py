@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fsdp_convert
+from fsdp_convert.checks.sample import BaseSample
 from fsdp_convert.errors import CheckpointError, ConversionError, ModelError
 from tests.checks.outputs import convert, passed, saved_by_transformers, verify
 from tests.skeleton.bench import Bench, said
@@ -125,6 +126,34 @@ def test_a_shard_of_another_step_is_refused_also_beside_frozen_weights(tmp_path,
         return {name: t.lerp(end[name], progress * (trained in name)) for name, t in base.state_dict().items()}
 
     _take_rank_2_from(step(progress), _save(bench, step(1)), tmp_path)
+    _assert_only_rank_2_is_refused(bench)
+
+
+def test_a_file_whose_sampled_rows_happen_to_have_moved_further_is_sampled_again(tmp_path, monkeypatch):
+    bench = Bench(tmp_path).publish(base := models.llama(hidden_size=128, intermediate_size=256, num_hidden_layers=2))
+    state = {name: tensor + 0.002 * torch.randn_like(tensor) for name, tensor in base.state_dict().items()}
+    files, samples, draw = _save(bench, state), [], BaseSample.draw
+    monkeypatch.setattr(BaseSample, "draw", lambda sample: samples.append(sample) or draw(sample))
+    _convert(bench, dry_run=True)
+    for window in (window for window in samples[0].windows if window.file.name == files[2].name):
+        state[window.name][window.box.slices] += 0.15 * (window.trained - window.base)
+    shutil.rmtree(bench.checkpoint)
+    _save(bench, state)
+    _convert(bench, dry_run=True, strict=True)
+    monkeypatch.setattr(BaseSample, "draw_again", lambda sample, files: sample.windows)
+    _assert_only_rank_2_is_refused(bench)
+
+
+def test_among_many_ranks_rows_that_move_more_in_every_layer_are_sound_and_an_untrained_file_is_not(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4}
+    bench = Bench(tmp_path).publish(base := models.llama(**sizes, num_attention_heads=4))
+    torch.manual_seed(0)
+    start, paces = base.state_dict(), (0.2 * torch.randn(64, 1)).exp()
+    state = {name: t + 0.002 * paces * torch.randn_like(t) if "proj" in name else t for name, t in start.items()}
+    files = _save(bench, state, 64)
+    _convert(bench, dry_run=True, strict=True)
+    other = write_trainer_checkpoint(start, tmp_path / "other", 64)
+    duplicate(next(other.rglob("__2_0.distcp")), files[0].with_name("__2_0.distcp"))
     _assert_only_rank_2_is_refused(bench)
 
 
