@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
-from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, choose_checkpoints, open_checkpoint
-from fsdp_convert.checkpoint.steps import Step, find_steps
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, open_checkpoint
+from fsdp_convert.checkpoint.search import find_steps
+from fsdp_convert.checkpoint.step_choice import choose_checkpoints
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.distributed.group import Group
 from fsdp_convert.distributed.launch import run_on_rank_zero
 from fsdp_convert.engine.read_ahead import ReadAhead
@@ -34,7 +36,7 @@ from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import main_element_type
 
 if TYPE_CHECKING:
-    from fsdp_convert.checkpoint.base import Bases
+    from fsdp_convert.checkpoint.bases import Bases
     from fsdp_convert.skeleton.skeleton import Skeleton
 
 Operand = TypeVar("Operand", bound=StrPath | list[StrPath])
@@ -53,7 +55,7 @@ class Run:
 
     @cached_property
     def bases(self) -> Bases:
-        from fsdp_convert.checkpoint.base import Bases
+        from fsdp_convert.checkpoint.bases import Bases
 
         return Bases(self.group.store)
 

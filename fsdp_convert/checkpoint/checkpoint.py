@@ -1,7 +1,7 @@
-"""The `Checkpoint`, and the choice of step and model that leads to one."""
+"""The `Checkpoint`: one model of one step, opened."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,12 +14,12 @@ from fsdp_convert.checkpoint.megatron import read_settings
 from fsdp_convert.checkpoint.models import Model, choose_model
 from fsdp_convert.checkpoint.sidecars import Sidecars, find_sidecars, has_model_config, model_folders, note_unused
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkipReason
-from fsdp_convert.checkpoint.steps import Step, best_step, find_steps, note_later_steps, numbered_step
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.checkpoint.trainers import MEGATRON, PYTORCH, TRANSFORMERS, Trainer, detect_trainer
 from fsdp_convert.checkpoint.training_state import check_objects, optimizer_roots, state_roles
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.contents import Contents
-from fsdp_convert.formats.damage import COPY_AGAIN, Unfinished, Unsupported
+from fsdp_convert.formats.damage import COPY_AGAIN, Unsupported
 from fsdp_convert.messages import some
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
@@ -172,53 +172,6 @@ class OpenedStep:
         if isinstance(self.outcome, CheckpointError):
             raise self.outcome
         return self.outcome
-
-
-def choose_checkpoints(
-    place: Place,
-    wanted: str | tuple[int, ...] | None,
-    select: str | None,
-    given: Collection[Place] = (),
-) -> Iterator[OpenedStep]:
-    """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
-    shared = Notes()
-    steps, is_run = find_steps(place, wanted is not None, shared)
-
-    def attempt(step: Step | int) -> OpenedStep:
-        notes, name = Notes(shared), f"step {step}"
-        try:
-            found = numbered_step(place, steps, step, notes) if isinstance(step, int) else step
-            name, found = found.name, found.snapshot()
-            if is_run and (sign := found.why_unfinished()):
-                raise Unfinished(f"{found.place} is an unfinished save: {sign}. To try it anyway, pass its path.")
-            return OpenedStep(name, open_checkpoint(found, select, notes, given), notes)
-        except CheckpointError as error:
-            return OpenedStep(name, error, notes)
-
-    if isinstance(numbers := (best_step(steps, shared),) if wanted == "best" else wanted, tuple):
-        yield from map(attempt, numbers)
-        return
-    # The newest saves may still be in progress. An older one that has an index and cannot be read is a failure.
-    skipped: list[OpenedStep] = []
-    while isinstance((newest := attempt(last := steps.pop())).outcome, CheckpointError):
-        skipped.append(newest)
-        if not steps:
-            yield skipped[0]
-            return
-    others = [*steps, *(last.run.unnumbered() if last.run else [])]
-    if wanted == "all":
-        for opened in map(attempt, others):
-            if isinstance(opened.outcome, Unfinished):
-                skipped.append(opened)
-            else:
-                yield opened
-    else:
-        note_later_steps(last, others, newest.notes)
-    for opened in skipped:
-        newest.notes.add(
-            "warning", "step-skipped", f"skipped {opened.name}, which is unfinished or damaged: {opened.outcome}"
-        )
-    yield newest
 
 
 def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:

@@ -1,20 +1,23 @@
 """What an adapter's tensors cannot tell: its alpha, and whatever else sets its scale or its start."""
 
 import math
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, Parts, read_adapter_config
+from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, PEFT_CONFIG, Parts, adapter_config_in, read_adapter_config
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
 from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
-from fsdp_convert.options import SourceOptions
+from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
+from fsdp_convert.storage.remote import open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
 # Each field of PEFT's config, and what ms-swift, LLaMA-Factory, axolotl, TRL and verl call it in their arguments.
@@ -84,9 +87,7 @@ def find_lora_settings(
     place = sidecars.adapter_config(name) or sidecars.find(DIFFUSERS_LORA)
     saved = place if place and (is_main or name == place.parent.name) else None
     if options.adapter_config:
-        from fsdp_convert.checkpoint.base import open_config
-
-        settings = _read_config(open_config(options.adapter_config, LocalStore()))
+        settings = _read_config(open_config(options.adapter_config))
         with suppress(ModelError):  # the flag may be there to replace a config that is refused
             other = saved and _read_config(saved).alpha
             if other and settings.alpha not in (None, other):
@@ -95,6 +96,21 @@ def find_lora_settings(
     elif not saved or not (settings := _read_config(saved)).is_whole_config:
         settings = _from_arguments(sidecars, name, modules, options.lora_alpha, notes, is_main)
     return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
+
+
+def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict[str, Any]:
+    """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
+    given = options.adapter_config
+    place = open_config(given) if given else checkpoint.sidecars.adapter_config(options.adapter_name)
+    return read_adapter_config(place) if place else {}
+
+
+def open_config(path: StrPath) -> Place:
+    place = open_place(os.fspath(path), LocalStore())
+    place = (adapter_config_in(place) or place / PEFT_CONFIG) if place.entries else place
+    if not place.is_file():
+        raise ModelError(f"--adapter-config {place} does not exist. Pass the adapter_config.json that PEFT saved.")
+    return place
 
 
 def logged_settings(sidecars: Sidecars) -> list[object]:

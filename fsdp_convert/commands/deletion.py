@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.steps import Step, best_step, numbered_step
+from fsdp_convert.checkpoint.step_choice import best_step, numbered_step
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, find_dependents, is_state_file
 from fsdp_convert.commands.against import as_recorded, compare_output
 from fsdp_convert.commands.verify import check_alone, with_checksums

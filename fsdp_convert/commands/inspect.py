@@ -20,7 +20,8 @@ from fsdp_convert.checkpoint.layouts import optimizer_folder
 from fsdp_convert.checkpoint.lora_settings import factor_ranks, find_lora_settings
 from fsdp_convert.checkpoint.optimizer import read_optimizer
 from fsdp_convert.checkpoint.sidecars import Sidecars
-from fsdp_convert.checkpoint.steps import Step, best_step
+from fsdp_convert.checkpoint.step_choice import best_step
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.deferred import torch
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.messages import size_text, some

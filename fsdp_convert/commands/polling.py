@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fsdp_convert.checkpoint.file_names import SIDE_FOLDERS, FileKind, file_kind
-from fsdp_convert.checkpoint.steps import Step, find_steps
+from fsdp_convert.checkpoint.search import find_steps
+from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.messages import size_text
 from fsdp_convert.publish.identity import sidecar_files, write_mark

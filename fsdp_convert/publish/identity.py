@@ -15,7 +15,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import adapter_names
-from fsdp_convert.checkpoint.base import Base, Bases, hub_of, open_repo
+from fsdp_convert.checkpoint.base import Base, hub_of, open_repo
+from fsdp_convert.checkpoint.bases import Bases
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.file_names import LOADED_FOLDERS, TOKENIZER_KINDS, FileKind, file_kind
 from fsdp_convert.checkpoint.lora_settings import logged_settings

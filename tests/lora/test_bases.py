@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fsdp_convert import ConversionError
-from fsdp_convert.checkpoint.base import Bases
+from fsdp_convert.checkpoint.bases import Bases
 from fsdp_convert.storage.store import LocalStore
 from tests.lora.runs import ALPHA, STYLES, Scenario, lora, train, written_config
 from tests.skeleton.bench import edit_json

@@ -11,7 +11,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from fsdp_convert import ConversionError
-from fsdp_convert.checkpoint.base import Bases
+from fsdp_convert.checkpoint.bases import Bases
 from fsdp_convert.storage.store import LocalStore
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.lazy import InMemory
