@@ -7,10 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import (
-    PEFT_CONFIG,
-    PEFT_WEIGHTS,
-)
+from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files

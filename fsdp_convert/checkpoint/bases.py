@@ -4,12 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from fsdp_convert.checkpoint.adapters import (
-    PEFT_CONFIG,
-    PEFT_WEIGHTS,
-    adapter_names,
-    read_adapter_config,
-)
+from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS, adapter_names, read_adapter_config
 from fsdp_convert.checkpoint.base import AdapterBase, Base, hub_of, open_repo, weight_layout
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.lora_settings import open_config

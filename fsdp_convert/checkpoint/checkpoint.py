@@ -124,12 +124,12 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         text = f"{contents.place} holds no float32 master weights that can be placed, so its 16-bit weights are read"
         notes.add("note", "no-master-weights", text)
     optimizer = find_optimizer(model.layout)
-    if (place := sidecars.find("trainer_state.json")) and not sidecars.trainer_state():
+    if (place := sidecars.find("trainer_state.json")) and not sidecars.trainer_state:
         notes.add("note", "trainer-state-damaged", f"{place} is damaged or empty, so the training loss is unknown")
     checkpoint = Checkpoint(
         place=step.place,
         name=step.name,
-        step=sidecars.trainer_state().get("global_step", step.number),
+        step=sidecars.trainer_state.get("global_step", step.number),
         trainer=_trainer(step, model, contents, sidecars),
         layout=model.layout,
         contents=contents,
@@ -143,7 +143,7 @@ def open_checkpoint(step: Step, select: str | None, notes: Notes, given: Collect
         optimizer_files=optimizer.files if optimizer else [],
         unfinished=unfinished,
     )
-    note_late_shards(step, contents, notes)
+    _note_late_shards(step, contents, notes)
     return checkpoint
 
 
@@ -174,7 +174,7 @@ class OpenedStep:
         return self.outcome
 
 
-def note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
+def _note_late_shards(step: Step, contents: Contents, notes: Notes) -> None:
     """Warn of shards that were written long after the index and the other shards.
 
     A copy also leaves files in any order and far apart. But then the pause before a file is explained by its size, or

@@ -347,14 +347,10 @@ _FOREIGN = {
 _MAX_FOREIGN_FOLDERS = 32
 
 
-def _refusal(place: Place, kind: str, tool: str) -> CheckpointError:
-    return CheckpointError(f"{place} is {kind}, not an FSDP one. Convert it with {tool}.")
-
-
 def refuse_foreign_names(place: Place, names: Collection[str]) -> None:
     for pattern, (kind, tool) in _FOREIGN.items():
         if _matches(pattern, names):
-            raise _refusal(place, kind, tool)
+            raise CheckpointError(f"{place} is {kind}, not an FSDP one. Convert it with {tool}.")
 
 
 def refuse_foreign_files(folder: Place, depth: int = 0) -> None:

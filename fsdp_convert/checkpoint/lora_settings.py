@@ -39,6 +39,8 @@ _QUANTISED_NAME = re.compile(r"[-_.](bnb|gptq|awq|nf4|[48]-?bit)\b", re.IGNORECA
 # What can be written into a config without more than the arguments tell.
 _SELF_CONTAINED = {"r", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"}
 _SELF_CONTAINED_START = re.compile(r"pissa(_niter_\d+)?|olora")
+# PEFT takes no null for these, so a null is read as leaving the field out.
+_ABSENT_IF_NULL = ("peft_type", "lora_alpha", "lora_dropout", "bias", "rank_pattern", "alpha_pattern")
 _PLAIN_STARTS = ("true", "false", "gaussian", "orthogonal")  # they leave the base and the scale as they are
 
 
@@ -88,7 +90,7 @@ def find_lora_settings(
     saved = place if place and (is_main or name == place.parent.name) else None
     if options.adapter_config:
         settings = _read_config(open_config(options.adapter_config))
-        with suppress(ModelError):  # the flag may be there to replace a config that is refused
+        with suppress(ModelError, CheckpointError):  # the flag may be there to replace a config that is refused
             other = saved and _read_config(saved).alpha
             if other and settings.alpha not in (None, other):
                 text = f"--adapter-config has lora_alpha {settings.alpha} and is used, but {saved} has {other}"
@@ -163,10 +165,11 @@ def _read_config(place: Place) -> LoraSettings:
             "--raw consolidates the tensors under their own names."
         )
     config = _typed(place, config)
+    config.setdefault("peft_type", "LORA")  # a config that was written by hand may lack it, and PEFT's loader needs it
     # Version 0.1 made up an alpha that it could not find, and recorded that it had.
     record = place.parent / "conversion.json"
     made_up = read_json(record).get("guessed_lora_alpha") if record.is_file() else None
-    if config.get("lora_alpha") in (None, made_up):
+    if config.get("lora_alpha") == made_up:
         config.pop("lora_alpha", None)
     return LoraSettings(config, place, is_whole_config=True)
 
@@ -268,20 +271,23 @@ def _with_implied(arguments: Json) -> Json:
 
 
 def _typed(place: Place, config: Json) -> Json:
-    """Numbers and switches as such, though a user or a tracker wrote them as text."""
-    return {key: _typed_value(place, key, value) for key, value in config.items()}
+    """Each field in the form that PEFT takes, though a user or a tracker spelt it otherwise."""
+    given = {key: value for key, value in config.items() if value is not None or key not in _ABSENT_IF_NULL}
+    return {key: _typed_value(place, key, value) for key, value in given.items()}
 
 
 def _typed_value(place: Place, key: str, value: Any) -> Any:
-    if key in ("r", "lora_dropout") or (key == "lora_alpha" and value is not None):
+    if key in ("r", "lora_alpha", "lora_dropout"):
         return _number(place, key, value)
     if key in ("rank_pattern", "alpha_pattern") and isinstance(value, dict):
         return {pattern: _number(place, key, each) for pattern, each in value.items()}
-    if key.startswith("use_") and isinstance(value, str):
-        if (switch := value.strip().lower()) not in ("true", "false"):
-            raise ModelError(f"{place} has {key} {value!r}, which should be true or false. Correct that field.")
+    if not isinstance(value, str):
+        return value
+    if (switch := value.strip().lower()) in ("true", "false"):
         return switch == "true"
-    return value
+    if key.startswith("use_"):
+        raise ModelError(f"{place} has {key} {value!r}, which should be true or false. Correct that field.")
+    return value.strip().upper() if key in ("peft_type", "task_type") else value
 
 
 def _number(place: Place, key: str, value: Any) -> float:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import yaml
-
 from fsdp_convert.formats.archive import Archive
 from fsdp_convert.formats.contents import Contents
-from fsdp_convert.formats.damage import parsing
+from fsdp_convert.formats.damage import parsing, read_yaml
 from fsdp_convert.formats.unpickle import Stub
 from fsdp_convert.storage.store import Place
 
@@ -25,7 +23,7 @@ def read_settings(contents: Contents, run_config: Place | None) -> dict[str, Any
     settings = {new: args[old] for old, new in _OLD_ARGS.items() if old in args} | args
     if run_config:
         with parsing(run_config):
-            settings |= _run_config(yaml.safe_load(run_config.read()))
+            settings |= _run_config(read_yaml(run_config))
     # ms-swift and early Megatron Bridge scale RoPE in their own code, and leave Megatron's switch off.
     if isinstance(args.get("rope_scaling"), dict) or "scale_factor" in settings:
         settings |= {"use_rope_scaling": None, "rope_scaling_factor": None, "rotary_seq_len_interpolation_factor": None}

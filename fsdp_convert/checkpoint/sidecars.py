@@ -3,22 +3,21 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any, NamedTuple
-
-import yaml
 
 from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, SIDE_FOLDERS, is_secondary, position_of
 from fsdp_convert.checkpoint.layouts import is_export
 from fsdp_convert.checkpoint.models import Model, Priority
-from fsdp_convert.checkpoint.steps import Step, read_json_or_nothing, trainer_state
+from fsdp_convert.checkpoint.steps import Step, trainer_state
 from fsdp_convert.checkpoint.trainers import TRAINERS
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.formats.damage import parsing, read_json
+from fsdp_convert.formats.damage import parsing, read_json, read_json_or_nothing, read_yaml
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.store import Place
 
-_MAX_TEXT_BYTES = 1 << 20  # of a card or a trainer's YAML file; a larger one is not searched for a base
+_MAX_CARD_BYTES = 1 << 20  # a larger one is not searched for a base
 _CHECKPOINTS_FOLDERS = ("checkpoint", "checkpoints")  # a run folder of this name lies in the run's output folder
 _TRAINING_ARGUMENTS = {"learning_rate", "lr", "output_dir", "batch_size", "optimizer"}
 
@@ -62,19 +61,18 @@ class Sidecars:
     def readable_config_folder(self) -> Place | None:
         return next(filter(has_model_config, self.side_folders() if self.is_main_model else self.folders), None)
 
-    def trainer_state(self) -> dict[str, Any]:
-        return self._trainer_state
-
     @cached_property
-    def _trainer_state(self) -> dict[str, Any]:
+    def trainer_state(self) -> dict[str, Any]:
         place = self.find("trainer_state.json")
         return trainer_state(place.parent) if place else {}
 
+    def log_history(self) -> list[dict[str, Any]]:
+        history = self.trainer_state.get("log_history")
+        return [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+
     def last_loss(self) -> float | None:
-        history = self.trainer_state().get("log_history")
-        entries = history if isinstance(history, list) else []
-        losses = [entry.get("loss") for entry in entries if isinstance(entry, dict)]
-        return next((float(loss) for loss in reversed(losses) if isinstance(loss, int | float)), None)
+        losses = (entry.get("loss") for entry in reversed(self.log_history()))
+        return next((float(loss) for loss in losses if isinstance(loss, int | float)), None)
 
     def adapter_config(self, name: str | None) -> Place | None:
         """PEFT saves an adapter that is not called `default` in a folder of its name."""
@@ -175,15 +173,9 @@ def has_model_config(folder: Place) -> bool:
 
 def _yaml_name(place: Place, fields: str) -> str | None:
     """The values of dotted fields, such as `org.id/model.name`, joined as the fields are."""
-    parts = []
     with suppress(CheckpointError), parsing(place):
-        document: Any = yaml.safe_load(place.read()) if place.size <= _MAX_TEXT_BYTES else None
-        for field in fields.split("/"):
-            value = document
-            for key in field.split("."):
-                value = value[key]
-            parts.append(value)
-        return "/".join(parts)
+        document: Any = read_yaml(place)
+        return "/".join(reduce(getitem, field.split("."), document) for field in fields.split("/"))
     return None
 
 
@@ -193,7 +185,7 @@ def card_fields(folder: Place) -> dict[str, Any]:
 
     readme = folder / "README.md"
     with suppress(CheckpointError), parsing(readme):
-        text = readme.read().decode("utf-8-sig", "replace") if readme.size <= _MAX_TEXT_BYTES else ""
+        text = readme.read().decode("utf-8-sig", "replace") if readme.size <= _MAX_CARD_BYTES else ""
         if text.lstrip().startswith("---"):  # RepoCard logs a warning about a card without front matter
             return dict(RepoCard(text).data.to_dict())
     return {}

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import PureWindowsPath
 
 from fsdp_convert.checkpoint.checkpoint import OpenedStep, open_checkpoint
-from fsdp_convert.checkpoint.file_names import (
-    is_secondary,
-    position_of,
-)
+from fsdp_convert.checkpoint.file_names import is_secondary, position_of
 from fsdp_convert.checkpoint.search import find_steps
-from fsdp_convert.checkpoint.steps import Step, step_number, trainer_state
+from fsdp_convert.checkpoint.steps import Step, trainer_state
 from fsdp_convert.errors import CheckpointError
 from fsdp_convert.formats.damage import Unfinished
 from fsdp_convert.messages import some
@@ -19,10 +17,7 @@ from fsdp_convert.storage.store import Place
 
 
 def choose_checkpoints(
-    place: Place,
-    wanted: str | tuple[int, ...] | None,
-    select: str | None,
-    given: Collection[Place] = (),
+    place: Place, wanted: str | tuple[int, ...] | None, select: str | None, given: Collection[Place] = ()
 ) -> Iterator[OpenedStep]:
     """Open the wanted steps one at a time. `wanted` is their numbers, `last`, `best`, `all`, or None for the last."""
     shared = Notes()
@@ -122,8 +117,8 @@ def _verdict(folder: Place, number: int) -> tuple[int, int] | None:
     """The step of a folder's trainer_state.json, and the best step up to then."""
     state = trainer_state(folder)
     # `best_model_checkpoint` can lag behind `best_global_step`, which older versions do not write.
-    named = str(state.get("best_model_checkpoint") or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
-    best = state.get("best_global_step") or step_number(named)
+    named = position_of(PureWindowsPath(str(state.get("best_model_checkpoint"))).name)  # which takes either slash
+    best = state.get("best_global_step") or (named and named.number)
     return (state.get("global_step", number), best) if isinstance(best, int) else None
 
 

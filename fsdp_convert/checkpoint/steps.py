@@ -3,19 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fsdp_convert.checkpoint.file_names import (
-    MODEL_FOLDER,
-    Position,
-    is_archive,
-    is_scratch,
-    is_secondary,
-    position_of,
-)
+from fsdp_convert.checkpoint.file_names import MODEL_FOLDER, Position, is_archive, is_scratch, is_secondary, position_of
 from fsdp_convert.checkpoint.layouts import (
     file_layout,
     is_export,
@@ -26,8 +18,8 @@ from fsdp_convert.checkpoint.layouts import (
 )
 from fsdp_convert.checkpoint.models import Model, Priority, find_models, walk
 from fsdp_convert.checkpoint.trainers import TRAINERS, detect_trainer
-from fsdp_convert.errors import CheckpointError
-from fsdp_convert.formats.damage import Unfinished, read_json
+from fsdp_convert.formats.damage import Unfinished, read_json_or_nothing
+from fsdp_convert.formats.zero import is_zero
 from fsdp_convert.storage.store import Place
 
 _UNNUMBERED = re.compile(r"((checkpoint|ckpt|model)[-_])?(last|latest|final|best)([-_.].*)?", re.IGNORECASE)
@@ -110,12 +102,17 @@ class Step:
             if trainer.unfinished_marker in entries:
                 return f"it holds {trainer.unfinished_marker}"
         own = detect_trainer(self.name, [file.relative_to(self.place) for file in self.files()], ())
-        if own and own.done_marker and own.done_marker not in entries:
+        if own and own.done_marker and own.done_marker not in entries and self._run_writes(own.done_marker):
             return f"it lacks {own.done_marker}"
         for name in sorted({name for other in like for name in other.place.entries if _LAST_FILE.fullmatch(name)}):
             if not (read_json_or_nothing(self.place / name) if name.endswith(".json") else entries.get(name)):
                 return f"its {name} is absent or cut short"
         return self.tracker_says
+
+    def _run_writes(self, marker: str) -> bool:
+        """Whether the run's first step has a marker. A script can turn that off, or only resemble its trainer."""
+        steps = RunFolder(self.place.parent).steps if position_of(self.place.name) else []
+        return bool(steps) and marker in steps[0].place.entries
 
 
 class RunFolder:
@@ -127,7 +124,9 @@ class RunFolder:
         for name in folder.entries:
             if not is_scratch(name):
                 self._entries[position_of(name)].append(name)
-        candidates = [] if zero_save(folder) else [*folder.folders(), *loose_files(folder)]
+        candidates = [*folder.folders(), *loose_files(folder)]
+        if zero_save(folder):  # that save is the folder's own weights, as when Trainer's last save goes into its run
+            candidates = [name for name in folder.folders() if not is_zero(folder / name)]
         self.unnumbered_names = [name for name in candidates if _UNNUMBERED.fullmatch(name) and not position_of(name)]
 
         named = [self._step(name) for name in candidates if position_of(name)]
@@ -141,8 +140,9 @@ class RunFolder:
         self.steps = sorted(steps, key=lambda step: _order(step, by_epoch))
 
     def entries_for(self, step: Step) -> list[str]:
-        """The entries that can matter to a step: its own, and those of no step, such as the run's config."""
-        return [*self._entries[None], *self._entries[step.position]]
+        """The entries that can matter to a step: its own, the first step's, and those of no step, such as a config."""
+        positions = {None, step.position, self.steps[0].position if self.steps else None}
+        return [name for position in positions for name in self._entries[position]]
 
     def unnumbered(self) -> list[Step]:
         """Checkpoints such as `final/` and `last.ckpt`, less exports and links to the run's steps."""
@@ -150,21 +150,34 @@ class RunFolder:
         return [step for step in steps if step.models and not is_export(step.place)]
 
     def _step(self, name: str) -> Step:
-        number = (position_of(name) or Position()).number
-        late = [f"{file} says that step {last} finished last" for file, last in self._trackers if (number or 0) > last]
+        late = [f"{file} says that {last} finished last" for file, last in self._trackers if _is_later(name, last)]
         return Step(self.folder / name, run=self, tracker_says=late[0] if late else None)
 
     @cached_property
-    def _trackers(self) -> list[tuple[str, int]]:
-        """Each file in which a trainer records its last finished step, with that step."""
-        names = [trainer.tracker for trainer in TRAINERS if trainer.tracker in self.folder.entries]
-        return [(name, last) for name in names if (last := step_number(read_marker(self.folder / name))) is not None]
+    def _trackers(self) -> list[tuple[str, str]]:
+        """Each file in which a trainer records its last finished step, with that step's number or name."""
+        files = [trainer.tracker for trainer in TRAINERS if trainer.tracker in self.folder.entries]
+        return [(file, read_marker(self.folder / file)) for file in files]
 
     def _is_made_from_a_step(self, step: Step) -> bool:
         """Whether a folder is one such as `checkpoint-500-merged` or `checkpoint-500-logs`, beside `checkpoint-500`."""
         name = step.place.name
         starts = {name[: gap.start()] for gap in re.finditer(r"[-_. ]", name)}
         return bool(starts.intersection(self._entries[step.position])) and (is_export(step.place) or not step.models)
+
+
+def _is_later(name: str, last: str) -> bool:
+    """Whether a step comes after the one that a tracker gives. A name tells only of the steps that are named alike."""
+    ours, theirs = position_of(name), position_of(last)
+    if not (ours and theirs and (last.isdecimal() or _words(last) == _words(name))):
+        return False
+    if ours.epoch is not None and theirs.epoch is not None and ours.epoch != theirs.epoch:
+        return ours.epoch > theirs.epoch
+    return (ours.step or 0) > (theirs.step or 0)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"\d", "", name)
 
 
 def _is_link(place: Place) -> bool:
@@ -184,21 +197,11 @@ def _order(step: Step, by_epoch: bool) -> tuple[Any, ...]:
     """Epochs come before steps, since some scripts count steps within each epoch. The plainest of equals is last."""
     position, name = step.position, step.place.name
     epoch = (position.epoch or 0) if by_epoch or position.step is None else 0
-    ties = (not is_secondary(name), -len(re.sub(r"\d", "", name)), [int(run) for run in re.findall(r"\d+", name)])
+    ties = (not is_secondary(name), -len(_words(name)), [int(run) for run in re.findall(r"\d+", name)])
     return position.unit, epoch, position.step or 0, position.dates[:1], *ties
-
-
-def step_number(name: str) -> int | None:
-    return (position_of(name) or Position()).number
 
 
 def trainer_state(folder: Place) -> dict[str, Any]:
     """Trainer's record, or nothing if it is absent or damaged: the weights do not depend on it."""
     state = read_json_or_nothing(folder / "trainer_state.json")
     return {key: value for key, value in state.items() if key != "global_step" or isinstance(value, int)}
-
-
-def read_json_or_nothing(file: Place) -> dict[str, Any]:
-    with suppress(CheckpointError):
-        return read_json(file) if file.is_file() else {}
-    return {}

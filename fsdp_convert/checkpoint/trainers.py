@@ -31,7 +31,7 @@ class Trainer:
     base_fields: tuple[tuple[str, str], ...] = ()  # a YAML file, and the dotted fields that spell the base's name
     # How it shows that a save has finished.
     unfinished_marker: str = ""  # a file that lies in a step for as long as it is being saved
-    done_marker: str = ""  # a file that it adds to a finished step. A step that shows its signs must have this.
+    done_marker: str = ""  # a file that it adds to a finished step
     tracker: str = ""  # a file in the run folder with the number or the name of the last finished step
     last_file: str = ""  # a pattern for what it writes last into a step, which resuming needs and converting does not
 
@@ -72,7 +72,12 @@ MEGATRON = Trainer(
     tracker="latest_checkpointed_iteration.txt",
 )
 # Its `latest` lies beside the folder of a save: in a run folder, or in a step of the trainer that called it.
-DEEPSPEED = Trainer("DeepSpeed", (Sign(files=(r"[^/]+/[^/]*mp_rank_\d+_model_states\.pt",)),), done_marker="latest")
+DEEPSPEED = Trainer(
+    "DeepSpeed",
+    (Sign(files=(r"([^/]+/)?[^/]*mp_rank_\d+_model_states\.pt",)),),
+    done_marker="latest",
+    tracker="latest",
+)
 TRANSFORMERS = Trainer("transformers")  # no sign of a trainer, but a config that transformers wrote
 PYTORCH = Trainer("PyTorch")  # no sign at all
 
@@ -204,7 +209,6 @@ TRAINERS = (
         step_name=r"checkpoint_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\.\d{6}",
     ),
     DEEPSPEED,
-    Trainer("DeepSpeed", (Sign(files=(r"[^/]*mp_rank_\d+_model_states\.pt",)),), tracker="latest"),
     ACCELERATE,
     Trainer(
         "diffusers",

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
@@ -12,12 +11,11 @@ import yaml
 
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.errors import CheckpointError
-from fsdp_convert.formats.damage import parsing, read_index, read_json
+from fsdp_convert.formats.damage import parsing, read_json, read_yaml
 from fsdp_convert.storage.store import LocalStore, Place
 
 Json = dict[str, Any]
 
-_MAX_YAML_BYTES = 1 << 20
 _TRACKER_DEPTH = 4  # trackers write to the working directory, and LLaMA-Factory's runs lie four folders below it
 
 
@@ -68,10 +66,6 @@ def _tracker_logs(folder: Path, mention: str) -> Iterator[tuple[Place, Json]]:
                     yield from ((place, arguments) for arguments in read(path))
 
 
-def _read_yaml(place: Place) -> Json:
-    return dict(yaml.safe_load(read_index(place, limit=_MAX_YAML_BYTES)))
-
-
 def _read_wandb(path: Path) -> Iterator[Json]:
     config = yaml.safe_load(path.read_bytes())
     yield {name: entry.get("value") for name, entry in config.items() if isinstance(entry, dict)}
@@ -82,6 +76,8 @@ def _read_mlflow_folder(path: Path) -> Iterator[Json]:
 
 
 def _read_mlflow_database(path: Path) -> Iterator[Json]:
+    import sqlite3  # a Python that was built from source often lacks it
+
     runs: dict[str, Json] = {}
     query = "SELECT run_uuid, key, value FROM params WHERE run_uuid IN (SELECT run_uuid FROM params WHERE key = ?)"
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
@@ -101,8 +97,8 @@ def _mlflow_value(text: str) -> Any:
 _TRAINER_FILES: tuple[tuple[str, Callable[[Place], Json]], ...] = (
     ("args.json", read_json),  # ms-swift
     ("lora_train_meta.json", read_json),  # verl
-    ("*.yaml", _read_yaml),  # LLaMA-Factory's web UI writes training_args.yaml; users keep axolotl's and TRL's there
-    ("*.yml", _read_yaml),
+    ("*.yaml", read_yaml),  # LLaMA-Factory's web UI writes training_args.yaml; users keep axolotl's and TRL's there
+    ("*.yml", read_yaml),
 )
 # In the run's folder or above it, on a local disk.
 _TRACKER_FILES: tuple[tuple[str, Callable[[Path], Iterator[Json]]], ...] = (

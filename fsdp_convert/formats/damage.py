@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import yaml
 
 from fsdp_convert.errors import CheckpointError, ConversionError
 from fsdp_convert.messages import cause, size_text, spans
@@ -13,6 +15,7 @@ from fsdp_convert.tensors.stored import Unreadable
 
 MAX_INDEX_BYTES = 1 << 30
 MAX_JSON_BYTES = 512 << 20
+MAX_YAML_BYTES = 1 << 20
 MAX_JSON_DEPTH = 100
 MAX_RANKS = 1 << 20
 COPY_AGAIN = "Copy it again from where it was written, or use another step."
@@ -88,6 +91,18 @@ def read_json(place: Place) -> dict[str, Any]:
             raise ValueError("it is not a JSON object")
         _check_depth(document)
         return document
+
+
+def read_json_or_nothing(place: Place) -> dict[str, Any]:
+    """For a file that the weights do not depend on, and that may be absent or damaged."""
+    with suppress(CheckpointError):
+        return read_json(place) if place.is_file() else {}
+    return {}
+
+
+def read_yaml(place: Place) -> dict[str, Any]:
+    with parsing(place):
+        return dict(yaml.safe_load(read_index(place, limit=MAX_YAML_BYTES)))
 
 
 def _check_depth(document: Any) -> None:

@@ -41,6 +41,7 @@ _UNSUPPORTED = {
     "offloaded_tensors": "NVMe offload",
 }
 _DESCRIPTIONS = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments", "shared_params", "ds_config")
+_STAGES = {"optimizer_states": 1, "gradients": 2, "weights": 3}
 _MATCHED_NUMEL = 4096
 
 
@@ -168,7 +169,8 @@ def _read_optimizer(file: Place) -> _Optimizer:
         if len(counts) > 1 or "ds_zero_partition_groups" in fields:
             raise _unsupported(file.parent, "expert parallelism")
         stage = fields.get("zero_stage", 1)  # the bfloat16 optimizer saves none, and partitions as stage 1 does
-        stage = stage if isinstance(stage, int) else stage.args[-1]  # an enum
+        if not isinstance(stage, int):  # an enum, which early releases of Python 3.11 pickle by name
+            stage = stage.args[-1] if stage.args else _STAGES[stage.kind]
         masters = fields["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"]
         inner = fields["optimizer_state_dict" if stage == 3 else "base_optimizer_state"]
         if isinstance(inner, list):  # an elastic checkpoint

@@ -65,7 +65,7 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
         )
     matched = match_state(saved, spellings, notes)
     groups, is_default = _groups(matched, parameters, loader, notes)
-    step = checkpoint.step if checkpoint.step is not None else matched.step
+    step = _step(checkpoint, matched.step)
     entry = _entry(step, groups)
     labels = {
         value: f"{slot} of {name}"
@@ -82,6 +82,13 @@ def plan_optimizer(spellings: Spellings, loader: Loader) -> OptimizerPlan:
         [group["params"] for group in groups] if matched.has_names else None,
         is_default,
     )
+
+
+def _step(checkpoint: Checkpoint, updates: int) -> int:
+    """The trainer's own count, or else the optimizer's: the number in a script's name may count epochs or saves."""
+    is_trainers = "global_step" in checkpoint.sidecars.trainer_state or checkpoint.name.startswith("global_step")
+    named = checkpoint.step or 0
+    return named if is_trainers else max(named, updates)  # an optimizer does not count the updates that it skipped
 
 
 def _groups(matched: MatchedState, parameters: Parameters, loader: Loader, notes: Notes) -> tuple[list[Group], bool]:
@@ -172,7 +179,7 @@ def _entry(step: int, groups: list[Group]) -> dict[str, Any]:
 def _schedule(
     checkpoint: Checkpoint, entry: dict[str, Any], count: int, loader: Loader, notes: Notes
 ) -> dict[str, Any] | None:
-    state = read_scheduler(checkpoint)
+    state = _read_scheduler(checkpoint)
     if loader.trainer is not ACCELERATE and (state is None or checkpoint.trainer is not loader.trainer):
         # Without a scheduler's file, Trainer would skip the optimizer's state in silence.
         text = f"builds its own schedule from its arguments, and enters it at step {entry['last_epoch']}"
@@ -190,7 +197,7 @@ def _for_groups(state: dict[str, Any], count: int) -> dict[str, Any]:
     return result
 
 
-def read_scheduler(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def _read_scheduler(checkpoint: Checkpoint) -> dict[str, Any] | None:
     layout, index = checkpoint.layout, checkpoint.layout.label
     own = [f"scheduler_{index}.bin"] if index.isdigit() and index != "0" else ["scheduler.pt", "scheduler.bin"]
     for place in (folder / name for folder in (layout.folder, *layout.parents) for name in own):

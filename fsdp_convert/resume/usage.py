@@ -40,9 +40,7 @@ def usage_lines(parameters: Parameters, plan: OptimizerPlan | None, loader: Load
 
 
 def _has_reference_model(checkpoint: Checkpoint) -> bool:
-    history = checkpoint.sidecars.trainer_state().get("log_history")
-    entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
-    return any(key.startswith(_REFERENCE_LOGS) for entry in entries for key in entry)
+    return any(key.startswith(_REFERENCE_LOGS) for entry in checkpoint.sidecars.log_history() for key in entry)
 
 
 def _verl_lines(plan: OptimizerPlan | None) -> list[str]:

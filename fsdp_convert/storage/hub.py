@@ -92,14 +92,13 @@ class HubStore(Store):
             self._fetched[path] = cached
         return Path(self._fetched[path])
 
-    def download(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            if self.local_path(path) is None:
-                self._fetched[path] = self._download(path)
-
     def download_weights(self, paths: Iterable[str]) -> None:
         """Download large files, several at once."""
-        parallel_map(lambda path: self.download([path]), paths)
+        parallel_map(self._fetch, paths)
+
+    def _fetch(self, path: str) -> None:
+        if self.local_path(path) is None:
+            self._fetched[path] = self._download(path)
 
     def _download(self, path: str) -> str:
         try:
@@ -114,7 +113,7 @@ class HubStore(Store):
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         length = sum(map(len, buffers))
         if self.local_path(path) is None and length == Place(self, path).size:
-            self.download([path])
+            self._fetch(path)
         if local := self.local_path(path):
             return self.local.read_into(str(local), offset, buffers)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}

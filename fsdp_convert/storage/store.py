@@ -157,7 +157,7 @@ class LocalStore(Store):
         try:
             with os.scandir(folder) as found:
                 entries = list(found)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):  # the last for a NUL in a path
             return {}
         except OSError as error:  # as on NFS, when another machine deletes the folder
             raise self._unreadable(folder, error) from error

@@ -107,7 +107,10 @@ def test_an_unfinished_last_save_is_skipped_with_a_warning_unless_it_is_asked_fo
     [
         ({"checkpoint-10/checkpoint-is-incomplete.txt": "in progress"}, {}),
         ({"checkpoint-10/.incomplete": ""}, {}),
-        ({"checkpoint-10/metadata.json": "{}"}, {"checkpoint-10/CHECKPOINT_COMPLETE": ""}),
+        (
+            {"checkpoint-4/CHECKPOINT_COMPLETE": "", "checkpoint-10/metadata.json": "{}"},
+            {"checkpoint-10/CHECKPOINT_COMPLETE": ""},
+        ),
         ({"latest_checkpointed_iteration.txt": "4"}, {"latest_checkpointed_iteration.txt": "10\n"}),
     ],
     ids=["Trainer", "NeMo Automodel", "LLaMA-Factory", "verl"],
@@ -128,6 +131,26 @@ def test_a_save_that_its_trainer_has_not_finished_is_taken_only_by_its_path(tmp_
     for name, text in finished.items():
         (run / name).write_text(text)
     assert codes(converts(run, 1), "warning") == set()
+
+
+def test_a_marker_that_the_run_never_writes_is_not_missed(tmp_path, converts):
+    run = write_named(tmp_path / "run", ["checkpoint-4/model", "checkpoint-10/model"])
+    for step in run.iterdir():
+        (step / "metadata.json").write_text("{}")  # a script's own, which makes the step look like LLaMA-Factory's
+    converts(run, 1, strict=True)
+    converts(run / "checkpoint-4", 0, strict=True)
+    (run / "checkpoint-4" / "CHECKPOINT_COMPLETE").touch()
+    assert not fsdp_convert.inspect(run / "checkpoint-10").complete
+
+
+@pytest.mark.parametrize(
+    ("latest", "finished"),
+    [("epoch_2_step_100", 2), ("epoch_1_step_900", 1), ("epoch_2", 3), ("global_step50", 3)],
+)
+def test_only_the_steps_after_the_one_that_latest_names_are_unfinished(tmp_path, latest, finished):
+    names = ["epoch_1_step_900", "epoch_2_step_100", "epoch_2_step_900"]
+    (write_named(tmp_path, names) / "latest").write_text(latest)
+    assert [row.name for row in fsdp_convert.inspect(tmp_path).run if row.complete] == names[:finished]
 
 
 def test_a_marked_step_that_is_named_by_its_path_is_called_unfinished(run, converts):

@@ -40,7 +40,7 @@ def test_tensors_are_listed_only_on_request(cli, tmp_path):
 def test_no_slow_library_is_imported_without_a_base(case, name):
     script = "import sys, fsdp_convert; assert fsdp_convert.inspect(sys.argv[1]).complete; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, case(name).checkpoint], capture_output=True, check=True)
-    assert not {b"torch", b"transformers", b"huggingface_hub"} & set(done.stdout.split())
+    assert not {b"torch", b"transformers", b"huggingface_hub", b"sqlite3"} & set(done.stdout.split())
 
 
 def test_the_printed_command_converts_a_model(case, cli, tmp_path):

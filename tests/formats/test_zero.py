@@ -5,9 +5,11 @@
 
 import json
 import os
+import re
 import shutil
 import tarfile
 import zipfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,16 @@ def trained_model(case: Path) -> dict[str, torch.Tensor]:
 def rank_file(case: Path, rank: int, step: int = 3, kind: str = "optim") -> Path:
     (file,) = case.glob(f"run/global_step{step}/*zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt")
     return file
+
+
+def rewrite(files: Iterable[Path], change: Callable[[str, bytes], tuple[str, bytes]]) -> None:
+    """Change the name and the bytes of each member of these zips."""
+    for file in files:
+        with zipfile.ZipFile(file) as archive:
+            members = [change(name, archive.read(name)) for name in archive.namelist()]
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, data in members:
+                archive.writestr(name, data)
 
 
 def as_trainer_step(case: Path, name: str) -> Path:
@@ -135,7 +147,38 @@ def test_latest_says_which_save_has_finished(copy):
     step = as_trainer_step(case, "checkpoint-3")
     (step / "latest").unlink()
     (step / "trainer_state.json").unlink()
+    assert fsdp_convert.inspect(step).complete  # as a run with save_latest=False leaves it
+    as_trainer_step(case, "checkpoint-2")
     assert "latest" in fsdp_convert.inspect(step).problem
+
+
+def test_a_last_save_into_the_run_folder_does_not_hide_its_steps(copy):
+    """Trainer's `save_model` makes one at stage 3, unless it gathers the weights."""
+    case = copy("stage3")
+    step = as_trainer_step(case, "checkpoint-3")
+    run = shutil.copytree(step, step.parent, dirs_exist_ok=True)
+    assert fsdp_convert.inspect(run, step=3).source.path == str(step)
+    as_trainer_step(case, "checkpoint-5")  # training went on, and the run's own `latest` fell behind
+    report = fsdp_convert.inspect(run)
+    assert (report.source.name, codes(report, "warning")) == ("checkpoint-5", {"run-has-weights"})
+    assert fsdp_convert.inspect(run / "global_step3").source.path == str(run)
+
+
+@pytest.mark.parametrize(("stage", "member"), [(2, b"gradients"), (3, b"weights")])
+def test_a_stage_that_early_python_3_11_pickled_by_name_is_read(copy, stage, member):
+    """Those releases write `getattr(ZeroStageEnum, name)` for `ZeroStageEnum(value)`."""
+    case = copy(f"stage{stage}")
+    by_value = re.compile(rb"(c[\w.]+\nZeroStageEnum\n(?:q.|r....))K.\x85", re.DOTALL)
+    by_name = b"c__builtin__\ngetattr\n%bX" + len(member).to_bytes(4, "little") + member + b"\x86"
+
+    def respell(name: str, data: bytes) -> tuple[str, bytes]:
+        if name.endswith("data.pkl"):
+            data, count = by_value.subn(lambda found: by_name % found[1], data)
+            assert count == 1
+        return name, data
+
+    rewrite(case.glob("run/*/*optim_states.pt"), respell)
+    assert fsdp_convert.inspect(case / "run").source.format == f"ZeRO-{stage}"
 
 
 def flip_a_bit(case: Path) -> None:
@@ -165,12 +208,7 @@ ACCIDENTS = {
 
 def forget_names(case: Path) -> None:
     """Leave the files as torch writes them to a stream, or to a path that is not ASCII."""
-    for file in case.glob("run/*/*.pt"):
-        with zipfile.ZipFile(file) as archive:
-            members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, data in members.items():
-                archive.writestr(f"archive/{name}", data)
+    rewrite(case.glob("run/*/*.pt"), lambda name, data: (f"archive/{name.partition('/')[2]}", data))
 
 
 @pytest.mark.parametrize("kind", ["optim", "model"])

@@ -95,11 +95,11 @@ def test_qlora_merges_into_the_unquantised_base(start, dtype):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_quantised_base_serves_an_adapter_but_no_merge(start, style):
+def test_a_base_that_cannot_be_dequantised_serves_an_adapter_but_no_merge(start, style):
     run = start()
     quantised = _other_base(run)
     config = json.loads((quantised / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     (quantised / "config.json").write_text(json.dumps(config))
     checkpoint = run.save(state=_as_qlora(run.state(style), torch.uint8))
     run.assert_adapter(run.convert(checkpoint, base=quantised))

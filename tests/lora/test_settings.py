@@ -87,7 +87,12 @@ def test_a_config_without_an_alpha_does_not_get_pefts_default(start, alpha):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"r": "4", "lora_alpha": " 12.0", "use_rslora": "false", "lora_dropout": "0.1"}, {"r": 4.0}]
+    "fields",
+    [
+        {"r": "4", "lora_alpha": " 12.0", "use_rslora": "false", "lora_dropout": "0.1", "lora_bias": "False"},
+        {"r": 4.0, "peft_type": "lora", "task_type": "causal_lm", "base_model_name_or_path": "base\0"},
+        dict.fromkeys(("peft_type", "lora_dropout", "bias", "rank_pattern", "alpha_pattern")),
+    ],
 )
 def test_a_configs_values_may_be_spelt_in_another_type(start, fields):
     run = start()
@@ -103,6 +108,14 @@ def test_a_configs_senseless_value_is_named(start, field, value):
     _edit(checkpoint := run.save(config=True), **{field: value})
     with pytest.raises(ModelError, match=f"adapter_config.json.* {field} {value!r}"):
         run.convert(checkpoint)
+
+
+def test_a_given_config_replaces_a_damaged_one(start):
+    run = start()
+    saved = run.save(config=True) / "adapter_config.json"
+    given = saved.rename(run.folder / "given.json")
+    saved.write_text(given.read_text()[:40])
+    run.assert_adapter(run.convert(saved.parent, adapter_config=given))
 
 
 def test_a_config_in_the_run_folder_is_found(start, tmp_path):

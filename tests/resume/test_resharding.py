@@ -138,6 +138,17 @@ def test_a_rate_that_no_scheduler_of_torch_set_is_not_taken_for_the_peak(tmp_pat
     assert scheduler.get_last_lr() == [3.0 * (loop.STEPS + 1)]
 
 
+@pytest.mark.parametrize(
+    ("name", "step"), [("epoch_1", loop.STEPS), ("checkpoint_0", loop.STEPS), ("step_500", 500), ("global_step_1", 1)]
+)
+def test_an_epoch_or_the_number_of_a_save_is_not_taken_for_the_step(tmp_path, name, step):
+    live = Live.trained(tmp_path).save_sharded()
+    source = live.checkpoint.rename(tmp_path / name)
+    fsdp_convert.prepare_resume(source, base=tmp_path / "base", target="trainer", output=live.output)
+    assert json.loads((live.output / "trainer_state.json").read_text())["global_step"] == step
+    assert torch.load(live.output / "scheduler.pt")["last_epoch"] == step
+
+
 def test_more_ranks_than_rows_give_empty_shards_and_the_source_is_still_checksummed(case, tmp_path):
     saved, output = case("verl-full"), tmp_path / "run" / STEP
     options = {"base": saved.base, "target": "verl", "output": output}
