@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS
+from fsdp_convert.checkpoint.adapters import PEFT_CONFIG, PEFT_WEIGHTS, read_adapter_config
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from fsdp_convert.checkpoint.file_names import MODEL_STEMS, PRETRAINED_FILE
 from fsdp_convert.checkpoint.layouts import Layout, pretrained_weights, read_files
+from fsdp_convert.checkpoint.lora_settings import open_config
 from fsdp_convert.checkpoint.quantisation import Weights, dequantise, unquantised
 from fsdp_convert.checkpoint.sidecars import card_fields
 from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.messages import some
-from fsdp_convert.options import StrPath
+from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import Notes
 from fsdp_convert.storage.hub import HubStore, looks_like_path
 from fsdp_convert.storage.remote import is_url, open_place
@@ -254,3 +255,10 @@ def open_repo(name: StrPath, revision: str | None, local: Store) -> Place:
     if is_url(text) or looks_like_path(text):
         raise ModelError(f"{text} is not a folder with files in it. Pass a model's folder, or its id on the Hub.")
     return Place(HubStore(text, revision, local), "")
+
+
+def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict[str, Any]:
+    """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
+    given = options.adapter_config
+    place = open_config(given) if given else checkpoint.sidecars.adapter_config(options.adapter_name)
+    return read_adapter_config(place) if place else {}

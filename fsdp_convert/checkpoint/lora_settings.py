@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_convert.checkpoint.adapters import DIFFUSERS_LORA, PEFT_CONFIG, Parts, adapter_config_in, read_adapter_config
-from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.sidecars import Sidecars
 from fsdp_convert.checkpoint.training_logs import Json, logged_arguments
 from fsdp_convert.errors import CheckpointError, MissingOption, ModelError
@@ -98,13 +97,6 @@ def find_lora_settings(
     elif not saved or not (settings := _read_config(saved)).is_whole_config:
         settings = _from_arguments(sidecars, name, modules, options.lora_alpha, notes, is_main)
     return settings if options.lora_alpha is None else _with_alpha(settings, options.lora_alpha)
-
-
-def saved_adapter_config(checkpoint: Checkpoint, options: SourceOptions) -> dict[str, Any]:
-    """The one that --adapter-config names, or else the checkpoint's own, or else nothing."""
-    given = options.adapter_config
-    place = open_config(given) if given else checkpoint.sidecars.adapter_config(options.adapter_name)
-    return read_adapter_config(place) if place else {}
 
 
 def open_config(path: StrPath) -> Place:

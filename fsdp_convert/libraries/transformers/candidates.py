@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import transformers
 from transformers.models.auto import modeling_auto
 
-from fsdp_convert.checkpoint.base import Base, named_class
+from fsdp_convert.checkpoint.base import Base, named_class, saved_adapter_config
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
-from fsdp_convert.checkpoint.lora_settings import saved_adapter_config
 from fsdp_convert.checkpoint.quantisation import unquantised
 from fsdp_convert.errors import ModelError
 from fsdp_convert.formats.damage import read_json
