@@ -18,8 +18,9 @@ from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.plan.usage import adapter_lines, model_lines
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.computed import Mean, is_merged
-from fsdp_convert.tensors.dtypes import FLOATS, HALVES, is_lossy, named_float
+from fsdp_convert.tensors.dtypes import FLOATS, HALVES, named_float
 from fsdp_convert.tensors.lazy import Lazy, cast, main_dtype
+from fsdp_convert.tensors.quantised import Codes
 from fsdp_convert.tensors.rounding import Noise, Rounded
 
 
@@ -38,14 +39,13 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
     for name, tensor in skeleton.passthrough.items():
         wanted = output_dtype(tensor.dtype, options.dtype, skeleton.from_base.unmatched[name].dtype)
         named[name] = _rounded(name, tensor, wanted, options.rounding)
-    rounding = _rounding_used((skeleton.weights[name], tensor) for name, tensor in kept.items())
+    is_rounded = any(_loses_bits(skeleton.weights[name], tensor.dtype) for name, tensor in kept.items())
     quantised, codes_of = None, {}
     if options.quantize:
         exact = architecture.name_for_disk({name: skeleton.weights[name] for name in kept}, skeleton.from_base)
         quantised = quantise(skeleton, named, exact | skeleton.passthrough, options)
         parameters |= {tensor for name, tensor in quantised.tensors.items() if named.get(name) in parameters}
-        named, codes_of = quantised.tensors, quantised.codes_of
-        rounding = "stochastic" if quantised.is_stochastic else "nearest"
+        named, codes_of, is_rounded = quantised.tensors, quantised.codes_of, True
     tensor_files, index = sharded_files(named, architecture.weights_stem, options.shard_bytes(), parameters, codes_of)
     dtype = main_dtype(kept.values())
     if options.quantize == "base":
@@ -59,7 +59,7 @@ def _plan_model(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         files,
         skeleton.skipped,
         dtype,
-        rounding,
+        _rounding_of(named.values()) if is_rounded else None,
         model_lines(skeleton),
         quantised.form if quantised else None,
     )
@@ -84,7 +84,8 @@ def _plan_adapter(skeleton: Skeleton, options: ConvertOptions) -> Plan:
         files |= TokenizerChoice(skeleton, options.tokenizer).choose(from_base=bool(chain)).files
         note_serving(skeleton)
         _note_padding(skeleton)
-    rounding = _rounding_used((stored[name], tensor) for name, tensor in tensors.items())
+    is_rounded = any(_loses_bits(stored[name], tensor.dtype) for name, tensor in tensors.items())
+    rounding = _rounding_of(tensors.values()) if is_rounded else None
     tensor_files, dtype = (tensor_file, *extra_files(skeleton.extras.files)), main_dtype(tensors.values())
     return Plan("adapter", skeleton, tensor_files, files, skeleton.skipped, dtype, rounding, adapter_lines(skeleton))
 
@@ -171,12 +172,10 @@ def _loses_bits(tensor: Lazy, dtype: torch.dtype) -> bool:
     """Merges and means are computed in float32, whatever their own dtype is."""
     if dtype in HALVES and (is_merged(tensor) or any(isinstance(node, Mean) for node in tensor.nodes())):
         return True
-    return is_lossy(tensor.dtype, dtype)
+    return dtype != tensor.dtype and dtype.itemsize <= tensor.dtype.itemsize
 
 
-def _rounding_used(pairs: Iterable[tuple[Lazy, Lazy]]) -> str | None:
-    """Each pair is an exact tensor and its cast."""
-    rounded = [written for exact, written in pairs if _loses_bits(exact, written.dtype)]
-    if any(isinstance(tensor, Rounded) for tensor in rounded):
-        return "stochastic"
-    return "nearest" if rounded else None
+def _rounding_of(written: Iterable[Lazy]) -> str:
+    """An output counts as stochastic if any of its tensors is."""
+    nodes = (node for tensor in written for node in tensor.nodes())
+    return "stochastic" if any(isinstance(node, Rounded | Codes) and node.noise for node in nodes) else "nearest"

@@ -18,7 +18,6 @@ from fsdp_convert.options import ConvertOptions
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.tensors.lazy import Lazy, cast
 from fsdp_convert.tensors.quantised import Codes, Fp8, Scales, SmallFloat
-from fsdp_convert.tensors.rounding import Noise
 from fsdp_convert.tensors.views import reshape
 
 Tensors = dict[str, Lazy]
@@ -35,15 +34,10 @@ class Quantisation:
     files: dict[str, bytes] = field(default_factory=dict)
     tensors: Tensors = field(default_factory=dict)
     codes_of: dict[str, str] = field(default_factory=dict)  # the name of the codes that each tensor of scales follows
-    is_stochastic: bool = False
 
     def add(self, parts: tuple[str, ...], codes: Lazy, scales: Lazy) -> None:
         self.tensors |= {parts[0]: codes, parts[1]: scales}
         self.codes_of[parts[1]] = parts[0]
-
-    def encode(self, scales: Scales, *, is_stochastic: bool) -> Codes:
-        self.is_stochastic |= is_stochastic
-        return Codes(scales, Noise(scales.name, scales.sources[0].shape) if is_stochastic else None)
 
 
 def quantise(skeleton: Skeleton, plain: Tensors, exact: Tensors, options: ConvertOptions) -> Quantisation:
@@ -52,7 +46,7 @@ def quantise(skeleton: Skeleton, plain: Tensors, exact: Tensors, options: Conver
 
 
 def _as_the_base(skeleton: Skeleton, plain: Tensors, exact: Tensors, rounding: str) -> Quantisation:
-    base, weights = skeleton.base, skeleton.base.weights
+    base, weights = skeleton.base.chain[-1], skeleton.base.weights  # the model beneath any adapters declares the form
     _require_the_base_s_form(skeleton, exact)
     files = {name: (base.folder / name).read() for name in DECLARING_FILES if name in base.folder.files()}
     forms = {
@@ -66,8 +60,8 @@ def _as_the_base(skeleton: Skeleton, plain: Tensors, exact: Tensors, rounding: s
             continue
         codes, scales = (weights.stored[part] for part in before.parts)
         if exact[name] is not before.weight:
-            new = Scales(name, before.laid_out(exact[name]), forms[name], before.decoded.sources[1])
-            encoded = result.encode(new, is_stochastic=rounding != "nearest")
+            new = Scales(name, before.laid_out(exact[name]), forms[name], before.decoded.scales)
+            encoded = Codes(new, is_stochastic=rounding != "nearest")
             codes, scales = reshape(encoded, codes.shape), reshape(new, scales.shape)
         result.add(before.parts, codes, scales)
     result.tensors |= _calibrated_state(skeleton, result.tensors)
@@ -80,7 +74,7 @@ def _require_the_base_s_form(skeleton: Skeleton, exact: Tensors) -> None:
         isinstance(each.decoded.form, SmallFloat) and len(each.weight.shape) > 1 for each in weights.quantised.values()
     )
     # The base's config would have loaders expect codes for a new layer. It already says how to load a tied head.
-    strangers = [
+    unexpected = [
         name
         for name, tensor in exact.items()
         if (name in weights.quantised and tensor.shape != weights.quantised[name].weight.shape)
@@ -93,8 +87,8 @@ def _require_the_base_s_form(skeleton: Skeleton, exact: Tensors) -> None:
         reason += ". Only FP8 and MXFP4 are written, and no scheme that needs calibration"
     elif not weights.quantised:
         reason = base.fault or "it has no quantised weights that can be read here"
-    elif strangers:
-        reason = f"it has no form, and no calibrated scales, for {some(strangers, 2)} in the trained shape"
+    elif unexpected:
+        reason = f"it has no form, and no calibrated scales, for {some(unexpected, 2)} in the trained shape"
     else:
         return
     raise ModelError(
@@ -165,7 +159,7 @@ def _as_block_fp8(skeleton: Skeleton, plain: Tensors, exact: Tensors, rounding: 
             earlier = _scales_in_the_base(skeleton.base.weights.quantised.get(name), matrix, form)
             scales = Scales(name, matrix, form, earlier)
             is_stochastic = rounding == "stochastic" or (rounding == "auto" and earlier is not None)
-            result.add((name, f"{name}_scale_inv"), result.encode(scales, is_stochastic=is_stochastic), scales)
+            result.add((name, f"{name}_scale_inv"), Codes(scales, is_stochastic=is_stochastic), scales)
     return result
 
 
@@ -174,17 +168,14 @@ def _scales_in_the_base(before: Quantised | None, matrix: Lazy, form: Fp8) -> La
     if before is None or before.weight.shape != matrix.shape:
         return None
     old = before.decoded.form
-    return (
-        before.decoded.sources[1]
-        if isinstance(old, Fp8) and (old.block, old.limits) == (form.block, form.limits)
-        else None
-    )
+    is_same = isinstance(old, Fp8) and (old.block, old.limits) == (form.block, form.limits)
+    return before.decoded.scales if is_same else None
 
 
 def _linear_layers(skeleton: Skeleton, exact: Tensors) -> Iterator[_Layers]:
     """Those of the model's body that loaders can replace with their FP8 layers."""
     architecture, keys_of = skeleton.architecture, defaultdict(list)
-    if architecture.library != "transformers":
+    if not architecture.reads_text:  # only transformers' loader reads this form
         return
     for key in exact:
         keys_of[architecture.memory_name(key)[0]].append(key)

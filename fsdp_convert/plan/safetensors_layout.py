@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import groupby
 
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.plan.copying import json_bytes
 from fsdp_convert.plan.plan import Entry, TensorFile
 from fsdp_convert.tensors.lazy import Lazy
 
@@ -18,7 +19,10 @@ def safetensors_file(
     keeps_order: bool = False,
 ) -> TensorFile:
     def alignment(name: str) -> int:
-        """The widest come first, so that every tensor is aligned for readers that map the file."""
+        """The widest come first, so that every tensor is aligned for readers that map the file.
+
+        With `keeps_order`, narrow tensors that leave their successor aligned are not moved behind the float32 ones.
+        """
         tensor = tensors[name]
         return max(tensor.dtype.itemsize, 4 if keeps_order and tensor.nbytes % 4 == 0 else 1)
 
@@ -62,14 +66,13 @@ def sharded_files(
             size = 0
         shards[-1] |= together
         size += nbytes
-    if len(shards) == 1:
-        return [safetensors_file(f"{stem}.safetensors", tensors, parameters, keeps_order=bool(codes_of))], {}
-    named = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    path = f"{stem}-{{:05}}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
+    files = [
+        safetensors_file(path.format(number), shard, parameters, keeps_order=bool(codes_of))
+        for number, shard in enumerate(shards, 1)
+    ]
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": dict(sorted((name, path) for path, shard in named.items() for name in shard)),
+        "weight_map": dict(sorted((entry.name, file.path) for file in files for entry in file.entries)),
     }
-    tensor_files = [
-        safetensors_file(path, shard, parameters, keeps_order=bool(codes_of)) for path, shard in named.items()
-    ]
-    return tensor_files, {f"{stem}.safetensors.index.json": (json.dumps(index, indent=2) + "\n").encode()}
+    return files, {f"{stem}.safetensors.index.json": json_bytes(index)} if len(files) > 1 else {}

@@ -6,9 +6,8 @@ from typing import Any
 
 from fsdp_convert.checkpoint.file_names import FileKind, file_kind
 from fsdp_convert.errors import ModelError
+from fsdp_convert.libraries.architecture import Json
 from fsdp_convert.plan.copying import Files, json_bytes
-
-Json = dict[str, Any]
 
 CONFIG, FAST = "tokenizer_config.json", "tokenizer.json"
 _COMMON_TOKENS = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}

@@ -17,7 +17,6 @@ from fsdp_convert.plan.saved_tokenizer import SavedTokenizer
 from fsdp_convert.plan.tokenizer import TokenizerChoice
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
-from fsdp_convert.tensors.boxes import Shape
 
 # The settings of a model that its processor repeats.
 _INPUT_FIELDS = (
@@ -71,7 +70,8 @@ def model_files(
     settings = [architecture.config, *(saved.document(name) for name in saved.files if name.endswith("_config.json"))]
     made = saved.files | {name: json_bytes(document) for name, document in configs.items()}
     made |= quantised.files if quantised else {}
-    _report_base_tensors(skeleton)
+    _name_left_out(skeleton)
+    _report_passthrough(skeleton)
     return _inherited_files(skeleton, set(made), with_code=any("auto_map" in each for each in settings)) | made
 
 
@@ -157,7 +157,7 @@ def _with_padding(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer) -
 def _with_eos(config: Json, skeleton: Skeleton, tokenizer: SavedTokenizer, choice: TokenizerChoice) -> Json:
     """Trainer puts a new eos in the live config too. A base's own disagreement with its tokenizer is left alone."""
     eos, old = tokenizer.token_id("eos_token"), getattr(skeleton.architecture.text_settings, "eos_token_id", None)
-    is_new = eos not in _as_list(old) and eos != choice.base.token_id("eos_token")
+    is_new = eos not in _as_list(old) and eos != choice.pretrained.token_id("eos_token")
     if eos is None or not is_new or eos >= (skeleton.architecture.vocabulary or 0):
         return config
     new = [eos, *old] if isinstance(old, list) else eos
@@ -258,15 +258,8 @@ def _without_numbers(paths: list[str]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"\d+-of-\d+", "*", path) for path in paths))
 
 
-def _report_base_tensors(skeleton: Skeleton) -> None:
-    """Say what becomes of the base's tensors, where that is more than being replaced by trained ones."""
-    base = skeleton.base
-    _name_left_out(skeleton)
-    if untrained := {name: t.shape for name, t in skeleton.passthrough.items() if t is base.tensors.get(name)}:
-        _check_passthrough(skeleton, untrained)
-
-
 def _name_left_out(skeleton: Skeleton) -> None:
+    """Name the base's tensors that the output neither replaces nor carries over."""
     architecture, weights = skeleton.architecture, skeleton.base.weights
     unmatched = (architecture.match_saved(weights.unquantised) if weights.obstacle else skeleton.from_base).unmatched
     if not (left := sorted(unmatched.keys() - architecture.computed(unmatched) - skeleton.passthrough.keys())):
@@ -288,8 +281,13 @@ def _name_left_out(skeleton: Skeleton) -> None:
         )
 
 
-def _check_passthrough(skeleton: Skeleton, shapes: dict[str, Shape]) -> None:
-    """Warn of tensors that were copied from the base and no longer fit the corrected config."""
+def _report_passthrough(skeleton: Skeleton) -> None:
+    """Name the tensors that are copied from the base, and warn of those that no longer fit the corrected config."""
+    shapes = {name: t.shape for name, t in skeleton.passthrough.items() if t is skeleton.base.tensors.get(name)}
+    if not shapes:
+        return
+    text = f"carried over from the base, whose class does not load them: {some(shapes, 2)}"
+    skeleton.notes.add("note", "carried-from-base", text)
     new = skeleton.architecture
     old = new.as_saved(skeleton.base.plain_config)
     if skeleton.is_resized and (stale := [name for name, shape in shapes.items() if old.vocabulary in shape[:1]]):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fsdp_convert.checkpoint.base import open_repo
+from fsdp_convert.checkpoint.base import Base, open_repo
 from fsdp_convert.checkpoint.file_names import TOKENIZER_KINDS, FileKind
 from fsdp_convert.errors import MissingOption, ModelError
 from fsdp_convert.options import StrPath
@@ -23,6 +23,15 @@ def has_tokenizer(folder: Place) -> bool:
     return CONFIG in folder.entries or bool(listed(folder, FileKind.VOCABULARY))
 
 
+def _tokenizer_folder(base: Base) -> Place:
+    """A model in a subfolder may leave its tokenizer at the top of the repo."""
+    return base.folder if len(base.chain) == 1 and has_tokenizer(base.folder) else base.named_folder
+
+
+def _read(folder: Place, notes: Notes) -> SavedTokenizer:
+    return SavedTokenizer(read_files(folder, listed(folder, *TOKENIZER_KINDS), notes))
+
+
 @dataclass
 class TokenizerChoice:
     skeleton: Skeleton
@@ -39,17 +48,34 @@ class TokenizerChoice:
         return folder
 
     @cached_property
+    def _owner(self) -> Base:
+        """The base whose tokenizer counts. An adapter that has none leaves that to its own base."""
+        *adapters, model = self.skeleton.base.chain
+        return next((adapter for adapter in adapters if has_tokenizer(adapter.named_folder)), model)
+
+    @cached_property
     def base_folder(self) -> Place:
-        base = self.skeleton.base
-        adapters = [adapter.named_folder for adapter in base.chain[:-1]]
-        return next(filter(has_tokenizer, [*adapters, base.folder]), base.repo)
+        return _tokenizer_folder(self._owner)
 
     @cached_property
     def base(self) -> SavedTokenizer:
         if self.skeleton.base.is_own_config:  # that folder is the checkpoint's, and is read as such
             return SavedTokenizer({})
-        folder = self.base_folder
-        return SavedTokenizer(read_files(folder, listed(folder, *TOKENIZER_KINDS), self._base_faults))
+        return _read(self.base_folder, self._base_faults)
+
+    @cached_property
+    def pretrained(self) -> SavedTokenizer:
+        """That of the model beneath any adapters, which is the one that the base's config was written for."""
+        model = self.skeleton.base.chain[-1]
+        return self.base if self._owner is model else _read(_tokenizer_folder(model), Notes())
+
+    @cached_property
+    def _is_resized(self) -> bool:
+        """Whether the vocabulary changed after the base's tokenizer was saved, be that under an earlier adapter."""
+        stage = self.skeleton
+        while not stage.is_resized and stage.base.name != self._owner.name and stage.base_adapter:
+            stage = stage.base_adapter
+        return stage.is_resized
 
     def choose(self, *, from_base: bool = True) -> SavedTokenizer:
         """`from_base` is False for an adapter, which needs a tokenizer only if training had its own."""
@@ -67,15 +93,15 @@ class TokenizerChoice:
             self._complete(own, source)
         if from_base or own.files:
             self._add_base_templates(own)
-            own.respell_for_v4(self.base)
+            own.respell_for_v4(self.pretrained)
             self._check(own, is_trained=source is not None)
         self._say_whose(own, source, has_own_template)
         return own
 
     def _require_tokens_for_rows(self, own: SavedTokenizer) -> None:
         """Rows that the base's tokenizer never produces are added tokens or padding, and only the user knows which."""
-        base, rows = self.skeleton.base.name, self.skeleton.architecture.vocabulary
-        if not (self.skeleton.is_resized and rows and self.base.of_kind(*_TOKENIZER)):
+        base, rows = self._owner.name, self.skeleton.architecture.vocabulary
+        if not (self._is_resized and rows and self.base.of_kind(*_TOKENIZER)):
             return
         tokenizer = replace(self.base, files=self.base.of_kind(*_TOKENIZER) | own.files)
         if tokenizer.size >= rows:
@@ -182,18 +208,22 @@ class TokenizerChoice:
                 "no-vocabulary",
                 "the output's tokenizer has no vocabulary, so it will not work. Pass --tokenizer",
             )
-        if is_trained and rows and (needed := tokenizer.size) > rows and needed > self.base.size:
-            if was_cut(notes):
-                raise ModelError(
-                    f"The tokenizer has {needed} tokens, but the rows after the base's {rows} were taken for "
-                    f"Megatron's padding. To keep them, {KEEP_ROWS}."
-                )
-            notes.add(
-                "warning",
-                "tokenizer-too-large",
-                f"the tokenizer has {needed} tokens, but the embeddings have {rows} rows. If they were resized for "
-                "training, the new rows were frozen and not saved. Otherwise pass the right one as --tokenizer",
+        if not (is_trained or self._is_resized) or not rows or (needed := tokenizer.size) <= rows:
+            return
+        if not self._is_resized and needed <= self.base.size:  # some bases list tokens that their model lacks
+            return
+        if was_cut(notes):
+            raise ModelError(
+                f"The tokenizer has {needed} tokens, but the rows after the base's {rows} were taken for "
+                f"Megatron's padding. To keep them, {KEEP_ROWS}."
             )
+        unsaved = "" if self._is_resized else " If training used this one, its new rows were frozen and not saved."
+        notes.add(
+            "warning",
+            "tokenizer-too-large",
+            f"the tokenizer has {needed} tokens, but the embeddings have {rows} rows.{unsaved} Pass the one that "
+            "was trained with as --tokenizer",
+        )
 
     def _warn_of_unused(self) -> None:
         """A tokenizer in a folder of the step that no trainer is known to use may well be the trained one."""

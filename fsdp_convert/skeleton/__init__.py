@@ -1,1 +1,1 @@
-"""A `Checkpoint` and its base to the exact model, without weights. All use of transformers and peft is here."""
+"""Which stored tensor is which of the model's, and which are skipped."""

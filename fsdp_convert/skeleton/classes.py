@@ -66,16 +66,16 @@ def _parts(checkpoint: Checkpoint, base: Base, options: SourceOptions) -> list[B
         alike = [part for part in parts if part.named_class == named]
         parts = [part for part in alike if folder.name.removesuffix("_ema") == part.subfolder] or alike
         return parts or [Base(folder, checkpoint.name, is_own_config=True)]
-    return sorted(parts, key=lambda part: (not is_diffusers_model(part), "vae" in str(part.subfolder)))
+    return sorted(parts, key=lambda part: (not _is_diffusers_model(part), "vae" in str(part.subfolder)))
 
 
 def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> ModelMatch:
     """The first candidate among those that the tensors fit best."""
     matches: list[ModelMatch] = []
     offered: list[Architecture] = []
-    refusals: list[Callable[[], ModelError]] = []
+    refusals: list[Callable[[], ModelError]] = []  # worded only if raised, since a draft of --names reads weights
     try:
-        for architecture in candidates(checkpoint, base, options, notes):
+        for architecture in _candidates(checkpoint, base, options, notes):
             is_first_part = architecture.part and not any(other.part for other in offered)
             if is_first_part and any(not any(match.mismatch) for match in matches):
                 break
@@ -94,8 +94,8 @@ def _best_class(checkpoint: Checkpoint, base: Base, options: SourceOptions, note
     except ModelError as error:
         refusals.append(partial(ModelError, str(error)))
     best = min(matches, key=lambda match: match.rank, default=None)
-    is_lacked = base.named_class not in (None, *(each.class_name for each in offered)) and not options.model_class
-    if offered and is_lacked and not (best and _may_stand_in(best)):
+    is_unknown = base.named_class not in (None, *(each.class_name for each in offered)) and not options.model_class
+    if offered and is_unknown and not (best and _may_stand_in(best)):
         raise _no_class(base, best.architecture if best else offered[0])
     if best is None:
         raise refusals[0]()
@@ -147,21 +147,13 @@ def _is_remnant(match: ModelMatch, first: ModelMatch) -> bool:
 
 def _report(best: ModelMatch, matches: list[ModelMatch], first: Architecture, notes: Notes) -> None:
     name, named = best.architecture.class_name, best.base.named_class
-    if not best.architecture.is_named and named:
-        absent = matches[0].missing if matches[0].architecture is first and not best.is_peft else []
-        lacking = f", and it lacks {some(absent, 2)}" if absent and best.prefix == matches[0].prefix else ""
-        notes.add(
-            "assumption",
-            "class-assumed",
-            f"the class is {name}, going by the tensors' names alone (the base is {named}{lacking}). A module of "
-            "your own with the same names may compute something else; --model-class chooses",
-        )
-    elif not best.architecture.is_named:
-        notes.add(
-            "assumption",
-            "class-assumed",
-            f"the class is {name}, going by the tensors' names alone; --model-class chooses",
-        )
+    if not best.architecture.is_named:
+        text = f"the class is {name}, going by the tensors' names alone"
+        if named:
+            absent = matches[0].missing if matches[0].architecture is first and not best.is_peft else []
+            lacking = f", and it lacks {some(absent, 2)}" if absent and best.prefix == matches[0].prefix else ""
+            text += f" (the base is {named}{lacking}). A module of your own with these names may compute something else"
+        notes.add("assumption", "class-assumed", f"{text}; --model-class chooses")
     elif named not in (name, None):
         notes.add("correction", "class-corrected", f"architectures {named} -> {name}")
     others = [match.architecture.class_name for match in matches if match is not best and match.rank == best.rank]
@@ -175,17 +167,17 @@ def _report(best: ModelMatch, matches: list[ModelMatch], first: Architecture, no
     notes.extend(best.notes)
 
 
-def is_diffusers_model(base: Base) -> bool:
+def _is_diffusers_model(base: Base) -> bool:
     """A few diffusers classes take an argument called model_type, but none has transformers' stamp."""
     keys = base.config.keys()
     is_stamped = "_diffusers_version" in keys and "transformers_version" not in keys
     return "_class_name" in keys and (is_stamped or "model_type" not in keys)
 
 
-def candidates(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[Architecture]:
+def _candidates(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Notes) -> Iterator[Architecture]:
     """The likeliest comes first."""
     offered: Iterator[Architecture]
-    if not is_diffusers_model(base):
+    if not _is_diffusers_model(base):
         from fsdp_convert.libraries.transformers import sentences
 
         offered = sentences.offer(checkpoint, base, options, notes)

@@ -112,6 +112,16 @@ class ModelMatch:
     def from_base(self) -> LoadResult:
         return self.architecture.match_base(self.base.tensors)
 
+    @cached_property
+    def base_weights(self) -> dict[str, Lazy]:
+        """The base's tensors under all their tied names."""
+        return with_aliases(self.from_base.tensors, self.architecture.ties)
+
+    @cached_property
+    def stored_weights(self) -> dict[str, Lazy]:
+        """The checkpoint's tensors under all their tied names."""
+        return with_aliases(self.loaded.tensors, self.architecture.ties)
+
     def _may_be_state(self, name: str) -> bool:
         return name in self.architecture.buffers or may_be_state(name)
 
@@ -126,17 +136,16 @@ class ModelMatch:
         return {name: tensor for name, tensor in self.loaded.unmatched.items() if name not in self.state}
 
     @cached_property
-    def leans_on_base(self) -> bool:
+    def is_adapter_only(self) -> bool:
         """Whether this is an adapter that was saved without the model that it adapts."""
         return self.is_peft and 4 * len(self.loaded.tensors) <= 3 * len(self.architecture.shapes)
 
     @cached_property
     def missing(self) -> list[str]:
         """The parameters that the checkpoint lacks. An adapter leaves most of them to the base."""
-        if self.leans_on_base and not self.base.tensors:
+        if self.is_adapter_only and not self.base.tensors:
             return []
-        supplied = (self.from_base.tensors if self.leans_on_base else {}) | self.loaded.tensors
-        held = with_aliases(supplied, self.architecture.ties)
+        held = (self.base_weights if self.is_adapter_only else {}) | self.stored_weights
         return [
             name
             for name, is_trainable in self.architecture.parameters.items()
@@ -147,13 +156,13 @@ class ModelMatch:
     def mismatch(self) -> tuple[int, int]:
         """Lower is better. An adapter's base may lack a part, but its own tensors must all have a place."""
         adapted = {plain_name(module) for modules in self.sorted.lora.values() for module in modules}
-        excused = () if self.is_peft and not self.leans_on_base else self.base.tensors
+        excused = () if self.is_peft and not self.is_adapter_only else self.base.tensors
         chained = self.architecture.chain.folders if self.architecture.chain else {}
         left = len(self.unexpected.keys() - excused) + len(adapted - self.architecture.modules)
         left += 0 if self.is_prompt else sum(chained.keys().isdisjoint(key.split(".")) for key in self.outside)
         missing = set(self.missing)
         if missing and self.options.frozen_from_base:
-            missing -= with_aliases(self.from_base.tensors, self.architecture.ties).keys()
+            missing -= self.base_weights.keys()
         return (left, len(missing)) if self.is_peft else (left + len(missing), len(self.unexpected))
 
     @cached_property

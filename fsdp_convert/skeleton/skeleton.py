@@ -9,7 +9,7 @@ from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.architecture import Architecture, ModelSpec, Raw
-from fsdp_convert.libraries.state import LoadResult
+from fsdp_convert.libraries.state import KeyMatch, LoadResult
 from fsdp_convert.messages import some
 from fsdp_convert.options import SourceOptions
 from fsdp_convert.reports import Notes
@@ -20,6 +20,7 @@ from fsdp_convert.skeleton.optimizer import evaluation_weights
 from fsdp_convert.skeleton.skipping import check_replicas, may_be_buffer, skip_state, skip_tied
 from fsdp_convert.skeleton.unnamed import has_flat_parameters
 from fsdp_convert.skeleton.weights import full_weights, passthrough_tensors, refuse_unexpected
+from fsdp_convert.tensors.computed import is_merged
 from fsdp_convert.tensors.lazy import Lazy, main_dtype
 
 if TYPE_CHECKING:
@@ -39,9 +40,7 @@ class Skeleton:
     adapter: "Adapter | None" = None  # one that is not merged into `weights`
     unmerged: "Skeleton | None" = None  # what this was before its adapter was merged or split
     base_adapter: "Skeleton | None" = None  # if the base is an adapter, that one merged into its own base
-    passthrough: dict[str, Lazy] = field(
-        default_factory=dict
-    )  # for the weight files, though the class does not load them
+    passthrough: dict[str, Lazy] = field(default_factory=dict)  # written, though the class does not load them
     extras: Extras = field(default_factory=Extras)
     is_resized: bool = False  # its vocabulary is not the base's
 
@@ -115,12 +114,6 @@ class Skeleton:
         skipped = SkippedTensors()
         skipped.add(set(self.spec.tensors()) - self.adapter.replaced, SkipReason.DUPLICATE)
         architecture, weights = skip_tied(self.architecture, weights, skipped, self.notes)
-        if self.passthrough:
-            self.notes.add(
-                "note",
-                "carried-over",
-                f"carried over, though the class does not load them: {some(self.passthrough, 2)}",
-            )
         skipped = SkippedTensors(self.skipped | skipped)
         return replace(self, architecture=architecture, weights=weights, skipped=skipped, adapter=None, unmerged=self)
 
@@ -164,7 +157,8 @@ def build_skeleton(
     else:
         architecture, weights = skip_tied(architecture, full_weights(match, notes), skipped, notes)
     unexpected = unexpected | skip_state(match, skipped, notes)
-    passthrough = passthrough_tensors(match, unexpected, Notes() if adapter else notes)
+    # A trainer loads a whole model strictly, so the files that it resumes from have no room for more.
+    passthrough = {} if resumes and not adapter else passthrough_tensors(match, unexpected)
     unexpected = {name: tensor for name, tensor in unexpected.items() if name not in passthrough}
     refuse_unexpected(match, unexpected)
     if base.fault:
@@ -210,6 +204,12 @@ def _merge_base(base: AdapterBase, options: SourceOptions, notes: Notes) -> tupl
             f"it cannot be merged into {base.adapted.name} as it is read: {error}"
         ) from error
     merged = trained.with_merged(merged_weights(adapter.model, adapter.weights, adapter.tensors))
+    if tied := [name for group in trained.architecture.ties for name in group if is_merged(merged.weights[name])]:
+        raise ModelError(
+            f"The base {base.name} is an adapter on the tied weight {tied[0]}. PEFT's merge adds its update to every "
+            "layer that shares that weight, and nothing shows whether training did so. Save the model as it was when "
+            "the new adapter was added, and pass that folder as --base."
+        )
     notes.add("note", "base-is-adapter", f"the base is {base.adapted.name} with the adapter {base.name} merged in")
     for note in own_notes:
         if note.kind in ("warning", "correction") or note.code == "base-is-adapter":
@@ -255,9 +255,10 @@ def raw_skeleton(checkpoint: Checkpoint, notes: Notes, *, resumes: bool = False)
 
 
 def with_given_config(raw: Skeleton, base: Base) -> Skeleton:
-    """Under --raw, the base's config goes along, unless its weights show that it is for tensors of other names."""
-    shared = base.tensors.keys() & raw.weights.keys()
-    return raw if 2 * len(shared) < len(base.tensors) or base.is_quantized else replace(raw, base=base)
+    """Under --raw, the base's config goes along, unless its weights show that it is for other names or shapes."""
+    keys = KeyMatch(base.tensors, raw.architecture.shapes)
+    is_for_others = 2 * len(keys.unexpected) > len(base.tensors) or keys.wrong_shape
+    return raw if is_for_others or base.is_quantized else replace(raw, base=base)
 
 
 def _selected(checkpoint: Checkpoint) -> dict[str, Lazy]:

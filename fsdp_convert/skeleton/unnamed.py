@@ -7,6 +7,7 @@ from math import prod
 from fsdp_convert.checkpoint.training_state import AVERAGE_SLOT, ROUTING_BIAS
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture
+from fsdp_convert.skeleton.key_mappings.patterns import prefixes_of
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.views import narrow, reshape
@@ -49,10 +50,9 @@ def _root(units: Collection[str], architecture: Architecture) -> str:
     """The prefix under which every unit is one of the model's modules. The model itself need not be a unit."""
     modules = {f"{name}." if name else "" for name in architecture.modules}
     shortest = min(units, key=len)
-    prefixes = ["", *(shortest[: dot.end()] for dot in re.finditer(r"\.", shortest))]
     fitting = (
         prefix
-        for prefix in prefixes
+        for prefix in prefixes_of(shortest)
         if all(unit.startswith(prefix) and unit[len(prefix) :] in modules for unit in units)
     )
     # The outermost unit is the root wherever that fits, as it does when the whole model is one unit.

@@ -1,7 +1,5 @@
 """A tensor for each name of the model, and the refusals for missing, unexpected and misshapen keys."""
 
-import re
-
 from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.libraries.state import KeyMatch, with_aliases
 from fsdp_convert.messages import counted, some
@@ -10,6 +8,7 @@ from fsdp_convert.skeleton.matching import IF_BASE_IS_RIGHT, ModelMatch, other_n
 from fsdp_convert.skeleton.unnamed import is_shadow_list
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.sampling import tensor_kind
 
 
 def refuse_flat(names: list[str], tensors: dict[str, Lazy]) -> None:
@@ -62,11 +61,8 @@ def full_weights(match: ModelMatch, notes: Notes) -> dict[str, Lazy]:
             weights[name] = match.from_base.tensors[name]
             is_expected = match.options.frozen_from_base or is_shadow_list(match.checkpoint.tensors, match.prefix)
             kind: NoteKind = "note" if is_expected else "warning"
-            notes.add(
-                kind,
-                "buffer-from-base",
-                f"the checkpoint lacks the buffer {re.sub(r'[0-9]+', '*', name)}; the base's is used",
-            )
+            text = f"the checkpoint lacks the buffer {tensor_kind(name)}; the base's is used"
+            notes.add(kind, "buffer-from-base", text)
         elif not architecture.may_be_absent(name):
             raise ModelError(
                 f"Neither the checkpoint nor the base holds the buffer {name}. Pass a --base with weights."
@@ -83,7 +79,7 @@ def _frozen_from_base(match: ModelMatch, notes: Notes) -> dict[str, Lazy]:
             f"transformers cannot convert {some(failures, 1)}. Check that --base is the model that training started "
             "from, or use --raw to consolidate the tensors under their own names."
         )
-    base, shapes = with_aliases(match.from_base.tensors, match.architecture.ties), match.architecture.shapes
+    base, shapes = match.base_weights, match.architecture.shapes
     lacks = f"The checkpoint lacks {counted(len(match.missing), 'parameter')} of {match.architecture.class_name}"
     if not match.options.frozen_from_base:
         if (match.unexpected or match.outside) and (
@@ -112,7 +108,7 @@ def _frozen_from_base(match: ModelMatch, notes: Notes) -> dict[str, Lazy]:
         "assumption",
         "frozen-from-base",
         f"{counted(len(match.missing), 'parameter')} that the checkpoint lacks stayed frozen, and come from the base: "
-        + some(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in match.missing), 24),
+        + some(dict.fromkeys(map(tensor_kind, match.missing)), 24),
     )
     return {name: base[name] for name in match.missing}
 
@@ -120,11 +116,10 @@ def _frozen_from_base(match: ModelMatch, notes: Notes) -> dict[str, Lazy]:
 def _is_the_base_s_class(match: ModelMatch) -> bool:
     if match.base.named_class:
         return match.base.named_class == match.architecture.class_name
-    supplied = with_aliases(match.from_base.tensors, match.architecture.ties)
-    return all(name in supplied for name in match.architecture.parameters)
+    return match.architecture.parameters.keys() <= match.base_weights.keys()
 
 
-def passthrough_tensors(match: ModelMatch, unexpected: dict[str, Lazy], notes: Notes) -> dict[str, Lazy]:
+def passthrough_tensors(match: ModelMatch, unexpected: dict[str, Lazy]) -> dict[str, Lazy]:
     """What the base repo holds but its class does not load, such as MTP layers. Trained copies come first."""
     unloaded = match.from_base.unmatched
     trained = {name: tensor for name, tensor in unexpected.items() if name in unloaded}
@@ -133,12 +128,6 @@ def passthrough_tensors(match: ModelMatch, unexpected: dict[str, Lazy], notes: N
         return trained
     # Layers that training removed are unloaded only under the corrected config.
     names &= match.architecture.as_base(match.base.plain_config).match_base(match.base.tensors).unmatched.keys()
-    if names:
-        notes.add(
-            "note",
-            "carried-from-base",
-            f"carried over from the base, whose class does not load them: {some(sorted(names), 2)}",
-        )
     return trained | {name: unloaded[name] for name in sorted(names)}
 
 

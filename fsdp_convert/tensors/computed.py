@@ -1,8 +1,6 @@
-"""Lazy tensors that calculate: the low-rank merge, DoRA's rescaling, and any other operation on whole tensors."""
+"""Lazy tensors that calculate: the low-rank merge, DoRA's rescaling, means, and any operation on whole tensors."""
 
-import threading
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -11,35 +9,21 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fsdp_convert.tensors.boxes import Box, Shape
-from fsdp_convert.tensors.lazy import InMemory, Lazy
+from fsdp_convert.tensors.lazy import Caching, InMemory, Lazy
 from fsdp_convert.tensors.views import narrow
 
 
-class _Prepared(Lazy):
-    """A node whose blocks share something that is worked out once and kept until release."""
-
-    def __init__(self) -> None:
-        self._kept: torch.Tensor | None = None
-        self._lock = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kept": None, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+class _Prepared(Caching):
+    """A node whose blocks all need one tensor, which is worked out once."""
 
     @abstractmethod
     def prepare(self) -> torch.Tensor: ...
 
     def prepared(self) -> torch.Tensor:
         with self._lock:
-            if (kept := self._kept) is None:
-                kept = self._kept = self.prepare()
+            if (kept := self._cache.get(None)) is None:
+                kept = self._cache[None] = self.prepare()
             return kept
-
-    def release(self) -> Counter[str]:
-        self._kept = None
-        return Counter()
 
 
 class LowRank(_Prepared):
@@ -69,7 +53,7 @@ class LowRank(_Prepared):
         return LowRank(narrow(weight, dim, start, size), left, right, self.scale)
 
     def prepare(self) -> torch.Tensor:
-        """Both factors, side by side along the rank's other dimension."""
+        """The rows of `left`, and below them those of `right` transposed."""
         _, left, right = self.sources
         return torch.cat([left.read(dtype=torch.float32), right.read(dtype=torch.float32).mT], dim=-2)
 

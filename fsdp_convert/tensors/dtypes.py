@@ -96,10 +96,6 @@ def named_float(name: object) -> torch.dtype | None:
     return next((dtype for dtype in FLOATS if dtype_name(dtype) == name), None)
 
 
-def is_lossy(source: torch.dtype, target: torch.dtype) -> bool:
-    return source != target and target.itemsize <= source.itemsize
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A CPU tensor for a block.
 

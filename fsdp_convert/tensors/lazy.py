@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from fsdp_convert.deferred import torch
 from fsdp_convert.storage.store import BLOCK_BYTES
@@ -86,6 +88,24 @@ class Lazy(ABC):
     def release_all(self) -> None:
         for node in self.nodes():
             node.release()
+
+
+class Caching(Lazy):
+    """A node whose blocks share tensors, which are kept until release. A pickle leaves them behind."""
+
+    def __init__(self) -> None:
+        self._cache: dict[Box | None, torch.Tensor] = {}
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    def release(self) -> Counter[str]:
+        self._cache = {}
+        return Counter()
 
 
 class InMemory(Lazy):

@@ -1,27 +1,25 @@
 """Quantised forms, and the lazy tensors that turn a weight into its codes and scales, and back."""
 
 import itertools
-import threading
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from fsdp_convert.errors import VerificationError
 from fsdp_convert.tensors.boxes import Box, Shape, blocks
 from fsdp_convert.tensors.dtypes import FLOATS, HALVES, empty
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import Caching, Lazy
 from fsdp_convert.tensors.rounding import Noise, grid_steps, round_to_grid
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a 4-bit code's lower three bits; the fourth is the sign
 _EXPONENT_BIAS = 127
 _CACHED_NUMEL = 1 << 18  # values that are encoded at once, so that the intermediate results stay in the CPU's cache
 _USUAL_BLOCK = 128  # rows
-_MOST_KEPT = 1 << 20  # maxima of one weight
+_MOST_KEPT = 1 << 20  # blocks of one weight, for their maxima to be cached
 _BFLOAT16_ERROR = 2**-8  # relative, of one rounding
 
 
@@ -206,6 +204,10 @@ class Dequantised(Lazy):
         self.sources, self.form, self.shape, self.dtype, self.offset = (codes, scales), form, shape, dtype, offset
 
     @property
+    def scales(self) -> Lazy:
+        return self.sources[1]
+
+    @property
     def cuts(self) -> Sequence[int]:
         return self.sources[0].cuts
 
@@ -262,35 +264,24 @@ def _band_height(wanted: int, block: int) -> int:
     return next(height for height in range(wanted, 0, -1) if block % height == 0)
 
 
-class Scales(Lazy):
+class Scales(Caching):
     """The scales of a weight. `earlier` are those that it had before training.
 
     The weight is always read in the same bands of whole rows, since a merge's last bit depends on the box. The bands
-    that `Codes` has read are not read again.
+    that `Codes` has read are not read again, since their maxima are cached.
     """
 
     def __init__(self, name: str, weight: Lazy, form: SmallFloat, earlier: Lazy | None = None) -> None:
+        super().__init__()
         self.name, self.form, self.sources = name, form, (weight, earlier) if earlier else (weight,)
         self.shape, self.dtype = block_counts(weight.shape, form.block), form.scale_dtype
         *leading, rows, columns = weight.shape
         height = _band_height(max(1, weight.block_numel // columns), form.block[-2])
         self.band = (*(1 for _ in leading), min(rows, height), columns)
-        self._maxima: dict[Box, torch.Tensor] = {}
-        self._lock = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maxima": {}, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
 
     @property
     def block_numel(self) -> int:
         return 16 * prod(block_counts(self.band, self.form.block))
-
-    def release(self) -> Counter[str]:
-        self._maxima = {}
-        return Counter()
 
     def bands(self, box: Box) -> Iterator[Box]:
         """Those that a box of the weight touches."""
@@ -321,7 +312,7 @@ class Scales(Lazy):
         if self.numel > _MOST_KEPT:
             return self._measure(band, self.sources[0].read(band, torch.float32))
         with self._lock:  # or else every thread would read the same band
-            known = self._maxima.get(band)
+            known = self._cache.get(band)
             return self._measure(band, self.sources[0].read(band, torch.float32)) if known is None else known
 
     def _measure(self, band: Box, weights: torch.Tensor) -> torch.Tensor:
@@ -338,15 +329,16 @@ class Scales(Lazy):
                 "was saved. Convert an earlier step."
             )
         if self.numel <= _MOST_KEPT:
-            self._maxima[band] = maxima
+            self._cache[band] = maxima
         return maxima
 
 
 class Codes(Lazy):
-    """The codes of the weight that these scales are for. With `noise`, they are rounded stochastically."""
+    """The codes of the weight that these scales are for."""
 
-    def __init__(self, scales: Scales, noise: Noise | None) -> None:
-        self.scales, self.noise, self.sources, self.dtype = scales, noise, (scales,), scales.form.dtype
+    def __init__(self, scales: Scales, *, is_stochastic: bool) -> None:
+        self.scales, self.sources, self.dtype = scales, (scales,), scales.form.dtype
+        self.noise = Noise(scales.name, scales.sources[0].shape) if is_stochastic else None
         self._packing = (*(1 for _ in scales.band[1:]), scales.form.per_byte)
         self.shape = block_counts(scales.sources[0].shape, self._packing)
 

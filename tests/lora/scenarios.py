@@ -51,6 +51,14 @@ def gemma():
     return models.randomized(tf.Gemma3ForCausalLM(config))
 
 
+def marian():
+    fields = {"layers": 1, "attention_heads": 2, "ffn_dim": 37}
+    sides = {f"{side}_{field}": value for side in ("encoder", "decoder") for field, value in fields.items()}
+    model = tf.MarianMTModel(tf.MarianConfig(**_TOKENS | sides, d_model=16, decoder_start_token_id=0))
+    model.final_logits_bias.normal_()
+    return model
+
+
 def siglip():
     return models.randomized(tf.SiglipVisionModel(tf.SiglipVisionConfig(**_STACK, image_size=8, patch_size=4)))
 

@@ -158,6 +158,13 @@ def test_an_adapter_that_merges_only_in_memory_must_be_merged_first(start):
         run.convert(run.save(), base=sft)
 
 
+def test_an_adapter_on_a_tied_weight_is_refused_as_the_base_since_merges_of_it_differ(start):
+    run = start("tied-head")
+    sft = run.next_stage()
+    with pytest.raises(ConversionError, match=r"lm_head\.weight"):
+        run.convert(run.save(), base=sft, merge=True)
+
+
 def test_the_first_adapters_folder_may_hold_a_config_and_gives_its_tokenizer(start):
     run = start()
     sft = run.next_stage()
@@ -167,6 +174,24 @@ def test_the_first_adapters_folder_may_hold_a_config_and_gives_its_tokenizer(sta
     merged = run.convert(run.save(), base=sft, merge=True)
     run.assert_merged(merged)
     assert json.loads(Path(merged.output, "tokenizer_config.json").read_text())["model_max_length"] == 77
+
+
+def test_the_eos_that_the_first_adapter_brought_reaches_the_config(start):
+    run, tokenizer = start("resized-saved"), models.tokenizer()
+    tokenizer.save_pretrained(run.base)
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.save_pretrained(sft := run.next_stage())
+    merged = run.convert(run.save(state=run.state(save_embedding_layers=False)), base=sft, merge=True)
+    assert written_config(merged, "config.json")["eos_token_id"] == tokenizer.eos_token_id
+
+
+def test_rows_that_the_first_adapter_added_need_a_tokenizer(start):
+    run = start("resized-saved")
+    models.tokenizer().save_pretrained(run.base)
+    sft = run.next_stage()
+    with pytest.raises(ConversionError, match=f"--tokenizer {run.base}"):
+        run.convert(run.save(), base=sft, merge=True)
+    run.assert_merged(run.convert(run.save(), base=sft, merge=True, tokenizer=run.base))
 
 
 def test_qlora_on_an_unquantised_base_is_said_to_differ_from_the_live_model(start):

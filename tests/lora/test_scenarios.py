@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from tests.lora.runs import STYLES
-from tests.lora.scenarios import LORA, OTHER_METHODS
+from tests.lora.runs import STYLES, Scenario, lora
+from tests.lora.scenarios import LORA, OTHER_METHODS, marian
 from tests.training.assertions import codes
 
 # The keys of both heads are the same, so without a config only the frozen weights can tell them apart.
@@ -40,6 +40,12 @@ def test_adapter_and_merge_compute_what_the_live_model_does(start, name, style, 
     # PEFT merges and unmerges attention in each forward pass, which rounds its frozen weights.
     assert "frozen-differ" not in codes(adapter) or name == "torch-attention"
     assert "trained-weights-unsaved" not in codes(adapter)
+
+
+@pytest.mark.parametrize("rows", [80, 61])
+def test_a_merge_keeps_the_base_s_bias_on_the_logits_of_a_resized_model(start, rows):
+    run = start(Scenario(lora(target_modules=["q_proj"]), marian, vocab_size=rows))
+    run.assert_merged(run.convert(run.save(), merge=True))
 
 
 @pytest.mark.parametrize("name", ["rslora", "alpha-pattern", "pissa"])

@@ -67,7 +67,8 @@ def test_verify_reads_the_files_that_a_loader_would_and_not_the_shards_beside_th
 
 
 def test_an_option_that_cannot_apply_is_named_and_fails_nothing(bench):
-    assert "--base" in note_text(bench.convert(bench.train(), raw=True, strict=True), "option-ignored")
+    report = bench.convert(bench.train(), raw=True, strict=True, tokenizer=bench.base)
+    assert "--tokenizer" in note_text(report, "option-ignored")
 
 
 @pytest.mark.parametrize("field", ["num_hidden_layers", "num_local_experts", "num_labels"])

@@ -104,6 +104,15 @@ def test_rounding_to_nearest_loses_that_update_and_both_verify(tmp_path):
     assert _kept(before, exact, after) < 0.5
 
 
+@pytest.mark.parametrize(("form", "rounding"), [("base", "stochastic"), ("fp8", "nearest")])
+def test_the_rounding_that_is_reported_is_that_of_the_written_tensors(tmp_path, form, rounding):
+    """The first adapts only a layer that the base leaves plain, as LoRA on gpt-oss's attention does."""
+    targets = ["lm_head" if form == "base" else "q_proj"]
+    run = Run(Scenario(lora(target_modules=targets), lambda: models.llama(num_key_value_heads=2).bfloat16()), tmp_path)
+    quantise(run, BLOCKS)
+    assert run.convert(run.save(), merge=True, quantize=form).rounding == rounding
+
+
 def test_a_merge_with_another_alpha_does_not_verify_although_it_is_within_a_step(tmp_path):
     run, _, _ = _small_lora(tmp_path)
     report = run.convert(checkpoint := run.save(), merge=True, quantize="base")
@@ -285,6 +294,20 @@ def test_a_share_that_drowns_in_a_first_quantisation_is_not_stated(cli, tmp_path
     checkpoint = write_trainer_checkpoint(state, tmp_path / "full")
     said = cli.inline(checkpoint, "--base", bench.base, "--quantize", "fp8", "-o", "out").succeeded().stdout
     assert ("%" in said) == is_stated
+
+
+def test_fp8_takes_an_embedding_model_with_its_pooling(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(**WIDE).model)
+    modules = [
+        {"name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    (bench.base / "modules.json").write_text(json.dumps(modules))
+    (bench.base / "1_Pooling").mkdir()
+    (bench.base / "1_Pooling/config.json").write_text("{}")
+    bench.convert(live := bench.train(), quantize="fp8")
+    _assert_close(_dequantised(type(live), bench.output), live)
+    assert (bench.output / "1_Pooling/config.json").is_file()
 
 
 def test_a_model_without_linear_layers_is_refused(tmp_path):

@@ -63,6 +63,12 @@ def test_the_config_of_a_model_with_other_tensors_is_not_carried(tmp_path, draft
     assert not (tmp_path / "out" / "config.json").exists()
 
 
+def test_the_config_of_a_model_with_other_shapes_is_not_carried(tmp_path, draft):
+    write_dcp({"model": models.llama(vocab_size=80).state_dict()}, tmp_path / "step-6")
+    fsdp_convert.convert(tmp_path / "step-6", base=tmp_path / "target", output=tmp_path / "out", raw=True)
+    assert not (tmp_path / "out" / "config.json").exists()
+
+
 def test_a_subclass_that_changes_no_tensor_converts_as_the_librarys_class(tmp_path, draft):
     write_config(tmp_path, {"architectures": ["MyLlama"]})
     write_dcp({"model": (state := tensors_on_disk(tmp_path / "target"))}, tmp_path / "step-6")

@@ -29,6 +29,16 @@ def test_resized_embeddings_set_the_vocabulary_size(tmp_path, build, rows):
     assert str(rows) in note_text(report, "vocab-size", "correction")
 
 
+@pytest.mark.skipif(not hasattr(tf, "Gemma4TextConfig"), reason="this transformers lacks Gemma 4")
+def test_a_second_table_of_embeddings_is_resized_with_the_first(tmp_path):
+    sizes = {"head_dim": 8, "global_head_dim": 8, "num_key_value_heads": 1, "hidden_size_per_layer_input": 4}
+    config = tf.Gemma4TextConfig(**TOKENS | STACK | sizes, vocab_size_per_layer_input=models.VOCAB_SIZE)
+    bench = Bench(tmp_path).publish(models.randomized(tf.Gemma4ForCausalLM(config)))
+    (live := bench.train()).resize_token_embeddings(80, mean_resizing=False)
+    bench.convert(live, tokenizer=bench.base)
+    bench.assert_gives(live)
+
+
 def test_a_flat_multimodal_config_stays_flat_when_resized(tmp_path):
     bench, live = resized_from_flat_base(tmp_path)
     bench.convert(live, tokenizer=bench.base)

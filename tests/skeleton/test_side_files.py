@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 
 import fsdp_convert
 from fsdp_convert import CheckpointError, ModelError
@@ -85,6 +86,12 @@ def test_embeddings_resized_to_fit_the_base_s_tokenizer_need_no_other(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(vocab_size=80))
     (live := bench.train()).resize_token_embeddings(models.VOCAB_SIZE)
     assert "--tokenizer" in note_text(bench.convert(live, strict=True), "tokenizer-source")
+
+
+def test_embeddings_cut_below_the_base_s_tokenizer_are_a_warning(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama())
+    (live := bench.train()).resize_token_embeddings(models.VOCAB_SIZE - 9)
+    assert "tokenizer-too-large" in codes(bench.convert(live), "warning")
 
 
 def test_a_base_s_own_disagreement_on_its_eos_is_left_alone(tmp_path):
@@ -203,6 +210,14 @@ def _with_mtp(tmp_path):
     live, head = bench.train(), {"model.layers.2.shared_head.head.weight": torch.randn(models.VOCAB_SIZE, 4)}
     bench.replace_base_weights(tensors_on_disk(bench.base) | head)
     return bench, live
+
+
+def test_a_trained_layer_that_the_class_does_not_load_is_kept_aside_for_resuming(tmp_path):
+    bench, mtp = Bench(tmp_path).publish(models.llama()), {"mtp.proj.weight": torch.randn(4, 4)}
+    write_trainer_checkpoint(bench.train().state_dict() | mtp, bench.checkpoint)
+    bench.replace_base_weights(tensors_on_disk(bench.base) | mtp)
+    fsdp_convert.prepare_resume(bench.checkpoint, base=bench.base, output=bench.output, weights_only=True)
+    assert_same_tensors(load_file(bench.output / "extra/mtp.safetensors"), mtp)
 
 
 def test_a_carried_layer_that_a_resize_leaves_behind_is_a_warning(tmp_path):

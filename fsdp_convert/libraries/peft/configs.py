@@ -4,7 +4,7 @@ import itertools
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,15 @@ def shortest_suffixes(wanted: Collection[str], everything: Collection[str], leas
     taken = {suffix for name in everything if name not in wanted for suffix in suffixes(name)}
     free = ((name, [end for end in suffixes(name) if end not in taken and not end.isdigit()]) for name in wanted)
     return sorted({ends[0] if ends else name for name, ends in free})
+
+
+def as_patterns(values: Mapping[str, float], everything: Collection[str]) -> dict[str, float]:
+    """A `rank_pattern` or an `alpha_pattern` that gives these names their values, and matches no others."""
+    return {
+        re.escape(suffix): value
+        for value in sorted(set(values.values()))
+        for suffix in shortest_suffixes({name for name in values if values[name] == value}, everything)
+    }
 
 
 def rank_of(parts: Parts) -> int:
@@ -104,13 +113,7 @@ def _targets(
 ) -> Iterator[dict[str, Any]]:
     """Ways to name what is adapted, the tersest first. PEFT widens some short names on MoE models."""
     ranks, known = layers | parameters, dict(model.named_modules(remove_duplicate=False))
-    fields: dict[str, Any] = {
-        "rank_pattern": {
-            re.escape(suffix): rank
-            for rank in sorted(set(ranks.values()) - {r})
-            for suffix in shortest_suffixes([name for name in ranks if ranks[name] == rank], ranks)
-        }
-    }
+    fields: dict[str, Any] = {"rank_pattern": as_patterns({name: n for name, n in ranks.items() if n != r}, ranks)}
     if parameters:
         fields["target_parameters"] = shortest_suffixes(parameters, [name for name, _ in model.named_parameters()], 2)
     # An expert of transformers 4 is no module any more. PEFT converts such targets by their last name.

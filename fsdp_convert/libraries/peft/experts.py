@@ -11,7 +11,7 @@ from peft.tuners import lora
 from fsdp_convert.checkpoint.adapters import PEFT_PREFIX, plain_name
 from fsdp_convert.errors import ModelError
 from fsdp_convert.libraries.architecture import Architecture, Json
-from fsdp_convert.libraries.peft.configs import shortest_suffixes
+from fsdp_convert.libraries.peft.configs import as_patterns, shortest_suffixes
 from fsdp_convert.libraries.peft.merge import expert_factors
 from fsdp_convert.libraries.peft.model import PeftError, PeftModel, load_adapter, wrap
 from fsdp_convert.libraries.releases import may_need_newer
@@ -31,10 +31,9 @@ class _Size(NamedTuple):
 
 def fused_layers(model: PeftModel, tensors: dict[str, Lazy]) -> dict[str, Any]:
     """PEFT's layers on fused experts by their paths, unless the file has factors for each expert already."""
-    layers = model.named_modules()
     return {
         path: layer
-        for path, layer in layers
+        for path, layer in model.named_modules()
         if getattr(layer, "num_experts", 1) > 1 and f"{path}.{_FACTORS[0]}" in tensors
     }
 
@@ -60,10 +59,9 @@ def split_experts(
             modules.setdefault(name, []).append(module)
     for name in [name for name in sizes if name.endswith(".weight")]:  # a router, which servers know by its disk name
         parts = tuple(tensors.pop(f"{PEFT_PREFIX}{name.removesuffix('weight')}{part}") for part in _FACTORS)
-        modules[name] = [
-            key.removesuffix(".weight") for key in architecture.name_for_disk({name: parts[1]}, LoadResult())
-        ]
-        tensors |= _named(modules[name][0], parts)
+        on_disk = next(iter(architecture.name_for_disk({name: parts[1]}, LoadResult()))).removesuffix(".weight")
+        modules[name] = [on_disk]
+        tensors |= _named(on_disk, parts)
 
     for candidate in _configs(architecture, config, sizes, modules):
         try:
@@ -71,7 +69,6 @@ def split_experts(
             faults = load_adapter(split, tensors).faults()
         except PeftError as error:
             faults = [error.fault]
-            continue
         if not faults and all(math.isclose(size.scale, sizes[name].scale) for name, size in _sizes(split).items()):
             return candidate, tensors, split
     raise ModelError(
@@ -129,7 +126,7 @@ def _configs(
         if size != usual:  # servers look a pattern up by the expert's module, and PEFT by the fused weight
             own = dict.fromkeys(modules.get(name, ()), size.rank) | {name: joined * size.rank}
             ranks |= own
-            alphas |= {target: rank * size.scale for target, rank in own.items()}
+            alphas |= {target: _number(rank * size.scale) for target, rank in own.items()}
     everything = {*sizes, *(module for own in modules.values() for module in own)}
     layers = [name for name in sizes if name in architecture.modules]
     parameters = sizes.keys() - layers - fused.keys()
@@ -137,8 +134,8 @@ def _configs(
         "r": usual.rank,
         "lora_alpha": _number(usual.rank * usual.scale),
         "use_rslora": False,  # the alphas include it, since PEFT would apply it to the doubled rank of joined modules
-        "rank_pattern": _patterns({name: rank for name, rank in ranks.items() if rank != usual.rank}, everything),
-        "alpha_pattern": _patterns(alphas, everything),
+        "rank_pattern": as_patterns({name: rank for name, rank in ranks.items() if rank != usual.rank}, everything),
+        "alpha_pattern": as_patterns(alphas, everything),
         "target_parameters": shortest_suffixes(parameters, architecture.parameters, 2) or None,
         **dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern")),
     }
@@ -146,14 +143,6 @@ def _configs(
     terse = {*shortest_suffixes(layers, architecture.modules), *(name.rpartition(".")[2] for name in in_full)}
     yield config | {"target_modules": sorted(terse)}
     yield config | {"target_modules": sorted({*layers, *in_full})}
-
-
-def _patterns(values: dict[str, Any], everything: set[str]) -> Json:
-    return {
-        re.escape(suffix): _number(value)
-        for value in sorted(set(values.values()))
-        for suffix in shortest_suffixes({name for name in values if values[name] == value}, everything)
-    }
 
 
 def _number(value: float) -> float:

@@ -52,14 +52,10 @@ def _split_fields(document: Json) -> tuple[Any, Json, Json]:
     return config_class, known, {key: value for key, value in document.items() if key not in names}
 
 
-def unknown_variants(document: Json) -> list[str]:
-    """Features that are switched on, and that the installed PEFT would ignore."""
-    others = (key for key, value in _split_fields(document)[2].items() if value)
-    return [key for key in others if key.startswith("use_") or key.endswith("_config") or key in _FEATURES]
-
-
 def refuse_unknown_variants(document: Json) -> None:
-    if unknown := unknown_variants(document):
+    """Raise for features that are switched on, and that the installed PEFT would ignore."""
+    others = (key for key, value in _split_fields(document)[2].items() if value)
+    if unknown := [key for key in others if key.startswith("use_") or key.endswith("_config") or key in _FEATURES]:
         raise needs_newer("peft", f"The adapter's config sets {some(unknown)}, which the installed PEFT does not know")
 
 
@@ -214,9 +210,8 @@ def frozen_keys(model: PeftModel) -> dict[str, str]:
 def copied_names(model: PeftModel) -> list[str]:
     """The tensors of the base model that `modules_to_save` replaces."""
     marker = f".modules_to_save.{model.active_adapter}."
-    return [
-        plain_name(key.removeprefix(root_of(model)).replace(marker, ".")) for key in model.state_dict() if marker in key
-    ]
+    keys = (key.removeprefix(root_of(model)) for key in model.state_dict() if marker in key)
+    return [plain_name(key.replace(marker, ".")) for key in keys]
 
 
 def tied_token_modules(model: PeftModel) -> set[str]:
@@ -238,18 +233,12 @@ def untrained_token_rows(model: PeftModel, weights: dict[str, Lazy]) -> list[Laz
     return rows
 
 
-def method_prefix(model: PeftModel) -> str:
-    """How the names of the method's own attributes begin, such as `ia3_`."""
-    return str(model.base_model.prefix)
-
-
 def whole_state(model: PeftModel, weights: dict[str, Lazy], saved: dict[str, Lazy]) -> dict[str, Lazy]:
     """The frozen weights and the adapter, by PEFT's names in memory."""
     keys = frozen_keys(model)
     state = {key: weights[name] for name, key in keys.items() if name in weights}
     for name in copied_names(model):  # an original that nothing holds, such as a new head's, is never run
         if keys[name] not in state:
-            state[keys[name]] = Cast(
-                copied := saved[root_of(model) + name], copied.dtype
-            )  # a node of its own, so untied
+            copied = saved[root_of(model) + name]
+            state[keys[name]] = Cast(copied, copied.dtype)  # a node of its own, so that the two are not tied
     return state | load_adapter(model, saved).tensors

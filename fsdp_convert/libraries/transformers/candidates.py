@@ -75,23 +75,20 @@ def offer(checkpoint: Checkpoint, base: Base, options: SourceOptions, notes: Not
         named = family = [options.model_class]
     if not named and not family:
         raise ModelError(f"transformers has no class for the model type of {base.name}. Pass --model-class.")
-    failure, offered, is_first = None, set(), True
-    for name in itertools.chain(
-        named, family, () if options.model_class else _part_classes(start, [*named, *family][0])
-    ):
-        if name not in offered:
-            offered.add(name)
-            try:
-                candidate = _with_class(start, name, base.config)
-            except ModelError as error:
-                failure = failure or error
-            else:
-                if is_first:
-                    _check_installed_release(candidate, checkpoint, base, notes)
-                    is_first = False
-                yield replace(candidate, is_named=name in named)
-    if failure:
-        raise failure
+    parts = () if options.model_class else _part_classes(start, [*named, *family][0])
+    tried, failures = set(), []
+    for name in (name for name in itertools.chain(named, family, parts) if name not in tried):
+        tried.add(name)
+        try:
+            candidate = _with_class(start, name, base.config)
+        except ModelError as error:
+            failures.append(error)
+            continue
+        if len(tried) == len(failures) + 1:  # the first that is offered
+            _check_installed_release(candidate, checkpoint, base, notes)
+        yield replace(candidate, is_named=name in named)
+    if failures:
+        raise failures[0]
 
 
 def _task_ending(adapter_config: Json) -> str | None:

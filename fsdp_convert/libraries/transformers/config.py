@@ -134,6 +134,10 @@ def with_vocabulary(architecture: Own, shapes: dict[str, Shape], notes: Notes) -
     result = _with_text_field(architecture, "vocab_size", new)
     if result.config.get("decoder_vocab_size") == old:
         result = _with_text_field(result, "decoder_vocab_size", new)
+    for before, after in set(_changed_rows(result, shapes).values()):  # tables with a size of their own, as in Gemma 4
+        for field, size in result.text_settings.to_dict().items():
+            if "vocab_size" in field and size == before and after == new:
+                result = _with_text_field(result, field, new)
     change = "larger" if new > old else "smaller"
     notes.add("correction", "vocab-size", f"vocab_size {old} -> {new} (the checkpoint's embeddings are {change})")
     return result

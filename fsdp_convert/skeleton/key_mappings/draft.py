@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from fsdp_convert.skeleton.key_mappings.patterns import kind_of, numbers_in, prefixes_of
+from fsdp_convert.skeleton.key_mappings.patterns import numbers_in, prefixes_of
 from fsdp_convert.tensors.boxes import Shape
 from fsdp_convert.tensors.lazy import Lazy
-from fsdp_convert.tensors.sampling import cosine, sample
+from fsdp_convert.tensors.sampling import cosine, grouped, sample, tensor_kind
 from fsdp_convert.tensors.views import narrow, transpose
 
 MAX_KINDS = 200  # every pair of one shape is compared
@@ -81,18 +81,15 @@ def _already_named(keys: Collection[str], shapes: Mapping[str, Shape]) -> dict[s
 
 
 def _kinds(shapes: Mapping[str, Shape]) -> list[_Kind]:
-    groups = defaultdict(list)
-    for name in sorted(shapes, key=numbers_in):
-        groups[kind_of(name)].append(name)
     return [
         _Kind(_with_placeholders(kind), names[0], shapes[names[0]], frozenset(map(numbers_in, names)))
-        for kind, names in groups.items()
+        for kind, names in grouped(sorted(shapes, key=numbers_in), tensor_kind).items()
     ]
 
 
 def _with_placeholders(kind: str) -> str:
     for letter in "neijk":
-        kind = kind.replace("#", f"{{{letter}}}", 1)
+        kind = kind.replace("*", f"{{{letter}}}", 1)
     return kind
 
 

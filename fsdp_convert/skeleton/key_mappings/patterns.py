@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from fsdp_convert.tensors.sampling import grouped, tensor_kind
+
 MAX_LENGTH = 500
 MAX_WILDCARDS = 5  # each one multiplies the ways in which a name can fail to match
 
@@ -79,11 +81,6 @@ def readings(key: str) -> list[Reading]:
     return [Reading(key), *through_tensor, Reading(module, "", f".{part}")]
 
 
-def kind_of(name: str) -> str:
-    """A name with `#` for its numbers, and so the same in every layer and for every expert."""
-    return _NUMBER.sub("#", name)
-
-
 def numbers_in(name: str) -> tuple[int, ...]:
     return tuple(map(int, _NUMBER.findall(name)))
 
@@ -94,10 +91,7 @@ def layer_of(name: str) -> str:
 
 
 def one_of_each_kind(names: Iterable[str]) -> list[str]:
-    first: dict[str, str] = {}
-    for name in names:
-        first.setdefault(kind_of(name), name)
-    return list(first.values())
+    return [same[0] for same in grouped(names, tensor_kind).values()]
 
 
 def prefixes_of(name: str) -> list[str]:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from fsdp_convert.checkpoint.adapters import UNNAMED, adapter_names
 from fsdp_convert.checkpoint.lora_settings import find_lora_settings, sign_of_qlora
 from fsdp_convert.checkpoint.skip_reasons import Skip, SkippedTensors, SkipReason
@@ -14,13 +16,14 @@ from fsdp_convert.libraries.peft.model import PeftModel, copied_names, refuse_un
 from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import counted, some
 from fsdp_convert.reports import Notes
-from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_names, prompt_tensors, require_inferable
+from fsdp_convert.skeleton.lora.file import fit_adapter_file, prompt_encoders, prompt_tensors, require_inferable
 from fsdp_convert.skeleton.lora.stored import StoredAdapter, compare_with_base, read_adapter, unsaved_names
 from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.skipping import skip_spares
 from fsdp_convert.skeleton.weights import check_shapes
 from fsdp_convert.tensors.compare import is_copy
-from fsdp_convert.tensors.lazy import Lazy
+from fsdp_convert.tensors.lazy import InMemory, Lazy
+from fsdp_convert.tensors.views import concat, narrow
 
 # Initialisers that change the base. Only the first kind gives the same result again from the base alone.
 _REPEATABLE = re.compile(r"pissa|olora|kasa")
@@ -82,16 +85,10 @@ def recover_adapter(
     match: ModelMatch, skipped: SkippedTensors, notes: Notes, *, is_resized: bool, drops_frozen: bool, needs_alpha: bool
 ) -> Adapter:
     """Work out the adapter's file from the stored tensors, and add the skip reasons of those that it leaves out."""
-    trained = match.trained
-    key, name = _choose_adapter(
-        prompt_names(match) if match.is_prompt else sorted(match.sorted.lora),
-        trained,
-        match.options.adapter_name,
-        notes,
-    )
+    key, name = _choose_adapter(match, notes)
     modules, is_alone = match.sorted.lora.get(key, {}), len(match.sorted.lora) < 2
     settings = find_lora_settings(match.checkpoint.sidecars, name, modules, match.options, notes, is_alone=is_alone)
-    stored = read_adapter(match, key, name, trained, is_resized)
+    stored = read_adapter(match, key, name, is_resized)
     check_shapes(match, stored.held | stored.copies)
     if not settings.is_whole_config:
         require_inferable(stored)
@@ -130,9 +127,11 @@ def recover_adapter(
     )
 
 
-def _choose_adapter(stored: list[str], trained: list[str] | None, wanted: str | None, notes: Notes) -> tuple[str, str]:
+def _choose_adapter(match: ModelMatch, notes: Notes) -> tuple[str, str]:
     """The adapter's name in the checkpoint's keys, and the name that it had in training."""
-    in_optimizer = [name for name in adapter_names(trained or []) if name != UNNAMED]
+    stored = sorted(prompt_encoders(match) if match.is_prompt else match.sorted.lora)
+    in_optimizer = [name for name in adapter_names(match.trained or []) if name != UNNAMED]
+    wanted = match.options.adapter_name
     if stored in ([UNNAMED], []):
         if wanted and in_optimizer and wanted not in in_optimizer:
             raise ModelError(f"--adapter-name {wanted} is not in the checkpoint, which holds {some(in_optimizer)}.")
@@ -160,9 +159,17 @@ def _base_weights(stored: StoredAdapter, model: PeftModel) -> tuple[dict[str, La
     match, copied, shapes = stored.match, set(copied_names(model)), stored.match.architecture.shapes
     # Trainer saves a trained copy under its original's name.
     originals = {name: t for name, t in stored.held.items() if name not in copied or name in stored.copies}
-    base = {name: t for name, t in match.from_base.tensors.items() if t.shape == shapes[name]}
-    weights = with_aliases(base, match.architecture.ties) | with_aliases(originals, match.architecture.ties)
-    return weights, [name for name in match.architecture.parameters if name not in weights and name not in copied]
+    weights = {}
+    for name, tensor in match.base_weights.items():
+        if tensor.shape == shapes[name]:
+            weights[name] = tensor
+        elif name in match.architecture.buffers and shapes[name] == (1, match.architecture.vocabulary):
+            # Resizing pads a bias on the logits with zeros, as in Marian, and PEFT saves no buffers.
+            zeros = InMemory(torch.zeros(shapes[name], dtype=tensor.dtype))
+            weights[name] = narrow(concat([tensor, zeros], 1), 1, 0, shapes[name][1])
+    weights |= with_aliases(originals, match.architecture.ties)
+    known = weights.keys() | copied | match.architecture.never_saved
+    return weights, [name for name in match.architecture.parameters if name not in known]
 
 
 def _skip_adapters(stored: StoredAdapter, key: str, kept: list[Lazy], skipped: SkippedTensors) -> None:
@@ -260,7 +267,7 @@ def _report_losses(stored: StoredAdapter, lost: list[str], start: str, notes: No
             f"{some(lost)} were new or resized for training, but frozen and not saved. Loading the adapter "
             "makes them up at random again",
         )
-    if unsaved := unsaved_names(stored):
+    if unsaved := unsaved_names(stored.match):
         notes.add(
             "warning",
             "trained-weights-unsaved",

@@ -16,7 +16,6 @@ from fsdp_convert.libraries.peft.model import (
     encode_prompt,
     frozen_keys,
     load_adapter,
-    method_prefix,
     refuse_unknown_variants,
     root_of,
     tied_token_modules,
@@ -102,8 +101,8 @@ def _is_inside(name: str, modules: set[str]) -> bool:
 
 def _copied_tensors(stored: StoredAdapter) -> set[str]:
     """Those of `modules_to_save`. Trainer's keys do not mark them, but the optimizer's do."""
-    if stored.trained is not None:
-        marked = {name.partition(".modules_to_save.")[0] for name in stored.trained if ".modules_to_save." in name}
+    if (trained := stored.match.trained) is not None:
+        marked = {name.partition(".modules_to_save.")[0] for name in trained if ".modules_to_save." in name}
         return {name for name in stored.held if _is_inside(name, marked)} | stored.copies.keys()
     if stored.holds_base:
         return set(stored.copies)
@@ -135,7 +134,7 @@ def _own_tensors(stored: StoredAdapter, settings: LoraSettings, model: PeftModel
     outer = match.prefix.removesuffix(PEFT_PREFIX)
     own |= {key.removeprefix(outer): t for key, t in match.outside.items()}  # what layers share, as in VeRA
     # The adapter's name, where the keys have one, follows the method's own attribute, as in `ia3_l.default`.
-    found = (re.search(rf"\.{method_prefix(model)}\w*\.(?!weight$|bias$)([^.]+)", key) for key in own)
+    found = (re.search(rf"\.{model.base_model.prefix}\w*\.(?!weight$|bias$)([^.]+)", key) for key in own)
     names = {found_name[1] for found_name in found if found_name}
     if not names:
         return tensors | own
@@ -150,7 +149,7 @@ def _model_tensors(stored: StoredAdapter, model: PeftModel) -> dict[str, Lazy]:
     originals = {
         name: stored.held[name] for name in stored.saved_with_adapter if name not in copied or name in stored.copies
     }
-    base, keys = with_aliases(match.from_base.tensors, match.architecture.ties), frozen_keys(model)
+    base, keys = match.base_weights, frozen_keys(model)
     for name, tensor in with_aliases(originals, match.architecture.ties).items():
         # A head that is tied to a copied embedding keeps the original, which the base lacks if it was resized.
         is_needed = name in stored.saved_with_adapter or (name in base and base[name].shape != tensor.shape)
@@ -184,7 +183,7 @@ def _beside_model(match: ModelMatch) -> dict[str, Lazy]:
     return {key.removeprefix(root): tensor for key, tensor in match.outside.items() if key.startswith(root)}
 
 
-def _encoders(match: ModelMatch) -> dict[str, dict[str, Lazy]]:
+def prompt_encoders(match: ModelMatch) -> dict[str, dict[str, Lazy]]:
     """The weights of each adapter's prompt encoder. Trainer saves none, but only the prompt that one gives."""
     encoders: dict[str, dict[str, Lazy]] = {}
     for key, tensor in _beside_model(match).items():
@@ -194,13 +193,9 @@ def _encoders(match: ModelMatch) -> dict[str, dict[str, Lazy]]:
     return encoders
 
 
-def prompt_names(match: ModelMatch) -> list[str]:
-    return sorted(_encoders(match))
-
-
 def prompt_tensors(match: ModelMatch, name: str, config: Json, skipped: SkippedTensors) -> dict[str, Lazy]:
     """The prompt as PEFT's file holds it."""
-    stored, encoders = _beside_model(match), _encoders(match)
+    stored, encoders = _beside_model(match), prompt_encoders(match)
     if not encoders:
         return stored
     for other in encoders.keys() - {name}:

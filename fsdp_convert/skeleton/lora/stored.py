@@ -6,7 +6,6 @@ from fsdp_convert.checkpoint.adapters import UNNAMED, Parts, is_tokens_only, lor
 from fsdp_convert.checkpoint.quantisation import packed_weight
 from fsdp_convert.errors import ModelError
 from fsdp_convert.formats.damage import Unsupported
-from fsdp_convert.libraries.state import with_aliases
 from fsdp_convert.messages import some
 from fsdp_convert.skeleton.matching import ModelMatch
 from fsdp_convert.skeleton.skipping import holds_codes
@@ -17,8 +16,8 @@ from fsdp_convert.tensors.computed import is_merged
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy
 
-_REMOTE_SAMPLE = 8
-_SAMPLE = 4096
+_REMOTE_TENSORS = 8  # of the biases, and of the weights
+_SMALL_NUMEL = 4096  # a tensor of this size is compared whole, at the cost of a sample
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class StoredAdapter:
 
     match: ModelMatch
     name: str  # as it was called in training
-    trained: list[str] | None  # the optimizer's parameters, under PEFT's names, if they are known
     modules: dict[str, Parts]  # those with LoRA or trainable tokens
     idle: list[Lazy]  # LoRA that changes nothing, on modules that the class does not have
     was_renamed: bool  # an older transformers had other names for some of them
@@ -48,7 +46,7 @@ class StoredAdapter:
         return {module: parts for module, parts in self.modules.items() if not is_tokens_only(parts)}
 
 
-def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | None, is_resized: bool) -> StoredAdapter:
+def read_adapter(match: ModelMatch, key: str, name: str, is_resized: bool) -> StoredAdapter:
     """`key` is the adapter's name in the checkpoint's keys, which Trainer leaves empty."""
     found, modules, idle = match.sorted, {}, list[Lazy]()
     as_stored = found.lora.get(key, {})
@@ -61,15 +59,14 @@ def read_adapter(match: ModelMatch, key: str, name: str, trained: list[str] | No
             idle += parts.values()
         else:
             raise _no_such_module(match, module)
-    _check_none_lost(as_stored, name, trained or [])
+    _check_none_lost(as_stored, name, match.trained or [])
     all_copies = {name: tensor for copies in found.copies.values() for name, tensor in copies.items()}
     only_copied = _in_memory(match, {name: t for name, t in all_copies.items() if name not in found.plain})
-    packed, covered = _packed_names(match), set(with_aliases(match.loaded.tensors, match.architecture.ties))
+    packed, covered = _packed_names(match), set(match.stored_weights)
     covered |= {match.architecture.memory_name(plain)[0] for plain in map(packed_weight, match.state) if plain}
     return StoredAdapter(
         match=match,
         name=name,
-        trained=trained,
         modules=modules,
         idle=idle,
         was_renamed=not modules.keys() <= as_stored.keys(),
@@ -159,32 +156,30 @@ def compare_with_base(stored: StoredAdapter, bias_mode: str, *, whole: bool) -> 
     """A sample can show that a tensor differs, but never that it is the same. `whole` compares all that is at hand."""
     if not stored.holds_base:
         return replace(stored, saved_with_adapter=set(stored.held))  # PEFT saved each for a reason
-    base = with_aliases(stored.match.from_base.tensors, stored.match.architecture.ties)
-    new = _new_names(stored, base)
-    trained = {plain_name(name) for name in stored.trained or []} & stored.held.keys()
+    base, new = stored.match.base_weights, _new_names(stored)
+    trained = {plain_name(name) for name in stored.match.trained or []} & stored.held.keys()
     names = sorted((stored.held.keys() - new - trained) & base.keys())
     is_at_hand = stored.match.base.is_downloaded
     names = names if is_at_hand else _few(names)
     left_out = names if whole else stored.copies  # a merge leaves out the original of each trained copy
-    in_full = {name for name in names if stored.held[name].numel <= _SAMPLE} | set(left_out if is_at_hand else ())
+    in_full = {name for name in names if stored.held[name].numel <= _SMALL_NUMEL} | set(left_out if is_at_hand else ())
     verdicts = parallel_map(lambda name: _agree(stored.held[name], base[name], name in in_full), names)
     changed = [name for name, agrees in zip(names, verdicts) if agrees is False]
     same = {name for name, agrees in zip(names, verdicts) if agrees and name in in_full}
-    if stored.trained is None:
+    if stored.match.trained is None:
         trained = _trained_biases(stored, bias_mode, changed)
     changed = [name for name in changed if name not in trained]
     return replace(stored, saved_with_adapter=new | trained, same=same, changed=changed, compared=len(names))
 
 
-def unsaved_names(stored: StoredAdapter) -> list[str]:
+def unsaved_names(match: ModelMatch) -> list[str]:
     """Parameters that were unfrozen by hand, which Trainer's adapter-only save leaves out."""
-    saved = with_aliases(stored.match.loaded.tensors, stored.match.architecture.ties)
-    names = (plain_name(key) for key in stored.trained or [] if not lora_part(key) and ".original_module." not in key)
-    return [name for name in names if name in stored.match.architecture.shapes and name not in saved]
+    names = (plain_name(key) for key in match.trained or [] if not lora_part(key) and ".original_module." not in key)
+    return [name for name in names if name in match.architecture.shapes and name not in match.stored_weights]
 
 
-def _new_names(stored: StoredAdapter, base: dict[str, Lazy]) -> set[str]:
-    if base:
+def _new_names(stored: StoredAdapter) -> set[str]:
+    if base := stored.match.base_weights:
         return {name for name, t in stored.held.items() if name not in base or base[name].shape != t.shape}
     return {name for name in stored.held if stored.is_resized and name in stored.match.architecture.embeddings}
 
@@ -201,7 +196,7 @@ def _trained_biases(stored: StoredAdapter, mode: str, changed: list[str]) -> set
 def _few(names: list[str]) -> list[str]:
     """On the Hub each tensor costs a request, so take a few biases and a few weights."""
     kinds = ([name for name in names if name.endswith("bias") == is_bias] for is_bias in (True, False))
-    return [name for kind in kinds for name in kind[:: -(-len(kind) // _REMOTE_SAMPLE) or 1]]
+    return [name for kind in kinds for name in kind[:: -(-len(kind) // _REMOTE_TENSORS) or 1]]
 
 
 def _agree(held: Lazy, base: Lazy, whole: bool) -> bool | None:
