@@ -183,7 +183,7 @@ def watch(run_folder: str, **given: Any) -> None:
     """Convert each step of a running job as it is saved.
 
     Each step goes to hf-<checkpoint folder> inside -o. Steps that are already converted are skipped.
-    It ends once the step that Trainer's state calls the last is converted.
+    It ends with the step that Trainer's state calls the last.
     """
     # The thread that opens new steps would otherwise wait 5 ms for the interpreter after each of its system calls.
     sys.setswitchinterval(1e-4)

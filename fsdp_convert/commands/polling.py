@@ -138,7 +138,8 @@ class StepPoller:
             except CheckpointError as error:
                 steps, self.problem = [], error
             found = {step.place.path: step for step in steps}
-            self.newest = steps[-1].name if steps else self.newest
+            if steps and steps[-1].place.path not in self._known:  # Trainer may delete its last step, to keep the best
+                self.newest = steps[-1].name
             with suppress(CheckpointError):  # a bucket that does not answer has not lost its steps
                 self._forget_deleted(folder, found)
             known = {path: self._known.pop(path, _Known()) for path in found}

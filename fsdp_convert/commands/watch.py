@@ -1,6 +1,7 @@
 """The `watch` verb: convert each step of a running job as soon as it is whole."""
 
 import gc
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ from fsdp_convert.publish.record import RECORD, file_faults, read_record
 from fsdp_convert.reports import Report
 from fsdp_convert.run import Run, output_of
 from fsdp_convert.storage.store import Place
+
+LATE_FILE_SECONDS = 30.0  # that a callback may take to add a config to a step whose weights are whole
 
 
 def watch_run(path: StrPath, options: WatchOptions, run: Run) -> list[Report]:
@@ -52,8 +55,8 @@ class _Session:
     reports: list[Report] = field(default_factory=list)
     converted: dict[str, set[str]] = field(default_factory=dict)  # each step with a right output, and its files' marks
     settled: set[str] = field(default_factory=set)  # the steps whose last report was no failure
-    unreadable: dict[str, tuple[Step, str, bool]] = field(default_factory=dict)  # with why, and if it has an index
-    ends_training: dict[str, bool] = field(default_factory=dict)  # for each converted step
+    blocked: dict[str, tuple[Step, ConversionError]] = field(default_factory=dict)  # further files may cure these
+    ends_training: dict[str, bool] = field(default_factory=dict)
     current: NewStep | None = None
 
     def convert_until_done(self) -> None:
@@ -69,14 +72,13 @@ class _Session:
     def _next_step(self) -> NewStep | None:
         """A step whose command is pending has to wait, so that its output is not replaced under that command."""
         self.run.progress.stage(f"waiting for the next step in {self.poller.run_folder}")
-        active_at, timeout = time.monotonic(), self.options.idle_timeout
+        active_at = time.monotonic()
         self.report_commands()
         while (new_step := self.poller.take(busy=self.commands.pending)) is None:
             self.run.group.check()
             self._report_lost()
             self.report_commands()
-            is_idle = timeout is not None and time.monotonic() - active_at >= timeout
-            may_end = (is_idle or self.ends_training.get(self.poller.newest or "")) and not self.commands.pending
+            may_end = time.monotonic() - active_at >= self._timeout() and not self.commands.pending
             if may_end and not self.poller.waiting():
                 self.poller.look(into_all=True)
             if self.poller.waiting():
@@ -86,9 +88,18 @@ class _Session:
             time.sleep(POLL_SECONDS)
         return new_step
 
+    def _timeout(self) -> float:
+        """The seconds with nothing new after which to end. A step that lacks only a late file gets time to gain it."""
+        newest, given = self.poller.newest or "", self.options.idle_timeout
+        if self.ends_training.get(newest):
+            return 0 if newest in self.converted else LATE_FILE_SECONDS if given is None else given
+        needs_option = any(isinstance(problem, MissingOption) for _, problem in self.blocked.values())
+        return min(math.inf if given is None else given, LATE_FILE_SECONDS if needs_option else math.inf)
+
     def _handle(self, new_step: NewStep) -> None:
         step = new_step.step
-        self.unreadable.pop(step.name, None)
+        self.blocked.pop(step.name, None)
+        self.ends_training[step.name] = not new_step.unfinished and _ends_training(step)
         if new_step.given_up:
             if step.name not in self.converted:
                 self._fail(step, f"{step.name} was missed: training deleted it, and {new_step.given_up}.")
@@ -100,8 +111,8 @@ class _Session:
             self._report_lost(before=step)
             try:
                 self._convert(opened, new_step)
-            except MissingOption:
-                raise  # every later step would need it too
+            except MissingOption as error:
+                self.blocked[step.name] = (step, error)
             except ConversionError as error:
                 self._fail(step, str(error))
             except Exception as error:
@@ -109,23 +120,24 @@ class _Session:
 
     def _wait_for(self, step: Step, problem: CheckpointError) -> None:
         if step.name not in self.converted:  # or else it is being deleted or saved again, and its output stands
-            self.unreadable[step.name] = (step, str(problem), not isinstance(problem, Unfinished))
+            self.blocked[step.name] = (step, problem)
 
     def _convert(self, opened: OpenedStep, new_step: NewStep) -> None:
-        """A save that gains a file, such as a late config, replaces its own output. Another save needs --overwrite.
+        """A save that only gains files replaces its own output. Another save needs --overwrite.
 
+        What comes late may be a config, or the master weights: Trainer writes their rounded copy first.
         While only some of the model's files are new, the step may be a mix of two saves, however long the pause.
         """
         name, files = opened.name, model_files(opened.checkpoint())
-        output, is_last = output_of(f"hf-{name}", self.options), _ends_training(new_step.step)
+        output = output_of(f"hf-{name}", self.options)
         folder = self.run.place(output).snapshot()
         recorded = _recorded_writes(folder, files)
         earlier = self.converted.get(name) or recorded or new_step.first_writes(files)
         rewritten = [file for file in files if write_mark(file) not in earlier]
-        is_repeat = name in self.converted and not rewritten
-        may_be_mixed = 0 < len(rewritten) < len(files)
-        if is_repeat and not folder.entries:
-            self.ends_training[name] = is_last  # the trainer's state may be what has just arrived
+        marks = {*map(write_mark, files), *(mark for _, mark in new_step.files.values())}
+        is_repeat = name in self.converted and self.converted[name] <= marks
+        may_be_mixed = not is_repeat and 0 < len(rewritten) < len(files)
+        if is_repeat and not rewritten and not folder.entries:
             return  # the user has used the output and deleted it
         if may_be_mixed and not recorded:
             self._wait_for(new_step.step, Unfinished(_partly_rewritten(name, rewritten, files)))
@@ -138,7 +150,7 @@ class _Session:
                 raise
             self.run.progress.warning(f"{output} is kept: {_partly_rewritten(name, rewritten, files)}")
             return
-        self.converted[name], self.ends_training[name] = set(map(write_mark, files)), is_last
+        self.converted[name] = set(map(write_mark, files))
         if report.status != "skipped" or name not in self.settled:
             finished = pushed(report, self.options, self.run)  # first, since the command may move the output
             if not self.options.dry_run:
@@ -161,18 +173,27 @@ class _Session:
         self.reports.append(replace(report, unused={}))  # which can name every tensor, for every step of a long run
 
     def _report_lost(self, before: Step | None = None) -> None:
-        """An unreadable step may still be being saved, until it is deleted or a later one is whole."""
+        """A blocked step may still be being saved, until it is deleted, or it has an index and a later one is whole."""
         waiting = {new_step.step.name for new_step in self.poller.waiting()}
-        for step, problem, has_index in list(self.unreadable.values()):
-            is_overtaken = before is not None and has_index and (step.number or 0) < (before.number or 0)
+        for step, problem in list(self.blocked.values()):
+            is_earlier = before is not None and (step.number or 0) < (before.number or 0)
+            is_overtaken = is_earlier and not isinstance(problem, Unfinished)
             if step.name not in waiting and (is_overtaken or not self.poller.exists(step)):
-                del self.unreadable[step.name]
                 missed = "" if is_overtaken else f"{step.name} was missed: it was deleted before it was seen whole. "
-                self._fail(step, missed + problem)
+                self._give_up(step, missed)
+
+    def _give_up(self, step: Step, preface: str = "") -> None:
+        _, problem = self.blocked.pop(step.name)
+        if isinstance(problem, MissingOption):
+            raise problem  # every later step would need it too
+        self._fail(step, f"{preface}{problem}")
 
     def report_leftovers(self) -> None:
-        for step, problem, _ in self.unreadable.values():
-            self.run.progress.warning(f"{step.name} is unfinished or damaged, and was not converted: {problem}")
+        for step, problem in list(self.blocked.values()):
+            if isinstance(problem, MissingOption) or self.ends_training[step.name]:
+                self._give_up(step)
+            else:
+                self.run.progress.warning(f"{step.name} is unfinished or damaged, and was not converted: {problem}")
         left = [new_step.step for new_step in (self.current, *self.poller.waiting()) if new_step]
         if lost := [step.name for step in left if not self.poller.exists(step)]:
             self.run.progress.warning(f"missed {some(lost, 8)}: already deleted by training when watch was stopped")

@@ -1,6 +1,7 @@
 """`watch` converts each step of a running job, whatever rotation does."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ from fsdp_convert.commands import polling as poller
 from fsdp_convert.commands import watch
 from tests.checkpoint.reading import weights, write_step
 from tests.checks.outputs import edit_json
+from tests.lora.runs import ALPHA, Run, Scenario
 from tests.publish.hub_server import running_hub
 from tests.storage.s3_server import running_s3
 from tests.training import models
@@ -295,6 +297,53 @@ def test_it_ends_when_the_trainers_state_comes_after_the_output_was_used_and_del
     write_step(tmp_path / "run", 1)
     (tmp_path / "run/checkpoint-1/trainer_state.json").unlink(missing_ok=True)
     assert watched(tmp_path, use_and_finish, idle_timeout=None) == [("1", "written")]
+
+
+@pytest.mark.parametrize("spoilt", ["run/checkpoint-20/pytorch_model_fsdp_0/__1_0.distcp", "out/hf-checkpoint-20"])
+def test_it_ends_with_a_failure_if_the_last_step_cannot_be_converted(run, tmp_path, monkeypatch, spoilt):
+    monkeypatch.setattr(watch, "LATE_FILE_SECONDS", 0.1)
+    run.save(20, max_steps=20)
+    (tmp_path / "out").mkdir()
+    (tmp_path / spoilt).write_bytes(b"x")
+    assert watched(tmp_path, idle_timeout=None) == [("20", "failed")]
+
+
+def test_it_ends_although_trainer_deletes_its_last_step_to_keep_the_best(run, tmp_path):
+    def delete_last():
+        rotate_away(last)
+        time.sleep(0.3)  # several polls
+
+    run.save(10, max_steps=20)
+    last = run.save(20, max_steps=20)
+    assert watched(tmp_path, delete_last, idle_timeout=None) == [("10", "written"), ("20", "written")]
+
+
+def test_master_weights_that_follow_their_rounded_copy_replace_its_output(tmp_path):
+    masters = {"head.weight": torch.randn(6, 4)}
+    (folder := tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    save_file({name: tensor.bfloat16() for name, tensor in masters.items()}, folder / "model.safetensors")
+    statuses = watched(tmp_path, lambda: torch.save(masters, folder / "pytorch_model_fsdp.bin"))
+    assert statuses == [("1", "written")] * 2
+    assert_same_tensors(tensors_on_disk(tmp_path / "out/hf-checkpoint-1"), masters)
+
+
+def test_an_adapter_waits_for_a_late_config_and_is_refused_if_none_comes(tmp_path, monkeypatch):
+    def convert_and_add_config(*arguments, convert=watch.convert):
+        try:
+            return convert(*arguments)
+        except fsdp_convert.ModelError:
+            lora.model.peft_config["default"].save_pretrained(folder)
+            raise
+
+    monkeypatch.setattr(watch, "LATE_FILE_SECONDS", 0.1)
+    lora = Run(Scenario(), tmp_path)
+    (tmp_path / "run").mkdir()
+    folder = lora.save().rename(tmp_path / "run/checkpoint-1")
+    with pytest.raises(fsdp_convert.ModelError, match="--lora-alpha"):
+        watched(tmp_path, base=lora.base, idle_timeout=None)
+    monkeypatch.setattr(watch, "convert", convert_and_add_config)
+    assert watched(tmp_path, base=lora.base) == [("1", "written")]
+    assert json.loads((tmp_path / "out/hf-checkpoint-1/adapter_config.json").read_text())["lora_alpha"] == ALPHA
 
 
 def test_a_command_gets_each_output_as_one_word_and_is_repeated_only_if_it_failed(tmp_path, cli, monkeypatch, capfd):
