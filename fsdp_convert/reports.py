@@ -51,6 +51,9 @@ class Notes(list[Note]):
     def add(self, kind: NoteKind, code: str, text: str) -> None:
         self.extend([Note(kind, text, code)])
 
+    def has(self, code: str) -> bool:
+        return any(note.code == code for note in self)
+
     def extend(self, notes: Iterable[Note]) -> None:
         super().extend(note for note in notes if note not in self)
 

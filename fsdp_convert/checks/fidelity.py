@@ -62,8 +62,7 @@ def _starts_of_merge(expected: Skeleton) -> dict[str, Lazy]:
     if not expected.unmerged and not (len(expected.sources) > 1 and any(map(is_merged, expected.weights.values()))):
         return {}
     # PiSSA and OLoRA move a part of each weight into the adapter, which is no change that training made.
-    holds_residual = any(note.code == "initialiser-changed-base" for note in expected.notes)
-    if expected.unmerged and not holds_residual:
+    if expected.unmerged and not expected.notes.has("initialiser-changed-base"):
         before = expected.unmerged.weights
     else:
         before = with_aliases(expected.from_base.tensors, expected.architecture.declared_ties)

@@ -70,7 +70,8 @@ class Verification:
         self.text = _read_text(path) if (path := getattr(options, "text", None)) else None
         self.sample = BaseSample(expected)
         self.fidelity = Fidelity()
-        self.is_rounded = False  # this and the next are found by the `full` level
+        # The `full` level finds these.
+        self.is_rounded = self.is_quantised = False
         self.absent_extras: list[str] = []
 
     @property
@@ -181,7 +182,7 @@ class Verification:
             unmerged = expected.unmerged.weights if expected.unmerged else None
             expected.base.fetch(expected.weights.values())
             comparison = compare(written, wanted, self.group, base, unmerged)
-        self.is_rounded = comparison.rounded_to is not None
+        self.is_rounded, self.is_quantised = comparison.rounded_to is not None, bool(output.quantised)
         checks = [comparison.require_equal(str(output.folder), str(expected.checkpoint.place))]
         if comparison.equals_base:
             expected.notes.add(

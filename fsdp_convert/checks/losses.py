@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_convert import thresholds
-from fsdp_convert.checkpoint.file_names import MANIFEST, FileKind, file_kind
+from fsdp_convert.checkpoint.checkpoint import Checkpoint
+from fsdp_convert.checkpoint.file_names import MANIFEST, WEIGHT_SUFFIXES, FileKind, file_kind, is_state
 from fsdp_convert.checkpoint.layouts import Reader, find_layouts, pretrained_weights, read_files
 from fsdp_convert.checkpoint.sidecars import card_fields, has_model_config
 from fsdp_convert.checkpoint.skip_reasons import SkipReason
 from fsdp_convert.checkpoint.training_state import holds_weights, optimizer_roots
 from fsdp_convert.checks.levels import Verification
 from fsdp_convert.errors import CheckpointError, ConversionError
-from fsdp_convert.formats.archive import Archive
+from fsdp_convert.formats.archive import Archive, ZipEntry
 from fsdp_convert.formats.contents import Contents
 from fsdp_convert.formats.damage import parsing, read_json
 from fsdp_convert.formats.dcp import read_dcp
+from fsdp_convert.formats.meshes import pieces_of
 from fsdp_convert.libraries.differences import differences, is_incidental, model_differences, scale_changes
 from fsdp_convert.libraries.witness import WITNESS_FILE
 from fsdp_convert.messages import some
@@ -35,8 +37,13 @@ from fsdp_convert.tensors.lazy import Lazy, main_dtype
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")
 _OUR_RECORDS = ("base_model.txt", WITNESS_FILE)
+_NAME_A_BASE = ("adapter_config.json", "base_model.txt", MANIFEST)
 _STATE_NUMEL = 16  # a scheduler or a loss scaler keeps a few floats, and more may be weights
 _STATE_BYTES = 1 << 20  # of a file of training state that cannot be looked into
+_LOST_BY_NOTE = {
+    "ranks-differ": "the other ranks' values of the tensors that differ by rank",
+    "padding-assumed": "the rows of the embeddings that were taken for padding",
+}
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,7 @@ def find_losses(verified: Verification, output: Place) -> Losses:
     files = _FileAccounts(expected, output)
     left = [path for path, file in all_files(checkpoint.place).items() if not files.accounts_for(path, file)]
 
-    has_optimizer = checkpoint.optimizer or checkpoint.optimizer_size  # Megatron's has no parameter groups beside it
-    usual = ["the optimizer's state, which resuming needs"] if has_optimizer else []
+    usual = ["the optimizer's state, which resuming needs"] if has_known_optimizer(checkpoint) else []
     if files.has_state or any(skip.reason is SkipReason.TRAINING_STATE for skip in skipped):
         usual.append("the trainer's state, settings and logs")
     kept = verified.fidelity.update_kept
@@ -69,18 +75,49 @@ def find_losses(verified: Verification, output: Place) -> Losses:
 
     unaccounted = sorted({str(skip) for skip in skipped if skip.reason.keeps_step})
     unaccounted += [f"the tensor {name}" for name in verified.absent_extras]
-    if any(note.code == "ranks-differ" for note in expected.notes):
-        unaccounted.append("the other ranks' values of the tensors that differ by rank")
+    unaccounted += [loss for code, loss in _LOST_BY_NOTE.items() if expected.notes.has(code)]
+    if _hides_weights(checkpoint.contents):
+        unaccounted.append("the tensors inside a pickled object, which may be another model's")
+    if verified.is_quantised:
+        unaccounted.append("the unquantised weights")
     # Master weights are another matter: mixed-precision training itself computed with their nearest values.
     if expected.unmerged and kept is not None and kept + (verified.fidelity.margin or 0) < thresholds.MERGE_KEPT:
         unaccounted.append(f"{1 - kept:.0%} of the adapter's update, which --rounding stochastic would keep")
-    if any(note.code == "padding-assumed" for note in expected.notes):
-        unaccounted.append("the rows of the embeddings that were taken for padding")
     if len(expected.sources) > 1:
         unaccounted.append("each averaged step's own weights")
     if left:
         unaccounted.append(some(dict.fromkeys(map(_without_rank, left)), 8))
     return Losses(usual, unaccounted)
+
+
+def has_known_optimizer(checkpoint: Checkpoint) -> bool:
+    """Megatron's has no reader of its own, since it lies among the weights without its parameter groups."""
+    return bool(checkpoint.optimizer or checkpoint.optimizer_size)
+
+
+def _hides_weights(contents: Contents) -> bool:
+    """Whether the model's files may have floats that are no tensors of its state dict, as a pickled module's are."""
+    keys = [key for key in contents.archives if not any(map(is_state, key.split(".")))]
+    files = [file for file in contents.shard_files if file.name.endswith(WEIGHT_SUFFIXES)]
+    with suppress(CheckpointError), parsing(contents.place):
+        hidden = [entry for key in keys for entry in contents.archives[key]().storages()]
+        for archive in (Archive(file) for file in files if not file.name.endswith(".safetensors")):
+            hidden += set(archive.storages()) - set(_tensor_storages(archive.root))
+        return any(map(_may_be_weight, hidden))
+    return True
+
+
+def _tensor_storages(value: Any) -> Iterator[ZipEntry]:
+    """Those of the tensors in nested dicts and lists."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensor_storages(item)
+    elif pieces := pieces_of(value):
+        yield from (saved.entry for _, saved in pieces.parts)
+
+
+def _may_be_weight(storage: ZipEntry) -> bool:
+    return storage.element.is_floating_point and storage.size > _STATE_NUMEL * storage.element.itemsize
 
 
 def _without_rank(path: str) -> str:
@@ -248,12 +285,9 @@ def _holds_only_state(file: Place) -> bool:
             return not holds_weights(contents)
     try:
         with parsing(file):
-            storages = Archive(file).storages()
+            return not any(map(_may_be_weight, Archive(file).storages()))
     except CheckpointError:
         return file.size <= _STATE_BYTES
-    return not any(
-        each.element.is_floating_point and each.size > _STATE_NUMEL * each.element.itemsize for each in storages
-    )
 
 
 def _is_generated_card(file: Place) -> bool:
@@ -316,11 +350,18 @@ def find_dependents(steps: list[Place], kept: list[Place]) -> dict[Place, Place]
 
 
 def _targets(file: Place) -> Iterator[str]:
-    """The paths that a file links to, or records as its base or as the source of its tokenizer or config."""
+    """The paths that a file links to, or records as its base or as the source of its tokenizer or config.
+
+    A local folder has those that the files at its top record.
+    """
     if file.local and file.local.is_symlink():
         yield str(file.local.parent / file.local.readlink())
     with suppress(CheckpointError), parsing(file):
-        if file.name == "adapter_config.json":
+        if (folder := file.local) and folder.is_dir():  # it is not listed, since it may be a large data set
+            yield from (
+                target for name in _NAME_A_BASE if (folder / name).is_file() for target in _targets(file / name)
+            )
+        elif file.name == "adapter_config.json":
             yield str(read_json(file).get("base_model_name_or_path"))
         elif file.name == "base_model.txt":
             yield file.read().decode("utf-8-sig").strip()

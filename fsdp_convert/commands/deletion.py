@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from fsdp_convert.checkpoint.checkpoint import Checkpoint
 from fsdp_convert.checkpoint.step_choice import best_step, numbered_step
 from fsdp_convert.checkpoint.steps import Step
-from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, find_dependents, is_state_file
+from fsdp_convert.checks.losses import TORCH_SUFFIXES, all_files, find_dependents, has_known_optimizer, is_state_file
 from fsdp_convert.commands.against import as_recorded, compare_output
 from fsdp_convert.commands.verify import check_alone, with_checksums
 from fsdp_convert.errors import CheckpointError, ConversionError
@@ -150,7 +150,7 @@ class _TrainingState:
     @classmethod
     def of(cls, step: Step, checkpoint: Checkpoint) -> "_TrainingState":
         paths = [path for path in all_files(step.place) if is_state_file(path)]
-        has_optimizer = bool(checkpoint.optimizer) or any("optim" in path for path in paths)
+        has_optimizer = has_known_optimizer(checkpoint) or any("optim" in path for path in paths)
         files = Counter(re.sub(r"[-_]?\d+", "", path) for path in paths)
         return cls(has_optimizer, checkpoint.contents.world_size, files)
 
@@ -165,10 +165,10 @@ def _why_not_resumable(step: Step, checkpoint: Checkpoint, steps: list[Step]) ->
     """Read the weights and all the training state, and compare them with the checksums that were saved."""
     if unfinished := step.why_unfinished(like=steps):
         return unfinished
-    if checkpoint.optimizer is None:
+    if not has_known_optimizer(checkpoint):
         return "its optimizer's state is in no known layout"
     try:
-        optimizer = checkpoint.optimizer()
+        optimizer = checkpoint.optimizer() if checkpoint.optimizer else checkpoint.contents
         for key in optimizer.values:
             if "param_groups" in key:
                 optimizer.values[key]()

@@ -1,8 +1,11 @@
 """`verify DIR --against RUN` calls a step safe to delete only when nothing would be lost with it."""
 
+import argparse
 import json
 import shutil
+import tarfile
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from safetensors.torch import save_file
 
 import fsdp_convert
 from tests.checks.outputs import edit_json
+from tests.skeleton.bench import Bench
 from tests.training import models
 from tests.training.synthetic import write_dcp, write_trainer_checkpoint
 
@@ -188,6 +192,45 @@ def test_an_adapter_that_was_trained_on_a_step_keeps_it(converted, named):
     config = {"base_model_name_or_path": named.format(step=converted.first)}
     write(converted.run / "lora/adapter_config.json", json.dumps(config))
     assert "lora/adapter_config.json" in converted.reason_to_keep(4)
+
+
+def test_an_adapter_beside_the_run_keeps_the_step_that_it_was_trained_on(converted):
+    write(converted.folder / "dpo/adapter_config.json", json.dumps({"base_model_name_or_path": str(converted.first)}))
+    assert "dpo" in converted.reason_to_keep(4)
+
+
+@pytest.mark.parametrize("is_dcp", [False, True])
+def test_a_module_that_is_pickled_among_the_weights_keeps_its_step(tmp_path, is_dcp):
+    for step, other in enumerate([torch.nn.Linear(8, 8), argparse.Namespace(lr=0.1)], 1):
+        state, folder = {"model": WEIGHTS, "other": other}, tmp_path / f"run/checkpoint-{step}"
+        write_dcp(state, folder) if is_dcp else write(folder / "model.pt", state)
+    fsdp_convert.convert_steps(tmp_path / "run", step="all", raw=True, output=tmp_path / "out")
+    report = fsdp_convert.verify(tmp_path / "out", against=tmp_path / "run")
+    assert ([step.step for step in report.keep], [step.step for step in report.safe_to_delete]) == ([1], [2])
+
+
+def test_a_quantised_output_keeps_its_step(tmp_path):
+    bench = Bench(tmp_path).publish(models.llama(hidden_size=128, intermediate_size=128, num_hidden_layers=1))
+    live = bench.train()
+    for quantize, kept in (("fp8", [2]), (None, [])):
+        bench.convert(
+            live, output=tmp_path / "out/hf-checkpoint-2", quantize=quantize, overwrite=True, verify="tensors"
+        )
+        report = fsdp_convert.verify(tmp_path / "out", against=tmp_path / "run", base=bench.base)
+        assert not report.failure and [step.step for step in report.keep] == kept
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", ["llama_tensor_parallel", "qwen3_moe", "llama_fsdp"])
+def test_megatrons_last_step_is_kept_for_its_optimizer(tmp_path, name):
+    with tarfile.open(Path(__file__).parents[2] / "fixtures/trainers/megatron-0.21.0.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
+    run, base = tmp_path / name / "run", tmp_path / name / "base"
+    shutil.copytree(run / "iter_0000100", run / "iter_0000050")
+    fsdp_convert.convert_steps(run, step="all", base=base, output=tmp_path / "out", verify="tensors")
+    report = fsdp_convert.verify(tmp_path / "out", against=run, base=base)
+    assert ([step.step for step in report.safe_to_delete], [step.step for step in report.keep]) == ([50], [100])
 
 
 def test_the_last_whole_save_is_kept_for_later_partial_ones(run, tmp_path):
