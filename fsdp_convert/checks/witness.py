@@ -35,7 +35,8 @@ def find_witness(skeleton: Skeleton) -> Witness | None:
             "warning", "witness-damaged", f"{file} is damaged ({cause(error)}), so the live model's output is unknown"
         )
         return None
-    if len(skeleton.sources) > 1 or checkpoint.select or not checkpoint.sidecars.is_main_model:
+    is_computed = len(skeleton.sources) > 1 or skeleton.notes.has("schedule-free")
+    if is_computed or checkpoint.select or not checkpoint.sidecars.is_main_model:
         reason = "describes the model that was live, and not this one"
     elif len(witness.adapters) > 1 or (adapter and _is_another_adapter(adapter.name, witness, skeleton)):
         reason = f"was recorded with other adapters active ({', '.join(witness.adapters) or 'none'})"

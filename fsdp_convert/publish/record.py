@@ -12,12 +12,14 @@ from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import CheckpointError, VerificationError
 from fsdp_convert.messages import cause, some
+from fsdp_convert.storage.remote import without_password
 from fsdp_convert.storage.store import LocalStore, Place, parallel_map
 from fsdp_convert.version import VERSION
 
 RECORD = "conversion.json"
 FORMAT_VERSION = 1
-_ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<])/(?:[^\s/]+/)+(?=[^\s/])")
+# The start of an absolute path or of a bucket's URL, up to its last part.
+_FOLDERS = re.compile(r"((?<![\w.:/<])/|\b(?!https?:)\w+:///?)(?:[^\s/]+/)+(?=[^\s/])")
 
 
 @dataclass
@@ -54,11 +56,11 @@ def library_versions() -> dict[str, str]:
 
 
 def without_folders(text: str, known: Iterable[str] = ()) -> str:
-    """`text` with each absolute path cut to its last part. `known` paths may hold spaces."""
+    """`text` without passwords, and each absolute path or bucket's URL cut to its last part. `known` may hold spaces."""
     for path in sorted(known, key=len, reverse=True):
         if Path(path).is_absolute() and (name := Path(path).name):
             text = name.join(re.split(rf"(?<![\w.-]){re.escape(path)}", text))
-    return _ABSOLUTE_PATH.sub("", text)
+    return _FOLDERS.sub("", without_password(text))
 
 
 def file_entry(size: int, checksum: int) -> dict[str, Any]:

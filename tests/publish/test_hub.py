@@ -237,7 +237,7 @@ def test_private_is_refused_on_a_public_repo(server, adapter):
 
 def test_local_paths_stay_local(server, adapter, tmp_path):
     paths = {"name_or_path": str(tmp_path), "vocab_file": str(tmp_path / "v"), "text": {"_name_or_path": str(tmp_path)}}
-    edit(adapter / "tokenizer_config.json", **paths, eos_token="/s", merges_file="merges.txt")
+    edit(adapter / "tokenizer_config.json", **paths, eos_token="/s", merges_file="merges.txt", spm_file="s3://a/b")
     write_record(adapter, "adapter")
     before = {path: path.read_bytes() for path in adapter.iterdir()}
     push(adapter)

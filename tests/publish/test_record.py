@@ -58,6 +58,8 @@ def test_it_holds_no_absolute_path(case, tmp_path, name):
         ("skipped /home/me/run/checkpoint-5, which", [], "skipped checkpoint-5, which"),
         ("the base is /my disk/base", ["/my disk/base"], "the base is base"),
         ("org/data under extra/", ["/data", "/"], "org/data under extra/"),
+        ("unlike sftp://me:secret@host/models/base's", [], "unlike base's"),
+        ("from s3://client/tokenizer, at https://me:secret@host/a/b", [], "from tokenizer, at https://me@host/a/b"),
     ],
 )
 def test_only_the_folders_of_absolute_paths_are_cut(text, known, expected):

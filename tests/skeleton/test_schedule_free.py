@@ -59,6 +59,13 @@ def test_the_output_has_the_weights_that_eval_gives(bench, kind, raw):
     fsdp_convert.verify(bench.output, against=bench.checkpoint, base=bench.base)
 
 
+def test_a_witness_of_the_training_weights_does_not_refuse_those_for_evaluation(bench):
+    live = bench.train()
+    write_dcp({"optimizer": optimizer_of(live, ADAMW)}, bench.checkpoint / "optimizer_0")
+    fsdp_convert.save_config(live, bench.checkpoint, witness=True)
+    assert "witness-unused" in {note.code for note in bench.convert(live, strict=True).notes}
+
+
 def test_state_without_names_is_matched_by_order(bench):
     live = bench.train()
     expected, optimizer = copied(live.state_dict()), optimizer_of(live, ADAMW)

@@ -32,8 +32,16 @@ from fsdp_convert.messages import size_text, some
 from fsdp_convert.options import StrPath
 from fsdp_convert.publish.hub.card import CARD, model_cards, with_summary
 from fsdp_convert.publish.hub.faults import NEW_TOKEN, censored, explain, with_retries
-from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, file_entry, read_record
-from fsdp_convert.storage.remote import RemoteStore, open_place
+from fsdp_convert.publish.record import (
+    RECORD,
+    Record,
+    alpha_is_guessed,
+    check_files,
+    file_entry,
+    read_record,
+    without_folders,
+)
+from fsdp_convert.storage.remote import RemoteStore, is_url, open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
 _TIMEOUT = 30.0
@@ -314,7 +322,7 @@ def _without_local_paths(data: bytes, base_id: str | None) -> bytes:
     def clean(fields: dict[str, Any]) -> dict[str, Any]:
         nonlocal changed
         for key, value in list(fields.items()):
-            if isinstance(value, str) and _PATH_KEY.search(key) and _is_local(value):
+            if isinstance(value, str) and _PATH_KEY.search(key) and _is_private(value):
                 changed = True
                 # A folder's bare name could be someone else's repo, and loaders find their own files.
                 if key == "base_model_name_or_path":
@@ -330,5 +338,6 @@ def _without_local_paths(data: bytes, base_id: str | None) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode() if changed else data
 
 
-def _is_local(path: str) -> bool:
-    return path.startswith(("/", "~", "file://")) or PureWindowsPath(path).is_absolute()
+def _is_private(path: str) -> bool:
+    is_local = path.startswith(("/", "~", "file://")) or PureWindowsPath(path).is_absolute()
+    return is_local or (is_url(path) and without_folders(path) != path)
