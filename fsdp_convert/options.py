@@ -58,7 +58,7 @@ def declared(kind: "type[SourceOptions] | SourceOptions") -> dict[str, Option]:
     return {item.name: item.metadata["option"] for item in fields(kind)}
 
 
-# Those that verbs share although neither's class derives from the other's.
+# Options that several verbs have, although their classes have no common parent to declare them in.
 _MERGE = Option("Take the full model, with the adapter merged in.", default=False, exclusive="form")
 _RAW = Option("Take the tensors under their stored names, with no base.", default=False, exclusive="form")
 _THREADS = Option("Reads in flight.  [default: as the storage needs]", "N", type=int, affects="nothing")
@@ -135,14 +135,17 @@ class SourceOptions:
         """An option as the command line spells it."""
         return declared(cls)[name].spellings(name)[-1]
 
-    def given(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
-        values = {name: getattr(self, name) for name in declared(self)}
-        return {name: values[name] for name, option in declared(self).items() if values[name] != option.default}
+    def given(self, affecting: str | None = None) -> dict[str, Any]:
+        """The options that are not at their defaults: all, or those that affect the `output` or the `checks`."""
+        return {
+            name: getattr(self, name)
+            for name, option in declared(self).items()
+            if getattr(self, name) != option.default and affecting in (None, option.affects)
+        }
 
-    def affecting_output(self) -> dict[str, Any]:
-        """The given options that can change a byte of the output."""
-        return {name: value for name, value in self.given().items() if declared(self)[name].affects == "output"}
+    def given_flags(self, names: tuple[str, ...]) -> str:
+        """The flags of those of these options that are given, as a list for a message."""
+        return ", ".join(self.flag(name) for name in self.given() if name in names)
 
     def paths(self) -> dict[str, StrPath]:
         """The given options that name an input."""
@@ -262,11 +265,11 @@ class ConvertOptions(OutputOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.shard_bytes()
-        if (flags := given_flags(self, ("prompt", "text"))) and (self.raw or self.verify == "tensors"):
+        if (flags := self.given_flags(("prompt", "text"))) and (self.raw or self.verify == "tensors"):
             other = "--raw" if self.raw else "--verify tensors"
             raise UsageError(f"{flags}: the model must run for that, and under {other} it does not. Drop one of them.")
         excluded = ("peft", "raw", "dtype") if self.quantize == "base" else ("peft", "raw")
-        if self.quantize and (flags := given_flags(self, excluded)):
+        if self.quantize and (flags := self.given_flags(excluded)):
             raise UsageError(f"--quantize {self.quantize} and {flags} exclude each other. Pass only one of them.")
         if self.branch and not self.push_to_hub:
             raise UsageError("--branch names a branch of the repo given by --push-to-hub. Pass that too.")
@@ -383,15 +386,7 @@ class ResumeOptions(OutputOptions):
             raise UsageError(f"--world-size is {self.world_size}, and must be at most {_MAX_WORLD_SIZE}.")
 
 
-def given_flags(options: SourceOptions, names: tuple[str, ...]) -> str:
-    """The flags of those options that are not at their defaults, as a list for a message."""
-    given = (
-        item.name for item in fields(options) if item.name in names and getattr(options, item.name) != item.default
-    )
-    return ", ".join(f"--{name.replace('_', '-')}" for name in given)
-
-
 def note_ignored(options: SourceOptions, names: tuple[str, ...], reason: str, notes: Notes) -> None:
     """A note and no warning, since the result is right without them."""
-    if flags := given_flags(options, names):
+    if flags := options.given_flags(names):
         notes.add("note", "option-ignored", f"{flags}: no effect, since {reason}")

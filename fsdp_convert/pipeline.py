@@ -1,6 +1,5 @@
 """From a checkpoint to a verified, published output. Every command that writes calls `produce`."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,13 +14,11 @@ from fsdp_convert.messages import counted
 from fsdp_convert.options import ConvertOptions, OutputOptions
 from fsdp_convert.plan.model import make_plan
 from fsdp_convert.plan.plan import Plan
-from fsdp_convert.plan.usage import base_placeholder
 from fsdp_convert.publish.destination import Destination, make_record, open_destination
 from fsdp_convert.publish.identity import Identity, identify
-from fsdp_convert.publish.record import check_files, read_record
+from fsdp_convert.publish.record import check_files, filled_in, read_record
 from fsdp_convert.reports import Check, Notes, Report, enforce_strict
 from fsdp_convert.run import Run, describe, merged, report_ignored_options
-from fsdp_convert.run import each_step as each_step
 from fsdp_convert.skeleton.skeleton import Skeleton
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.dtypes import dtype_name
@@ -129,7 +126,7 @@ def _keep(
         with reading_back(destination.place, run.group, run.progress) as folder:
             checks = verify(plan, folder, verification, options)
             if record := read_record(folder):
-                checks.insert(0, Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"))
+                checks.insert(0, check_files(folder, record))
     if options.strict:
         enforce_strict(plan.skeleton.notes, checks)
     return replace(_report(plan, destination, checks), status="skipped", fidelity=verification.fidelity)
@@ -138,8 +135,7 @@ def _keep(
 def _report(plan: Plan, destination: Destination, checks: list[Check]) -> Report:
     skeleton = plan.skeleton
     output = str(destination) if destination.place.local else "path/to/a/local/copy"  # no loader takes a bucket's URL
-    paths = {"{output}": output} | {base_placeholder(at): base.name for at, base in enumerate(skeleton.base.chain)}
-    usage = [re.sub(r"\{(output|base\d*)\}", lambda match: repr(paths[match[0]]), line) for line in plan.usage]
+    usage = filled_in(plan.usage, repr(output), [repr(base.name) for base in skeleton.base.chain])
     is_plain_model = plan.kind == "model" and skeleton.architecture.reads_text and not skeleton.architecture.chain
     is_obvious = is_plain_model and len(usage) == 1  # everyone knows `from_pretrained`
     return Report(

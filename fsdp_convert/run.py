@@ -9,7 +9,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep, open_checkpoint
@@ -27,7 +27,6 @@ from fsdp_convert.options import (
     ResumeOptions,
     SourceOptions,
     StrPath,
-    given_flags,
     note_ignored,
 )
 from fsdp_convert.reports import Notes, Progress, Report, Source
@@ -88,10 +87,6 @@ class Run:
         steps, is_run = find_steps(self.place(path), wants_run, Notes())
         return steps if is_run else []
 
-    def step_numbers(self, path: StrPath, options: SourceOptions) -> list[int]:
-        steps = self.steps(path, wants_run=options.step is not None)
-        return [step.number for step in steps if step.number is not None]
-
     def skeleton(
         self,
         checkpoint: Checkpoint,
@@ -119,16 +114,10 @@ def on_first_rank(
     command: Callable[[Operand, Options, Run], Result], operand: Operand, options: Options, progress: Progress
 ) -> Result:
     """Run a command. Under torchrun the other ranks serve the first, and all return its result or raise its error."""
-    work = partial(_start, command, operand, options, progress)
-    return run_on_rank_zero(
-        _common_folder(operand if isinstance(operand, list) else [operand]), options.distributed, work
-    )[0]
-
-
-def _start(
-    command: Callable[..., Result], operand: object, options: object, progress: Progress, group: Group
-) -> Result:
-    return command(operand, options, Run(group, progress))
+    folder = _common_folder(operand if isinstance(operand, list) else [operand])
+    return run_on_rank_zero(folder, options.distributed, lambda group: command(operand, options, Run(group, progress)))[
+        0
+    ]
 
 
 def _common_folder(paths: list[StrPath]) -> StrPath:
@@ -200,7 +189,7 @@ def ignored_option_notes(skeleton: Skeleton, options: SourceOptions) -> Notes:
     """What there is to say about the options that cannot apply to this model."""
     notes = Notes()
     is_full_model = not skeleton.is_raw and not skeleton.trained.adapter
-    if is_full_model and (flags := given_flags(options, ABOUT_AN_ADAPTER)):  # the adapter may have been lost
+    if is_full_model and (flags := options.given_flags(ABOUT_AN_ADAPTER)):  # the adapter may have been lost
         notes.add(
             "warning",
             "no-adapter",

@@ -25,8 +25,8 @@ from fsdp_convert.reports import (
 Lines = list[tuple[str, str]]
 _INDENT = 17  # of the text, past its label
 _WIDTH = 100  # of the text beside a label
-# The labels of notes, in their order, by code or else by kind. Warnings go to stderr.
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer or an expert, in a tensor's name
+# The labels of notes, in their order, by code or else by kind. Warnings go to stderr.
 _LABELS = {"correction": "corrected", "assumption": "assumed", "tokenizer-source": "tokenizer", "note": "note"}
 _NARROWEST = 40
 _QUOTED = re.compile(r"`[^`]*`")

@@ -28,8 +28,9 @@ def verify_against(
     if record and record.sources:
         opened_steps = _averaged_steps(folder, against, record, options, run)
     else:
-        if record and options.step is None and record.source.get("step") in run.step_numbers(against, options):
-            options = replace(options, step=record.source["step"])
+        number = record.source.get("step") if record and options.step is None else None
+        if number is not None and any(step.number == number for step in run.steps(against, wants_run=False)):
+            options = replace(options, step=number)
         opened_steps = [run.open_one_step(against, options)]
     report, _ = compare_output(folder, opened_steps, record, options, run)
     checkpoint = opened_steps[-1].checkpoint()

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from fsdp_convert.checkpoint.file_names import read_by_loaders
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.messages import counted, some
+from fsdp_convert.messages import some
 from fsdp_convert.options import ABOUT_AN_ADAPTER, ABOUT_THE_MODEL, StrPath, VerifyOptions, note_ignored
 from fsdp_convert.publish.record import RECORD, Record, alpha_is_guessed, check_files, read_record
-from fsdp_convert.reports import Check, Notes, Progress, VerifyReport, enforce_strict
+from fsdp_convert.reports import Notes, Progress, VerifyReport, enforce_strict
 from fsdp_convert.storage.remote import open_place
 from fsdp_convert.storage.store import LocalStore, Place
 
@@ -55,7 +55,7 @@ def with_checksums(report: VerifyReport, folder: Place, record: Record | None, o
     """Add the check of the recorded files, which is the last, and so apply --strict."""
     notes, checks = Notes(report.notes), report.checks
     if record:
-        checks = [Check("files", "passed", f"{counted(check_files(folder, record), 'file')} as written"), *checks]
+        checks = [check_files(folder, record), *checks]
         if added := read_by_loaders(_file_names(folder) - {RECORD, *record.files}, record.files):
             notes.add(
                 "warning",

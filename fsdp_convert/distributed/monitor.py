@@ -86,9 +86,8 @@ class Monitor:
     def __init__(self, group: Group, store: Any, on_failure: Callable[[Failure], None]) -> None:
         self._group, self._store, self._on_failure = group, store, on_failure
         self.poll_seconds = 0.1 + group.size / 1000  # one server answers all ranks
-        self.is_reporting_rank = (
-            group.rank <= 1 or group.local_rank == 0
-        )  # each node's log tells of a lost first rank once
+        # So that each node's log tells once of a lost first rank.
+        self.is_reporting_rank = group.rank <= 1 or group.local_rank == 0
         self.failure: Failure | None = None
         self.failed = threading.Event()
         self._proposed: Failure | None = None

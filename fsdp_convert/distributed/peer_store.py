@@ -26,9 +26,7 @@ class PeerStore(Store):
         super().__init__()
         self._peers, self._name = peers, name or uuid.uuid4().hex
         self._local = peers.local_store(self._name)
-        self._copies: dict[
-            str, dict[FileVersion, int]
-        ] = {}  # each distinct copy of a file, and the first rank that has it
+        self._copies: dict[str, dict[FileVersion, int]] = {}  # each distinct copy of a file, and its first rank
         self._sources: dict[str, int] = {}
         if name is None:
             weakref.finalize(self, peers.dropped.append, self._name)

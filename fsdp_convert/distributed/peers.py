@@ -26,7 +26,7 @@ class Peers:
     current: "Peers"  # what a `PeerStore` that is sent to this rank attaches to
 
     def __init__(
-        self, checkpoint: str | None, gather: Callable[[Any], list[Any]], process_group: Any, monitor: Monitor
+        self, checkpoint: str, gather: Callable[[Any], list[Any]], process_group: Any, monitor: Monitor
     ) -> None:
         self.rank, self._own_root = dist.get_rank(), _root(checkpoint)
         views = gather((socket.gethostname(), self._own_root, _identity(self._own_root)))
@@ -109,9 +109,9 @@ def version_of(path: str) -> FileVersion | None:
     return local_version(status) if (status := _status(path)) else None
 
 
-def _root(checkpoint: str | None) -> str:
+def _root(checkpoint: str) -> str:
     """The folder that holds all of the checkpoint, whichever part was named. That part may be on another node."""
-    if checkpoint is None or is_url(checkpoint):
+    if is_url(checkpoint):
         return ""
     path = Path(absolute(checkpoint))
     is_file = path.name.endswith((*WEIGHT_SUFFIXES, ".distcp", ".metadata", ".json")) or path.is_file()

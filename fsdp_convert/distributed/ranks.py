@@ -43,7 +43,7 @@ class _Finished(NamedTuple):
 class Ranks(Group):
     """A group of several processes. Every rank makes one, and calls `run_on_rank_zero`."""
 
-    def __init__(self, checkpoint: str | None) -> None:
+    def __init__(self, checkpoint: str) -> None:
         super().__init__()
         self._checkpoint = checkpoint
         self._finished: _Finished | None = None

@@ -69,7 +69,7 @@ class Destination:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """A store takes whatever it cannot read for a checkpoint."""
+        """Report a failed read as the output's. A store raises `CheckpointError`, whatever the file is."""
         try:
             yield
         except CheckpointError as error:
@@ -78,7 +78,7 @@ class Destination:
             raise OutputError(f"{error.filename} cannot be read: {error.strerror}. Choose another -o.") from error
 
     def look(self) -> None:
-        """Refuse what it holds, unless that may be replaced, or is an output that --skip-existing may keep."""
+        """Refuse a destination that has files, unless they may be replaced, or --skip-existing may keep them."""
         if self.options.skip_existing:
             with self._reading(), suppress(VerificationError):
                 self.existing = read_record(self.place.snapshot())
@@ -258,11 +258,8 @@ def make_record(
     paths = [place.path for source in skeleton.sources for place in (source.place, source.place.parent)]
     paths += [link.name for link in base.chain] if base else []
     paths += [str(Path(value).expanduser().absolute()) for value in options.paths().values()]
-    about_checks = {
-        name: value for name, value in options.given().items() if declared(options)[name].affects == "checks"
-    }
-    for name in ("prompt", "text"):  # the user's own text and its path are not published
-        about_checks.pop(name, None)
+    private = ("prompt", "text")  # the user's own text and its path are not published
+    about_checks = {name: value for name, value in options.given(affecting="checks").items() if name not in private}
 
     def published(finding: Any) -> dict[str, str]:
         return {key: without_folders(text, paths) for key, text in asdict(finding).items()}

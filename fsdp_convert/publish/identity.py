@@ -49,7 +49,7 @@ class Identity:
 def identify(checkpoints: Sequence[Checkpoint], options: OutputOptions, bases: Bases) -> Identity:
     """Call this before the inputs are read, so that a change in between shows the next time. No weights are read."""
     sources = [_source(checkpoint) for checkpoint in checkpoints]
-    given = options.affecting_output()
+    given = options.given(affecting="output")
     for source, weight in zip(sources, given.get("weights", ())):
         source["weight"] = weight
     given = json.loads(json.dumps(given, default=str))  # as the record will hold them

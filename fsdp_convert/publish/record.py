@@ -11,13 +11,15 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from fsdp_convert.errors import CheckpointError, VerificationError
-from fsdp_convert.messages import cause, some
+from fsdp_convert.messages import cause, counted, some
+from fsdp_convert.reports import Check
 from fsdp_convert.storage.remote import without_password
-from fsdp_convert.storage.store import LocalStore, Place, parallel_map
+from fsdp_convert.storage.store import Place, parallel_map
 from fsdp_convert.version import VERSION
 
 RECORD = "conversion.json"
 FORMAT_VERSION = 1
+_PLACEHOLDER = re.compile(r"\{output\}|\{base(\d*)\}")
 # The start of an absolute path or of a bucket's URL, up to its last part.
 _FOLDERS = re.compile(r"((?<![\w.:/<])/|\b(?!https?:)\w+:///?)(?:[^\s/]+/)+(?=[^\s/])")
 
@@ -56,24 +58,28 @@ def library_versions() -> dict[str, str]:
 
 
 def without_folders(text: str, known: Iterable[str] = ()) -> str:
-    """`text` without passwords, and each absolute path or bucket's URL cut to its last part. `known` may hold spaces."""
+    """`text` with no password, and only the last part of a path or a bucket's URL. `known` paths may hold spaces."""
     for path in sorted(known, key=len, reverse=True):
         if Path(path).is_absolute() and (name := Path(path).name):
             text = name.join(re.split(rf"(?<![\w.-]){re.escape(path)}", text))
     return _FOLDERS.sub("", without_password(text))
 
 
+def filled_in(usage: list[str], output: str, bases: list[str]) -> list[str]:
+    """Lines of usage with code in place of `{output}`, of `{base}`, and of `{base1}` for an adapter's own base."""
+    return [
+        _PLACEHOLDER.sub(lambda match: output if match[1] is None else bases[int(match[1] or 0)], line)
+        for line in usage
+    ]
+
+
 def file_entry(size: int, checksum: int) -> dict[str, Any]:
     return {"size": size, "crc32": f"{checksum:08x}"}
 
 
-def _as_place(folder: Place | Path) -> Place:
-    return folder if isinstance(folder, Place) else Place(LocalStore(), str(folder))
-
-
-def read_record(folder: Place | Path) -> Record | None:
+def read_record(folder: Place) -> Record | None:
     """The folder's record, or None if it has none."""
-    file = _as_place(folder) / RECORD
+    file = folder / RECORD
     if not file.is_file():
         return None
     try:
@@ -102,36 +108,36 @@ def _validated(record: Record) -> Record:
     return record
 
 
-def alpha_is_guessed(folder: Place | Path, record: Record) -> bool:
+def alpha_is_guessed(folder: Place, record: Record) -> bool:
     """Whether the adapter still carries the alpha that was made up for it."""
     if record.guessed_lora_alpha is None:
         return False
     try:
-        config = json.loads((_as_place(folder) / "adapter_config.json").read())
+        config = json.loads((folder / "adapter_config.json").read())
         return bool(config["lora_alpha"] == record.guessed_lora_alpha)
     except (CheckpointError, ValueError, KeyError, TypeError):
         return True
 
 
-def file_faults(folder: Place | Path, record: Record, *, checksums: bool) -> list[str]:
+def file_faults(folder: Place, record: Record, *, checksums: bool) -> list[str]:
     """How the folder differs from its record: in which files it has, their sizes, and perhaps their checksums."""
-    place, entries = _as_place(folder), _binding(folder, record)
+    entries = _binding(folder, record)
     faults = parallel_map(
-        lambda name: file_fault(place / name, entries[name], checksum=checksums), entries, waits=checksums
+        lambda name: file_fault(folder / name, entries[name], checksum=checksums), entries, waits=checksums
     )
     return [f"{name} {fault}" for name, fault in zip(entries, faults) if fault]
 
 
-def check_files(folder: Place | Path, record: Record) -> int:
-    """Compare the folder with its recorded checksums, and return how many files were compared."""
+def check_files(folder: Place, record: Record) -> Check:
+    """Compare the folder with its recorded checksums."""
     if faults := file_faults(folder, record, checksums=True):
         raise VerificationError(
             f"{folder} is not what was written: {some(faults, 8)}. Copy those files again, or convert again."
         )
-    return len(_binding(folder, record))
+    return Check("files", "passed", f"{counted(len(_binding(folder, record)), 'file')} as written")
 
 
-def _binding(folder: Place | Path, record: Record) -> dict[str, dict[str, Any]]:
+def _binding(folder: Place, record: Record) -> dict[str, dict[str, Any]]:
     """The recorded files, less an adapter config whose guessed alpha the user corrected, as the warning asked."""
     is_corrected = record.guessed_lora_alpha is not None and not alpha_is_guessed(folder, record)
     return {name: entry for name, entry in record.files.items() if not (is_corrected and name == "adapter_config.json")}

@@ -205,7 +205,7 @@ class Stage(ABC):
         self.write(RECORD, record.to_bytes())
 
     def publish(self, record: Record, replacement: Replacement) -> None:
-        """Put the sealed files in place of the destination's model, one by one. `close` removes the journal."""
+        """Put the staged files in place of the destination's model, one by one. `close` removes the journal."""
         now, manifest = self.destination.snapshot(), record.to_bytes()
         leaving = {name: _size_and_time(now / name) for name in replacement.leaving}
         arriving = record.files | {RECORD: file_entry(len(manifest), crc32(manifest))}

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import fsdp_convert
 from fsdp_convert import ConversionError
 from fsdp_convert.publish.hub.card import model_cards
-from fsdp_convert.publish.record import read_record
 from tests.lora.runs import STYLES, Scenario, lora, written_config
 from tests.lora.test_quantised import BLOCKS, quantise
+from tests.publish.test_card import record_of
 from tests.skeleton.bench import edit_json
 from tests.training import models
 from tests.training.assertions import codes, tensors_on_disk
@@ -59,7 +59,7 @@ def test_a_chain_is_followed_from_what_each_adapter_records(start):
     third = run.convert(run.save(), base=second)
     run.assert_same_outputs(_loaded_as_printed(third))
     run.assert_merged(fsdp_convert.convert(third.output, merge=True, output=run.new_folder("out"), verify="tensors"))
-    record = read_record(Path(third.output))
+    record = record_of(third.output)
     assert record.base["adapts"]["adapts"]["name"] == run.base.name
     assert "{base" not in next(model_cards(record, "org/model"))
     assert str(run.folder) not in Path(third.output, "conversion.json").read_text()

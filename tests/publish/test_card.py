@@ -12,7 +12,8 @@ from peft import get_peft_model_state_dict
 
 import fsdp_convert
 from fsdp_convert.publish.hub.card import model_cards
-from fsdp_convert.publish.record import RECORD, Record, file_entry
+from fsdp_convert.publish.record import RECORD, Record, file_entry, read_record
+from fsdp_convert.storage.store import LocalStore, Place
 from tests.publish.faults import snapshot
 from tests.publish.hub_server import running_hub
 from tests.training.assertions import assert_same_tensors, tensors_on_disk
@@ -34,6 +35,10 @@ def write_record(folder, kind="model", base=BASE, model_class="LlamaForCausalLM"
     record = Record(kind, {"name": "checkpoint-5", "step": 5}, base, model_class, "float32", {}, files=files, **fields)
     (folder / RECORD).write_bytes(record.to_bytes())
     return record
+
+
+def record_of(folder):
+    return read_record(Place(LocalStore(), str(folder)))
 
 
 def model_card(record, branch=None):

@@ -12,11 +12,11 @@ from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download, sna
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoModelForCausalLM
 
+import fsdp_convert
 from fsdp_convert.errors import HubError, VerificationError
 from fsdp_convert.publish.hub.push import check_access, push_folder, warn_of_quota
-from fsdp_convert.publish.record import check_files, read_record
 from tests.publish.hub_server import READ_TOKEN, WRITE_TOKEN, front_matter, running_hub
-from tests.publish.test_card import IDS, tiny_model, write_record
+from tests.publish.test_card import IDS, record_of, tiny_model, write_record
 
 REPO = "alice/tuned"
 
@@ -56,7 +56,7 @@ def push(folder, repo=REPO, private=None, branch=None):
 
 def download():
     folder = Path(snapshot_download(REPO))
-    check_files(folder, read_record(folder))
+    fsdp_convert.verify(folder)
     return folder
 
 
@@ -66,7 +66,7 @@ def test_a_pushed_model_comes_back_the_same(server, model):
     repo = server.repos[REPO]
     assert url.endswith(f"/{REPO}/commit/{repo.refs['main']}")
     assert len(repo.commits) == 2
-    assert repo.files().keys() == {*read_record(model).files, "conversion.json", "README.md", ".gitattributes"}
+    assert repo.files().keys() == {*record_of(model).files, "conversion.json", "README.md", ".gitattributes"}
     download()
     assert torch.equal(AutoModelForCausalLM.from_pretrained(REPO)(IDS).logits, tiny_model()(IDS).logits)
 
@@ -256,7 +256,7 @@ def test_a_guessed_alpha_is_refused_until_it_is_corrected(server, adapter):
     assert not server.log
     edit(adapter / "adapter_config.json", lora_alpha=32)
     push(adapter)
-    assert read_record(download()).guessed_lora_alpha is None
+    assert record_of(download()).guessed_lora_alpha is None
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import pytest
 
 import fsdp_convert
 from fsdp_convert.errors import VerificationError
-from fsdp_convert.publish.record import RECORD, read_record, without_folders
+from fsdp_convert.publish.record import RECORD, without_folders
 from tests.checks.outputs import convert, edit_json, noted, passed
 from tests.publish.faults import snapshot
+from tests.publish.test_card import record_of
 
 FORMAT_1 = Path(__file__).parent / "format-1"  # never regenerated: users keep such folders
 
@@ -22,7 +23,7 @@ def folder(tmp_path):
 
 
 def test_format_1_still_opens_and_verifies(folder):
-    record = read_record(folder)
+    record = record_of(folder)
     assert (record.kind, record.source["step"], record.guessed_lora_alpha) == ("adapter", 2, 32)
     assert passed(fsdp_convert.verify(folder)).keys() == {"files"}
 

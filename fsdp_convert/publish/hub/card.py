@@ -7,8 +7,7 @@ from typing import Any
 
 import yaml
 
-from fsdp_convert.plan.usage import base_placeholder
-from fsdp_convert.publish.record import RECORD, Record
+from fsdp_convert.publish.record import RECORD, Record, filled_in
 
 CARD = "README.md"
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
@@ -19,7 +18,6 @@ _RAW_USAGE = [
     "    state_dict.update(safetensors.torch.load_file(file))",
 ]
 _SUMMARY = re.compile(rb"^(A model|A PEFT adapter|Tensors) .* training checkpoint.* by fsdp-convert\.", re.MULTILINE)
-_PLACEHOLDER = re.compile(r"\{(output|base\d*)\}")
 
 
 def model_cards(record: Record, repo: str, branch: str | None = None) -> Iterator[str]:
@@ -68,22 +66,20 @@ def _text(record: Record, repo: str, branch: str | None) -> str:
 
 def _loading_lines(usage: list[str], record: Record, repo: str, branch: str | None) -> list[str]:
     """A model library takes a repo's id. A branch, and tensors that the example opens itself, need a download."""
-    names = {"{output}": _literal(repo)}
-    for depth, base in enumerate(_chain(record.base or {})):
-        names[base_placeholder(depth)] = _literal(base.get("id") or "path/to/the/base" + "/of/the/base" * depth)
-    code = "\n".join(usage)
+    output, code = _literal(repo), "\n".join(usage)
     lines = [f"import {module}" for module in _MODULES if re.search(rf"(?<![\w.]){re.escape(module)}\.", code)]
     has_more_tensors = any("/" in name and name.endswith(".safetensors") for name in record.files)
     if branch or record.kind == "raw" or has_more_tensors:
         revision = f", revision={_literal(branch)}" if branch else ""
         lines += ["import huggingface_hub", f"folder = huggingface_hub.snapshot_download({_literal(repo)}{revision})"]
-        names["{output}"] = "folder"
-    return [*lines, *(_PLACEHOLDER.sub(lambda match: names[match[0]], line) for line in usage)]
+        output = "folder"
+    return [*lines, *filled_in(usage, output, _base_literals(record.base or {}))]
 
 
-def _chain(base: dict[str, Any]) -> list[dict[str, Any]]:
-    """The record's base and, if that is an adapter, each base beneath it."""
-    return [base, *(_chain(base["adapts"]) if base.get("adapts") else [])]
+def _base_literals(base: dict[str, Any], stand_in: str = "path/to/the/base") -> list[str]:
+    """The name of the record's base and, if that is an adapter, of each base beneath it."""
+    beneath = _base_literals(base["adapts"], f"{stand_in}/of/the/base") if base.get("adapts") else []
+    return [_literal(base.get("id") or stand_in), *beneath]
 
 
 def _literal(text: str) -> str:

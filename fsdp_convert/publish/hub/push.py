@@ -252,7 +252,7 @@ def _earlier_push(api: HfApi, repo: str, head: str | None, present: set[str]) ->
             api.hf_hub_download(repo, name, revision=head, local_dir=folder)
         card = Path(folder, CARD).read_bytes() if CARD in present else None
         with suppress(VerificationError):
-            return read_record(Path(folder)), card
+            return read_record(Place(LocalStore(), folder)), card
         return None, card
 
 
