@@ -140,7 +140,8 @@ def each_step(
         try:
             report = command(opened, output, options, run)
         except ConversionError as error:
-            if not options.several_steps or isinstance(error, MissingOption):
+            # If the first step lacks an option, all probably do, and the command line can still ask and start again.
+            if not options.several_steps or (isinstance(error, MissingOption) and not reports):
                 raise
             report = Report(status="failed", output=output, notes=list(opened.notes), error=str(error))
         reports.append(report)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import fsdp_convert
 from tests.checkpoint.reading import weights, write_step
+from tests.lora.runs import Run, Scenario
 from tests.training.assertions import assert_same_model, assert_same_tensors, tensors_on_disk
 from tests.training.catalog import MODEL_CASES
 
@@ -76,3 +77,12 @@ def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
         assert any(note.code == "option-ignored" and flags in note.text for note in report.notes)
     with pytest.warns(UserWarning, match="--base-revision"):
         fsdp_convert.load_model(saved.checkpoint, base=saved.base, base_revision="main", strict=True)
+
+
+def test_a_later_step_that_lacks_its_alpha_does_not_stop_the_rest(tmp_path):
+    lora = Run(Scenario(), tmp_path)
+    (tmp_path / "run").mkdir()
+    for step in (1, 2, 3):
+        lora.save(config=step != 2).rename(tmp_path / f"run/checkpoint-{step}")
+    reports = fsdp_convert.convert_steps(tmp_path / "run", step="all", base=lora.base, output=tmp_path / "out")
+    assert [report.status for report in reports] == ["written", "failed", "written"]
