@@ -118,7 +118,7 @@ def compare(
     for name in filter(faults.__contains__, expected):
         result.faults.setdefault(faults[name], []).append(name)
     result.count = len(tasks)
-    result.rounded_to = next((outcome.rounded_to for outcome in outcomes.values() if outcome.rounded_to), None)
+    result.rounded_to = " and ".join(sorted({each.rounded_to for each in outcomes.values() if each.rounded_to})) or None
     return result
 
 

@@ -47,7 +47,7 @@ class WrittenModel:
         for key, exact in self.exact.items():
             stored = self.quantised[key]
             written[key], expected[key] = stored.decoded, stored.laid_out(exact)
-            if key in skeleton.base.tensors:
+            if key in skeleton.base.tensors and skeleton.base.folder != self.folder:  # it stands in for an unknown base
                 base[key] = stored.laid_out(skeleton.base.tensors[key])
         return written, expected, base
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from fsdp_convert.checkpoint.adapters import is_peft_key
 from fsdp_convert.checkpoint.base import Base
-from fsdp_convert.checkpoint.checkpoint import OpenedStep
+from fsdp_convert.checkpoint.checkpoint import Checkpoint, OpenedStep
 from fsdp_convert.checkpoint.layouts import read_files
 from fsdp_convert.checkpoint.steps import Step
 from fsdp_convert.engine.workers import Job, run_jobs
@@ -146,12 +146,24 @@ def _skeletons(
         merges = options.merge or not all(any(map(is_peft_key, each.checkpoint().tensors)) for each in opened_steps)
         skeletons = [
             build_skeleton(
-                opened.checkpoint(), base or fallback, options, opened.notes, drops_frozen=True, needs_alpha=merges
+                _dequantised(opened.checkpoint()),
+                base or fallback,
+                options,
+                opened.notes,
+                drops_frozen=True,
+                needs_alpha=merges,
             )
             for opened, base in zip(opened_steps, own)
         ]
     notes.extend(ignored_option_notes(max(skeletons, key=lambda side: bool(side.adapter)), options))
     return skeletons
+
+
+def _dequantised(checkpoint: Checkpoint) -> Checkpoint:
+    """A quantised model folder is read as it would be as a base."""
+    if checkpoint.layout.is_pretrained and (model := Base(checkpoint.layout.folder, checkpoint.name)).weights.quantised:
+        return replace(checkpoint, tensors=model.tensors, sections=dict.fromkeys(model.tensors, ""))
+    return checkpoint
 
 
 def _own_base(path: StrPath, opened: OpenedStep, options: DiffOptions, run: Run) -> Base | None:

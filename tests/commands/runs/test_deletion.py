@@ -211,12 +211,11 @@ def test_a_module_that_is_pickled_among_the_weights_keeps_its_step(tmp_path, is_
 
 def test_a_quantised_output_keeps_its_step(tmp_path):
     bench = Bench(tmp_path).publish(models.llama(hidden_size=128, intermediate_size=128, num_hidden_layers=1))
-    live = bench.train()
+    write_trainer_checkpoint(bench.train().state_dict(), bench.checkpoint)
     for quantize, kept in (("fp8", [2]), (None, [])):
-        bench.convert(
-            live, output=tmp_path / "out/hf-checkpoint-2", quantize=quantize, overwrite=True, verify="tensors"
-        )
-        report = fsdp_convert.verify(tmp_path / "out", against=tmp_path / "run", base=bench.base)
+        options = {"base": bench.base, "quantize": quantize, "overwrite": True, "verify": "tensors"}
+        fsdp_convert.convert(bench.checkpoint, output=tmp_path / "out/hf-checkpoint-2", **options)
+        report = fsdp_convert.verify(tmp_path / "out", against=tmp_path / "run")
         assert not report.failure and [step.step for step in report.keep] == kept
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 import fsdp_convert
 from tests.publish.hub_server import running_hub
+from tests.skeleton.bench import Bench
 from tests.training import models
 from tests.training.assertions import codes, note_text
 from tests.training.synthetic import write_trainer_checkpoint
@@ -73,6 +74,14 @@ def test_a_converted_folder_has_the_tensors_that_lie_outside_the_model(run, tmp_
     fsdp_convert.convert(checkpoint, base=run.base, output=tmp_path / "out", verify="tensors")
     report = fsdp_convert.diff(checkpoint, tmp_path / "out")
     assert report.identical and "v_head.weight" in [row.name for row in report.tensors]
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+def test_a_quantised_folder_is_compared_by_its_values(tmp_path, has_base):
+    bench = Bench(tmp_path).publish(models.llama(hidden_size=128, intermediate_size=128, num_hidden_layers=1))
+    bench.convert(bench.train(), quantize="fp8", verify="tensors")
+    report = fsdp_convert.diff(bench.checkpoint, bench.output, base=bench.base if has_base else None)
+    assert 0.001 < report.relative_change < 0.04 and not report.only_in_first + report.only_in_second
 
 
 def test_rounding_is_told_from_training(run, tmp_path):
