@@ -133,7 +133,7 @@ def each_step(
 
     `name` is the default output, with `{}` for the step's name.
     """
-    reports = []
+    reports: list[Report] = []
     run.progress.stage("reading the checkpoint")
     for opened in run.open_steps(path, options):
         output = output_of(name.format(opened.name), options)
