@@ -68,7 +68,9 @@ def test_the_output_can_follow_the_checkpoint(cli, tmp_path):
 def test_options_that_cannot_apply_are_named_and_fail_nothing(case, tmp_path):
     saved, output = case("llama-full"), tmp_path / "out"
     reports = {
-        "--base": fsdp_convert.convert(saved.checkpoint, raw=True, base=saved.base, output=output, strict=True),
+        "--adapter-name": fsdp_convert.convert(
+            saved.checkpoint, raw=True, adapter_name="a", output=output, strict=True
+        ),
         "--base, --lora-alpha": fsdp_convert.verify(output, base=saved.base, lora_alpha=8, strict=True),
         "--subfolder": fsdp_convert.verify(output, against=saved.checkpoint, subfolder="unet"),
         "--model-class": fsdp_convert.inspect(saved.checkpoint, model_class="LlamaModel"),
