@@ -42,7 +42,7 @@ def table(by_cache: dict) -> str:
         "rounds": [_rounds(row["seconds"]) for row in rows.values()],
         **({"cold": [_shown(cold[key], "seconds") if key in cold else "" for key in rows]} if cold else {}),
         "peak memory": [_shown(row, "peak_gb") for row in rows.values()],
-        "ratio": ["<br>".join(_ratios(result, key)) for key in rows],
+        "ratio": ["; ".join(_ratios(result, key)) for key in rows],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     return f"Measured: {result['title']}.\n\n{_markdown(list(columns), list(zip(*columns.values())))}"
@@ -70,7 +70,7 @@ def _measured(rows: dict, target: dict) -> float | None:
 def _ratios(result: dict, key: str) -> list[str]:
     rows = result["contenders"]
     return [
-        f'{value:.2f} times the {_UNITS[target["metric"]][0]} of the run "{rows[target["against"]]["label"]}"'
+        f"{value:.2f} of the {_UNITS[target['metric']][0]} in row {list(rows).index(target['against']) + 1}"
         for target in result["targets"]
         if target["key"] == key and target["against"] and (value := _measured(rows, target))
     ]

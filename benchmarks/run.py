@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import results
 from benchmarks.measure import ContenderFailed, measure
-from benchmarks.scenarios import SCENARIOS, Scenario
+from benchmarks.scenarios import SCENARIOS, USUAL, Scenario
 from benchmarks.shapes import SMALLER
 from benchmarks.workspace import Workspace
 
@@ -23,12 +23,12 @@ CACHES = {"cold": ["cold"], "convert": ["warm", "cold"], "merge": ["warm", "cold
 def parse_arguments() -> argparse.Namespace:
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = cli.add_argument
-    add("--shape", choices=SMALLER, default="pythia-2.8b", help="the largest needs 55 GB of disk and 16 GB of memory")
+    add("--shape", choices=SMALLER, default="pythia-2.8b", help="the largest needs 60 GB of disk and 16 GB of memory")
     add("--shrink", type=int, choices=[1, 4, 16, 32], default=1, help="divides the tiny shapes' experts and ranks")
     add("--rounds", type=int, default=3, help="runs of each contender")
     add("--slow-rounds", type=int, default=1, help="at most this many for the slow rivals; 0 leaves them out")
     add("--cold-rounds", type=int, default=1, help="at most this many cold, where warm ones are run too")
-    add("--only", type=_names(SCENARIOS), default=",".join(SCENARIOS), help="scenarios")
+    add("--only", type=_names(SCENARIOS), default=",".join(USUAL), help="scenarios; `devices` needs a GPU")
     add("--cache", type=_names(["warm", "cold"]), default="warm,cold", help=f"cold: {', '.join(CACHES)} only")
     add("--dir", type=Path, default=tempfile.gettempdir(), help="a folder on the disk to measure")
     add("--keep-inputs", action="store_true", help="leave the inputs there for the next run")

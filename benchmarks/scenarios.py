@@ -60,15 +60,21 @@ def _accelerate(work: Workspace, source: Path) -> Contender:
 def cold(work: Workspace) -> Iterator[Scenario]:
     shape = LARGER[work.shape]
     source, base = work.input("checkpoint", shape), work.input("base", shape)
-    ours = _ours(work, "ours", "fsdp-convert to bf16, default verification", [], shape)
+    ours = replace(_ours(work, "ours", "fsdp-convert to bf16, default verification", [], shape), reads=[source, base])
+    afterwards = [sys.executable, "-m", "benchmarks.checking_afterwards", *ours.command[len(OURS) :]]
     bare = [*RIVAL, "bare", source / MODEL, work.output]
     yield Scenario(
         f"{shape}, fp32 shards from 8 ranks",
         [
             Contender("bare", "reading the shards while writing half as many bytes", bare, [source, base]),
-            replace(ours, reads=[source, base]),
+            ours,
+            replace(ours, key="afterwards", label="the same, checking after the writing", command=afterwards),
         ],
-        [Target("ours", "seconds", 1.15, "bare"), Target("ours", "peak_gb", 0.7)],
+        [
+            Target("ours", "seconds", 1.15, "bare"),
+            Target("ours", "seconds", 0.9, "afterwards"),
+            Target("ours", "peak_gb", 0.7),
+        ],
     )
 
 
@@ -100,10 +106,9 @@ def convert(work: Workspace) -> Iterator[Scenario]:
 
 
 def engine(work: Workspace) -> Iterator[Scenario]:
-    """Checking while writing, and choosing the number of threads, must each gain a tenth here or in `s3`."""
+    """Choosing the number of threads must gain a tenth on each fixed number, here or in `s3`."""
     default = _ours(work, "default", "as it is", [])
-    afterwards = [sys.executable, "-m", "benchmarks.checking_afterwards", *default.command[len(OURS) :]]
-    others = [replace(default, key="afterwards", label="checking afterwards", command=afterwards), *_fixed(default)]
+    others = _fixed(default)
     yield Scenario(
         f"{work.shape}, to bf16 with default verification",
         [default, *others],
@@ -119,6 +124,13 @@ def _fixed(tuned: Contender) -> list[Contender]:
         )
         for count in (str(len(os.sched_getaffinity(0))), "32")
     ]
+
+
+def devices(work: Workspace) -> Iterator[Scenario]:
+    """`auto` must be as fast as the faster device. This needs a GPU."""
+    contenders = [_ours(work, name, f"`--device {name}`", ["--device", name]) for name in ("auto", "cpu", "cuda")]
+    targets = [Target("auto", "seconds", 1.05, other) for other in ("cpu", "cuda")]
+    yield Scenario(f"{work.shape}, to bf16 with default verification", contenders, targets)
 
 
 def ranks(work: Workspace) -> Iterator[Scenario]:
@@ -346,8 +358,9 @@ def s3(work: Workspace) -> Iterator[Scenario]:
         yield Scenario(title, [*contenders, *fixed], targets)
 
 
-_ALL = (
+_USUAL = (
     *(cold, convert, engine, ranks, tensors, experts, expert_merge, chunks),
     *(inspect, many_steps, merge, quantize, adapter, small, average, resume, zero2, zero3, s3),
 )
-SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in _ALL}
+SCENARIOS = {scenario.__name__: contextmanager(scenario) for scenario in (*_USUAL, devices)}
+USUAL = [scenario.__name__ for scenario in _USUAL]
