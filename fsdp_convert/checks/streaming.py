@@ -1,14 +1,11 @@
 """Running a model whose weights stay on disk: each is read when an operation needs it, and then dropped."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
-import psutil
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,6 +15,7 @@ from fsdp_convert.libraries.architecture import ModelSpec
 from fsdp_convert.libraries.example_input import call_library
 from fsdp_convert.libraries.state import install
 from fsdp_convert.messages import size_text
+from fsdp_convert.storage.machine import available_memory
 from fsdp_convert.tensors.boxes import Box
 from fsdp_convert.tensors.dtypes import FLOATS
 from fsdp_convert.tensors.lazy import Lazy, cast
@@ -178,51 +176,3 @@ def streamed_model(spec: ModelSpec, device: torch.device) -> torch.nn.Module:
         is_loaded = wide.numel <= _SMALL and ".experts." not in name  # a short input reaches few of the experts
         install(model, name, (_Small if is_loaded else Streamed)(wide, device))
     return model
-
-
-class _Hierarchy(NamedTuple):
-    """Where one version of cgroups keeps its numbers."""
-
-    mount: str
-    limit: str
-    usage: str
-    page_cache: tuple[str, ...]  # rows of memory.stat
-
-
-_V1 = _Hierarchy(
-    "sys/fs/cgroup/memory",
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-)
-_V2 = _Hierarchy("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file"))
-
-
-def available_memory(root: Path = Path("/")) -> int:
-    """The node's available bytes, or fewer under a cgroup limit, as SLURM, Docker and Kubernetes set."""
-    rooms = (_room(folder, hierarchy) for folder, hierarchy in _cgroups(root))
-    return min([int(psutil.virtual_memory().available), *(room for room in rooms if room is not None)])
-
-
-def _cgroups(root: Path) -> Iterator[tuple[Path, _Hierarchy]]:
-    """This process's cgroup and all above it. SLURM limits a parent, and a container sees its own as the top one."""
-    try:
-        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            hierarchy, own = _V1 if controllers else _V2, PurePosixPath(name.lstrip("/"))
-            for cgroup in (own, *own.parents):
-                yield root / hierarchy.mount / cgroup, hierarchy
-
-
-def _room(folder: Path, hierarchy: _Hierarchy) -> int | None:
-    """The bytes left under a cgroup's limit, if it has one. Page cache counts as free, as the kernel drops it."""
-    try:
-        limit, usage = (int((folder / name).read_text()) for name in (hierarchy.limit, hierarchy.usage))
-        rows = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # version 2 spells no limit as "max"
-        return None
-    return max(0, limit - usage + sum(int(rows.get(name, 0)) for name in hierarchy.page_cache))

@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from fsdp_convert.errors import CheckpointError
+from fsdp_convert.storage.machine import available_memory, is_on_fuse
 from fsdp_convert.storage.store import Place
 from fsdp_convert.tensors.lazy import Lazy
 from fsdp_convert.tensors.stored import Stored, leaves
@@ -35,12 +34,14 @@ class ReadAhead:
         """Read the tensors' local files in this order. `sharers` processes do so on this node."""
         large = leaves(tensor for tensor in tensors if tensor.nbytes >= _SMALL_BYTES)
         stored = [tensor for tensor in large if tensor.nbytes >= _SMALL_BYTES * len(tensor.indices)]
-        free = psutil.virtual_memory().available // sharers
+        if not stored:
+            return
+        free = available_memory() // sharers
         with self._turn:
             self._ranges, self._read = _ranges(stored), {tensor: [] for tensor in stored}
             self._room = min(_LEAD_BYTES // sharers, free // 2)
             self._evicts = 1.5 * sum(tensor.nbytes for tensor in stored) > free  # with an output of half its size
-        for _ in range(_THREADS if stored else 0):
+        for _ in range(_THREADS):
             threading.Thread(target=self._work, daemon=True).start()
 
     def passed(self, tensor: Lazy) -> None:
@@ -76,12 +77,10 @@ class ReadAhead:
 
 
 def _ranges(tensors: list[Stored]) -> Iterator[tuple[Lazy, Range]]:
-    # FUSE drops a file's pages whenever it is opened, so a mounted bucket would be downloaded twice.
-    mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype.startswith("fuse")]
-
     @cache
     def cached_path(file: Place) -> Path | None:
-        return None if (path := file.local) is None or any(map(path.resolve().is_relative_to, mounts)) else path
+        """FUSE drops a file's pages whenever it is opened, so a mounted bucket would be downloaded twice."""
+        return None if (path := file.local) is None or is_on_fuse(path.resolve()) else path
 
     for tensor in tensors:
         for chunk in range(len(tensor.indices)):

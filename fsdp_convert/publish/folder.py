@@ -5,7 +5,6 @@ import errno
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,10 +17,10 @@ from fsdp_convert.publish.owner import in_use, owners_files
 from fsdp_convert.publish.protection import WORK_SUFFIX, Replacement, check_space
 from fsdp_convert.publish.record import RECORD, Record
 from fsdp_convert.publish.staging import Stage, make_parent
+from fsdp_convert.storage.machine import is_mount, is_on_fuse
 from fsdp_convert.storage.store import LocalStore, Place
 
 _NAME_BYTES = 200  # of a destination's name, which leaves room for the suffix on any common file system
-_OCTAL = re.compile(rb"\\([0-7]{3})")  # as the kernel writes a space in its table of mounts
 _PROBE = "probe-"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
@@ -65,28 +64,6 @@ def _copy_access(original: Path, folder: Path) -> None:
         for name in _acls(folder).keys() - _acls(original).keys():
             os.removexattr(folder, name)
         shutil.copystat(original, folder)
-
-
-def _mounts() -> dict[Path, str]:
-    """The type of the file system at each mount point. Some versions of psutil would hang on any stale mount."""
-    with suppress(OSError):
-        rows = map(bytes.split, Path("/proc/self/mounts").read_bytes().splitlines())
-        return {Path(os.fsdecode(_OCTAL.sub(_unescape, row[1]))): row[2].decode() for row in rows}
-    return {}
-
-
-def _unescape(octal: re.Match[bytes]) -> bytes:
-    return bytes([int(octal[1], 8)])
-
-
-def is_mount(folder: Path) -> bool:
-    """A bind mount within one file system shows only in the kernel's table."""
-    return folder in _mounts() or folder.is_mount()
-
-
-def _is_on_fuse(folder: Path) -> bool:
-    mounts = _mounts()
-    return next((mounts[parent] for parent in folder.parents if parent in mounts), "").partition(".")[0] == "fuse"
 
 
 def work_folder(destination: Path) -> Path:
@@ -248,7 +225,7 @@ class FolderStage(Stage):
 
         A mounted bucket renames a folder by moving its objects in any order, which a lost node would leave half done.
         """
-        if self._work.parent == self._destination or _is_on_fuse(self._work):
+        if self._work.parent == self._destination or is_on_fuse(self._work):
             return False
         if self._destination.is_dir() and _access(self._destination) != _access(folder):
             return False

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from fsdp_convert.checks.streaming import available_memory
+from fsdp_convert.storage.machine import available_memory
 
 V2 = {"memory.max": 1000, "memory.current": 900, "memory.stat": "anon 600\nactive_file 100\ninactive_file 200\n"}
 V1 = {

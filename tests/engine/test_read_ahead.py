@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 
@@ -43,7 +42,7 @@ def reading(checkpoint, monkeypatch):
     monkeypatch.setattr(os, "posix_fadvise", lambda file, offset, *_: evicted.append(value_at(file, offset)))
 
     def start(free):
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+        monkeypatch.setattr("fsdp_convert.engine.read_ahead.available_memory", lambda: free)
         ahead.start(weights)
         return pool.submit(ahead._work)
 
@@ -84,7 +83,6 @@ def test_a_larger_job_is_read_as_the_writer_makes_room_and_is_evicted_behind_it(
 
 
 def test_a_fuse_mount_is_left_alone(reading, checkpoint, monkeypatch):
-    mount = SimpleNamespace(mountpoint=str(checkpoint.parent.resolve()), fstype="fuse.rclone")
-    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    monkeypatch.setattr("fsdp_convert.storage.machine._mounts", lambda: {checkpoint.parent.resolve(): "fuse.rclone"})
     reading.start(100 * MIB).result(60)
     assert reading.read.empty()
