@@ -13,7 +13,7 @@ from fsdp_convert.errors import CheckpointError, ModelError
 from fsdp_convert.formats.damage import read_json
 from fsdp_convert.options import SourceOptions, StrPath
 from fsdp_convert.reports import NoteKind, Notes
-from fsdp_convert.storage.remote import is_url
+from fsdp_convert.storage.remote import is_url, without_password
 from fsdp_convert.storage.store import Place, Store
 from fsdp_convert.tensors.compare import sample_differs
 
@@ -40,7 +40,7 @@ class Bases:
         """`above` are the adapters that led here."""
         if (name, revision) not in self._opened:
             folder = open_repo(name, revision, self.local)
-            label = name if hub_of(folder) or is_url(name) else folder.path
+            label = without_password(name) if hub_of(folder) or is_url(name) else folder.path
             if label in above:
                 raise ModelError(f"{label} is among its own bases.")
             base = Base(folder, label)

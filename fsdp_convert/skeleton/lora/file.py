@@ -171,9 +171,10 @@ def _contradiction(stored: StoredAdapter, settings: LoraSettings, faults: str) -
         targets = config.get("target_modules") or config.get("target_parameters") or []
         named = targets if isinstance(targets, str) else some(sorted(targets), 8)
         both = f"it has r={config.get('r')} on {named}, and the checkpoint has r={some(ranks)} on {some(ends, 8)}"
-        faults = f"{both}; {faults}"
+        if config.get("r") not in ranks or isinstance(targets, str) or sorted(targets) != ends:
+            faults = f"{both}; {faults}"
     return ModelError(
-        f"{settings.origin} contradicts the checkpoint: {faults}. "
+        f"{settings.origin} does not work with the checkpoint: {faults}. "
         f"Pass the config of this run as --adapter-config, and check --base.{may_need_newer('peft')}"
     )
 
