@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from tests.training.assertions import assert_same_adapter, assert_same_model
+from tests.training.versions import needs
 
 pytestmark = pytest.mark.slow
 SCRIPT = [Path(sys.executable).with_name("fsdp-convert")]
 MODULE = [sys.executable, "-m", "fsdp_convert"]
 
 
+@needs("accelerate", "1.16", "earlier versions cannot train under FSDP on CPU ranks")
 @pytest.mark.parametrize(
     ("command", "name", "assert_same"),
     [(SCRIPT, "llama-full", assert_same_model), (MODULE, "neox-lora-train", assert_same_adapter)],
