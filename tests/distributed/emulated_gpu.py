@@ -3,6 +3,8 @@
 Registering it cannot be undone, so only a forked process may call `install`.
 """
 
+import importlib
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -70,6 +72,8 @@ def install(fault=None):
         if fault:
             fault(result)
 
+    with suppress(ImportError):  # PEFT imports it, and it must not take this device for a real one
+        importlib.import_module("bitsandbytes")
     backend_registration._setup_privateuseone_for_python_backend()
     _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
     for packet in _FACTORIES:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checks.outputs import edit_json
 from tests.distributed.launcher import command
 from tests.distributed.test_node_local import spread
 from tests.training.assertions import assert_same_model
@@ -41,6 +42,8 @@ def watch(case, tmp_path):
         for node in nodes:
             for name in ("checkpoint-8", "checkpoint-12"):
                 (node / "run" / name).rename(node / name)
+        for state in tmp_path.glob("*/checkpoint-12/trainer_state.json"):  # or `watch` would end by itself
+            edit_json(state, max_steps=100, stateful_callbacks={})
         words = ["watch", "run", "--base", "base", "-o", "out", "--verify", "tensors"]
         job = command(nodes, *words, before=partial(train_then_signal, numbers), terminates=False)
         assert_same_model(case("run-folder"), nodes[0] / "out/hf-checkpoint-12")
