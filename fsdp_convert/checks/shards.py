@@ -235,7 +235,9 @@ def _refuse_misordered(windows: list[Window], skeleton: Skeleton) -> None:
 
 def _note_unlike(windows: list[Window], is_related: bool, skeleton: Skeleton) -> None:
     by_name, base = grouped(windows, lambda window: window.name), skeleton.base.name
-    unlike = [name for name, own in by_name.items() if 2 * sum(window.is_unlike for window in own) >= len(own)]
+    fewest = (thresholds.MATCH_SIGMAS / (1 - thresholds.UNLIKE)) ** 2  # values, or chance decides their correlation
+    telling = {name: own for name, own in by_name.items() if sum(window.box.numel for window in own) >= fewest}
+    unlike = [name for name, own in telling.items() if 2 * sum(window.is_unlike for window in own) >= len(own)]
     if not windows:
         text = "no base weights to compare with, so misplaced shards or rows would go unnoticed"
         skeleton.notes.add("note", "no-base-weights", text)
